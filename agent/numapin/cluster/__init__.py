@@ -1,0 +1,1 @@
+"""Read-only advice across the nodes of a cluster."""

@@ -1,0 +1,1 @@
+"""The kubelet's side: the DRA driver."""

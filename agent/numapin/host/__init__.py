@@ -1,0 +1,1 @@
+"""Access to this machine: sysfs, cgroups and the kubelet's files."""

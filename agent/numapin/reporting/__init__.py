@@ -1,0 +1,1 @@
+"""The cluster's side: what the node publishes."""

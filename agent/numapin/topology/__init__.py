@@ -1,0 +1,1 @@
+"""The immutable machine and its CPU sets."""
