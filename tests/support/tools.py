@@ -1,0 +1,59 @@
+"""The Kubernetes programs that tests run, installed from conda-forge on first use.
+
+`python -m tests.support.tools` installs them and prints the directory that holds them.
+"""
+
+import fcntl
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+KUBERNETES_VERSION = "1.34.3"
+PACKAGES = (
+    f"kubernetes-server={KUBERNETES_VERSION}",
+    f"kubernetes-client={KUBERNETES_VERSION}",
+    "kubernetes-helm",
+    "etcd",
+)
+PREFIX = Path(__file__).resolve().parents[2] / ".cache" / "k8s"
+
+
+class ToolsError(Exception):
+    pass
+
+
+def tool(name):
+    """The path of kube-apiserver, kubelet, kubectl, helm, etcd and so on."""
+    return install() / name
+
+
+def install():
+    PREFIX.parent.mkdir(exist_ok=True)
+    receipt = PREFIX / "installed.txt"  # written last, so that an interrupted install is done again
+    wanted = " ".join(PACKAGES)
+    with PREFIX.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not receipt.exists() or receipt.read_text() != wanted:
+            _create_environment()
+            receipt.write_text(wanted)
+    return PREFIX / "bin"
+
+
+def _create_environment():
+    micromamba = shutil.which("micromamba")
+    if not micromamba:
+        raise ToolsError("micromamba is needed to install etcd, Kubernetes and Helm; install it and put it on the PATH")
+    print(f"Installing {', '.join(PACKAGES)} into {PREFIX}", file=sys.stderr)
+    shutil.rmtree(PREFIX, ignore_errors=True)
+    command = [micromamba, "create", "--quiet", "--yes", "--prefix", PREFIX, "--channel", "conda-forge", *PACKAGES]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise ToolsError(f"micromamba failed:\n{done.stdout}{done.stderr}")
+
+
+if __name__ == "__main__":
+    try:
+        print(install())
+    except ToolsError as error:
+        sys.exit(str(error))
