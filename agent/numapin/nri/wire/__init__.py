@@ -1,0 +1,1 @@
+"""Modules that proto/generate.py makes from proto/."""
