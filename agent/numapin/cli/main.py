@@ -1,0 +1,87 @@
+"""The `numapin` command. Each subcommand is imported when it is used, so the daemon carries none of the others."""
+
+import importlib
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+from click.shell_completion import CompletionItem
+
+from numapin import __version__
+from numapin.errors import InputError, NumapinError
+from numapin.text import printable, quoted, suggestion
+
+COMPLETE_VARIABLE = "_NUMAPIN_COMPLETE"
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2  # as click's own usage errors
+
+# The summaries are here so that help and completion import nothing.
+_SECTIONS = {
+    "Try it out": {
+        "topology": "Show a machine's sockets, NUMA nodes, caches and cores.",
+        "simulate": "Show which CPUs the pods of some manifests would get.",
+        "rank": "Rank zones for a workload by their usage.",
+    },
+    "Operate": {
+        "doctor": "Check whether a node is ready for numapin.",
+        "status": "Show who has which CPUs.",
+        "explain": "Show why a pod got its CPUs.",
+        "snapshot": "Save a node's topology, configuration and ledger.",
+        "rebalance": "Plan moves that even out the load.",
+        "release": "Undo everything, before uninstalling.",
+    },
+    "Set up": {
+        "run": "Run the node agent.",
+        "completion": "Print a completion script for a shell.",
+    },
+}
+_SUMMARIES = {name: summary for section in _SECTIONS.values() for name, summary in section.items()}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_SUMMARIES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _SUMMARIES:
+            return None
+        command: click.Command = importlib.import_module(f"numapin.cli.{cmd_name}").command
+        command.name = cmd_name
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, summaries in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(10), summary) for name, summary in summaries.items()])
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in _SUMMARIES and not ctx.resilient_parsing:
+            ctx.fail(f"unknown command {quoted(args[0])}; {suggestion(args[0], _SUMMARIES)}")
+        return super().resolve_command(ctx, args)
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        if incomplete.startswith("-"):
+            return super().shell_complete(ctx, incomplete)
+        return [CompletionItem(name, help=text) for name, text in _SUMMARIES.items() if name.startswith(incomplete)]
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except NumapinError as error:
+            lines = "\n".join(printable(line) for line in str(error).split("\n"))
+            click.echo(f"error: {lines}", err=True)
+            ctx.exit(EXIT_BAD_INPUT if isinstance(error, InputError) else EXIT_FAILED)
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(__version__, message="numapin %(version)s")
+def numapin() -> None:
+    """NUMA-aligned CPUs and memory for Kubernetes pods and claims."""
+
+
+def main() -> None:
+    is_plugin = Path(sys.argv[0]).name.startswith("kubectl-")
+    numapin(prog_name="kubectl numapin" if is_plugin else "numapin", complete_var=COMPLETE_VARIABLE)

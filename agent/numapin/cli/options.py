@@ -1,0 +1,30 @@
+"""Options that several commands share, spelt as kubectl spells them."""
+
+from pathlib import Path
+
+import click
+
+FILE = click.Path(path_type=Path, dir_okay=False, allow_dash=True, readable=False)
+DIRECTORY = click.Path(path_type=Path, file_okay=False, exists=True)
+
+output = click.option(
+    "-o",
+    "--output",
+    type=click.Choice(["json", "yaml"], case_sensitive=False),
+    help="Print JSON or YAML instead of text.",
+)
+host_root = click.option(
+    "--host-root",
+    type=DIRECTORY,
+    metavar="DIR",
+    help="Where the node's files (sys, proc, var, run) are found.",
+)
+config = click.option("--config", type=FILE, metavar="FILE", help="The agent's configuration.")
+kubeconfig = click.option(
+    "--kubeconfig",
+    type=FILE,
+    metavar="FILE",
+    help="Defaults to $KUBECONFIG, then ~/.kube/config, then the pod's service account.",
+)
+context = click.option("--context", metavar="NAME", help="The kubeconfig context to use.")
+namespace = click.option("-n", "--namespace", metavar="NAME", help="The pod's namespace; defaults to the context's.")
