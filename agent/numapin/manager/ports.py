@@ -1,0 +1,62 @@
+"""What the manager needs from outside, and what it hands out. `app` supplies the implementations."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import NamedTuple, Protocol
+
+from numapin.policy.config import Config
+from numapin.policy.ledger import Ledger
+from numapin.policy.plan import Plan
+from numapin.policy.workloads import Pod
+
+
+class Snapshot(NamedTuple):
+    """The node at one moment. No part of it ever changes, so `is` tells cheaply which parts are new."""
+
+    version: int
+    plan: Plan
+    ledger: Ledger
+    pods: Mapping[str, Pod] | None
+    """By uid; None until the API server has listed them."""
+    shared_requests: int
+    """Millicores that the containers on shared CPUs request."""
+    offering: bool
+    """False in observe mode and after a release: nothing should be published."""
+
+
+class NoticeKind(StrEnum):
+    """The values are the reasons of the Events."""
+
+    PLACED = "Pinned"
+    COMPROMISE = "PinnedWithCompromise"
+    REFUSED = "PinningRefused"
+    LATE = "PinnedLate"
+    MOVED = "PinningMoved"
+    MISTYPED = "InvalidAnnotation"
+    DRIFT = "PinningDrifted"
+
+
+class Notice(NamedTuple):
+    """Something that the owner of a pod or claim should hear."""
+
+    kind: NoticeKind
+    message: str
+    namespace: str
+    name: str
+    uid: str
+    container: str = ""
+    subject: str = "Pod"
+    """Or "ResourceClaim"."""
+
+
+class Store(Protocol):
+    def save(self, ledger: Ledger) -> None:
+        """Make this the stored ledger, wholly or not at all. Raises StoreError."""
+
+    def save_config(self, config: Config) -> None:
+        """Keep this as the last good configuration. Raises StoreError."""
+
+
+class Publisher(Protocol):
+    def publish(self, snapshot: Snapshot) -> None:
+        """Queue the snapshot and return at once."""

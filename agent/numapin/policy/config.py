@@ -1,0 +1,119 @@
+"""The configuration's keys and defaults. docs/configuration.md describes them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, WithJsonSchema, model_validator
+from pydantic.alias_generators import to_camel
+
+from numapin.errors import InputError
+from numapin.policy.affinity_config import AffinityRule
+from numapin.policy.guarantees import Level
+from numapin.quantity import parse_bytes, parse_millis
+from numapin.text import quoted
+from numapin.topology.cpuset import format_cpulist, parse_cpulist
+
+
+def _read_cpus(value: object) -> int:
+    items = value if isinstance(value, list) else [value]
+    for item in items:
+        if isinstance(item, float) or (isinstance(item, str) and item.strip().endswith("m")):
+            raise InputError(f'{quoted(item)} is an amount, but a list of CPUs such as "0,8" belongs here')
+    cpus = parse_cpulist(",".join(map(str, items)))
+    if not cpus:
+        raise InputError("the list is empty; name at least one CPU, or leave the key out")
+    return cpus
+
+
+def _read_whole_cpus(value: object) -> int:
+    return -(-parse_millis(value) // 1000)
+
+
+def _read_off(value: object) -> object:
+    """Helm reads YAML 1.1, in which a bare `off` is false."""
+    return "off" if value is False else value
+
+
+CpuList = Annotated[
+    int,
+    BeforeValidator(_read_cpus),
+    PlainSerializer(format_cpulist),
+    WithJsonSchema({"type": ["string", "integer", "array"]}),
+]
+_QUANTITY = WithJsonSchema({"type": ["string", "number"]})
+CpuCount = Annotated[int, Field(ge=1), BeforeValidator(_read_whole_cpus), _QUANTITY]
+Bytes = Annotated[int, Field(ge=0), BeforeValidator(parse_bytes), _QUANTITY]
+Namespaces = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_blank_keys(cls, given: Any) -> Any:
+        """A key with nothing after it has its default."""
+        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+class ScoreWeights(Section):
+    average_cpu: float = Field(5, ge=0, alias="averageCPU")
+    highest_cpu: float = Field(10, ge=0, alias="highestCPU")
+    average_memory: float = Field(1, ge=0)
+    highest_memory: float = Field(2, ge=0)
+
+    @model_validator(mode="after")
+    def _not_all_zero(self) -> "ScoreWeights":
+        if not (self.average_cpu or self.highest_cpu or self.average_memory or self.highest_memory):
+            raise InputError("at least one weight must be above 0")
+        return self
+
+
+class Rebalance(Section):
+    mode: Annotated[Literal["off", "advise", "auto"], BeforeValidator(_read_off)] = "advise"
+    method: Literal["bruteforce", "topsis"] = "bruteforce"
+    interval_seconds: float = Field(10, ge=0.1)
+    threshold: float = Field(0.3, ge=0)
+    margin: float = Field(0.1, ge=0, le=1)
+    hold: int = Field(3, ge=0)
+    load_floor: float = Field(0.5, ge=0)
+    cooldown_seconds: float = Field(300, ge=0)
+    max_memory_moved: Bytes = 4 << 30
+
+
+class Dra(Section):
+    dra_cpu_compatibility: bool = Field(False, alias="draCPUCompatibility")
+    node_allocatable: bool = False
+
+
+class Config(Section):
+    mode: Literal["enforce", "observe"] = "enforce"
+    reserved_cpus: CpuList | None = Field(None, alias="reservedCPUs")
+    reserved_cpu_count: CpuCount | None = Field(None, alias="reservedCPUCount")
+    available_cpus: CpuList | None = Field(None, alias="availableCPUs")
+    reserved_namespaces: Namespaces = ("kube-system",)
+    isolated_namespaces: Namespaces = ()
+    untouched_namespaces: Namespaces = ("kube-system",)
+    prefer_shared_cpus: bool = Field(False, alias="preferSharedCPUs")
+    whole_cores: Level = Level.PREFER
+    single_numa_node: Level = Field(Level.PREFER, alias="singleNUMANode")
+    single_cache: Level = Level.PREFER
+    near_device: Level = Level.PREFER
+    isolated_cpus: Annotated[Literal["off", "auto", "prefer", "require"], BeforeValidator(_read_off)] = Field(
+        "auto", alias="isolatedCPUs"
+    )
+    zone_choice: Literal["tightest", "spread"] = "tightest"
+    shared_memory: Literal["all", "local"] = "all"
+    lift_quota: bool = True
+    weights: ScoreWeights = ScoreWeights()
+    rules: tuple[AffinityRule, ...] = ()
+    rebalance: Rebalance = Rebalance()
+    dra: Dra = Dra()
+
+    @model_validator(mode="after")
+    def _one_reservation(self) -> "Config":
+        if self.reserved_cpus and self.reserved_cpu_count:
+            raise InputError("reservedCPUs and reservedCPUCount are both set; keep one")
+        return self
+
+    def to_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True, exclude_defaults=True)

@@ -1,0 +1,129 @@
+"""Who owns which CPUs and memory.
+
+A ledger never changes: a change makes a new one, which replaces the old one only once it is stored. So a failed
+request leaves no trace, and a report can hold on to a ledger without copying it.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from numapin.text import printable
+from numapin.topology.cpuset import format_cpulist, union
+
+ORDINARY_PAGES = 0
+
+
+class Booking(NamedTuple):
+    node: int
+    page_size: int
+    """ORDINARY_PAGES, or the size of a hugepage."""
+    amount: int
+
+
+class Owner(NamedTuple):
+    pod_uid: str
+    container: str
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """Why a workload got what it got."""
+
+    rule: str
+    unmet: tuple[str, ...] = ()
+    passed_over: Mapping[int, str] = field(default_factory=dict)
+    """Why not each other NUMA node."""
+
+
+@dataclass(frozen=True, slots=True)
+class ContainerGrant:
+    """A container's exclusive CPUs and its memory nodes. A container that runs on claims has only the memory."""
+
+    owner: Owner
+    namespace: str
+    pod: str
+    sandbox_id: str
+    portions: tuple[int, ...]
+    """Its CPUs, in the order in which resizes added them."""
+    mems: int
+    bookings: tuple[Booking, ...]
+    decision: Decision
+    quota: int = 0
+    """The CFS quota that the kubelet set, which the runtime forgets once it is lifted."""
+    tentative: bool = False
+    """Made in observe mode, and never applied."""
+
+    @property
+    def cpus(self) -> int:
+        return union(self.portions)
+
+    def __str__(self) -> str:
+        return printable(f"container {self.namespace}/{self.pod}/{self.owner.container}")
+
+
+@dataclass(frozen=True, slots=True)
+class ClaimGrant:
+    uid: str
+    namespace: str
+    name: str
+    cpus: int
+    usable: int
+    """The CPUs that its containers run on: fewer than it owns when it asked for one thread per core."""
+    token: str = field(repr=False)
+    """The secret that a container shows to run on these CPUs."""
+    requests: tuple[str, ...]
+    decision: Decision
+
+    def __str__(self) -> str:
+        return printable(f"claim {self.namespace}/{self.name}")
+
+
+Grant = ContainerGrant | ClaimGrant
+
+
+class Ledger:
+    __slots__ = ("booked", "claims", "containers", "exclusive")
+
+    def __init__(self) -> None:
+        self.containers: Mapping[Owner, ContainerGrant] = {}
+        self.claims: Mapping[str, ClaimGrant] = {}
+        self.exclusive = 0
+        self.booked: Mapping[tuple[int, int], int] = {}
+        """(node, page size) to bytes."""
+
+    def __iter__(self) -> Iterator[Grant]:
+        yield from self.claims.values()
+        yield from self.containers.values()
+
+    def changed(self, *, remove: Iterable[Grant] = (), add: Iterable[Grant] = ()) -> "Ledger":
+        containers, claims = dict(self.containers), dict(self.claims)
+        exclusive, booked = self.exclusive, Counter(self.booked)
+        for grant in remove:
+            exclusive &= ~grant.cpus
+            if isinstance(grant, ClaimGrant):
+                del claims[grant.uid]
+            else:
+                del containers[grant.owner]
+                for node, page_size, amount in grant.bookings:
+                    booked[node, page_size] -= amount
+        for grant in add:
+            if grant.cpus & exclusive:
+                raise AssertionError(f"CPUs {format_cpulist(grant.cpus & exclusive)} would be booked twice")
+            exclusive |= grant.cpus
+            if isinstance(grant, ClaimGrant):
+                claims[grant.uid] = grant
+            else:
+                containers[grant.owner] = grant
+                for node, page_size, amount in grant.bookings:
+                    booked[node, page_size] += amount
+        ledger = Ledger()
+        ledger.containers, ledger.claims, ledger.exclusive, ledger.booked = containers, claims, exclusive, booked
+        return ledger
+
+    def holders(self, cpus: int, most: int = 5) -> str:
+        """Names the owners of these CPUs, for a message."""
+        names = [f"{grant} holds {format_cpulist(grant.cpus & cpus)}" for grant in self if grant.cpus & cpus]
+        rest = [f"and {len(names) - most} more"] if len(names) > most else []
+        return ", ".join(names[:most] + rest)

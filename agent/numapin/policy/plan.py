@@ -1,0 +1,52 @@
+"""How a configuration divides a machine's CPUs."""
+
+from dataclasses import dataclass
+from itertools import islice
+
+from numapin.errors import InputError
+from numapin.policy.config import Config
+from numapin.topology.cpuset import format_cpulist, mask_of, members
+from numapin.topology.machine import Machine
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """The three sets are disjoint. A CPU outside `availableCPUs` is in none, unless it is reserved."""
+
+    machine: Machine
+    config: Config
+    reserved: int
+    """Never empty."""
+    isolated: int
+    ordinary: int
+    """Shared until they are granted."""
+
+
+def make_plan(machine: Machine, config: Config) -> Plan:
+    """Passes over CPUs that are not online, so that losing one never stops the agent."""
+    available = machine.online & (config.available_cpus or machine.online)
+    reserved = (config.reserved_cpus or 0) & machine.online or _first_cpus(machine, config.reserved_cpu_count)
+    usable = available & ~reserved
+    return Plan(machine, config, reserved, usable & machine.isolated, usable & ~machine.isolated)
+
+
+def check_config(machine: Machine, config: Config) -> None:
+    """Refuses a new configuration that was written for another machine."""
+    online = format_cpulist(machine.online)
+    for key, cpus in (("reservedCPUs", config.reserved_cpus), ("availableCPUs", config.available_cpus)):
+        if absent := (cpus or 0) & ~machine.online:
+            raise InputError(f"{key}: CPUs {format_cpulist(absent)} are not online; choose among {online}")
+    plan = make_plan(machine, config)
+    if machine.online.bit_count() > 1 and not plan.ordinary | plan.isolated:
+        raise InputError(
+            f"reservedCPUs: reserving {format_cpulist(plan.reserved)} leaves no available CPU for workloads; "
+            "reserve fewer, or widen availableCPUs"
+        )
+
+
+def _first_cpus(machine: Machine, count: int | None) -> int:
+    """Core by core, as the kubelet reserves them. With no count: one core, or one CPU if there is no second core."""
+    cores = [core & ~machine.isolated for core in machine.cores if core & ~machine.isolated] or list(machine.cores)
+    if count is None:
+        count = cores[0].bit_count() if len(machine.cores) > 1 else 1
+    return mask_of(islice((cpu for core in cores for cpu in members(core)), count))

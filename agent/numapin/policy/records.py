@@ -1,0 +1,75 @@
+"""Grants as JSON values, as the store, CDI files and snapshots keep them. Every release must read every older form."""
+
+from typing import Any
+
+from numapin.errors import InputError
+from numapin.policy.ledger import Booking, ClaimGrant, ContainerGrant, Decision, Grant, Owner
+from numapin.topology.cpuset import format_cpulist, parse_cpulist
+
+
+def to_record(grant: Grant) -> dict[str, Any]:
+    common = {
+        "namespace": grant.namespace,
+        "rule": grant.decision.rule,
+        "unmet": list(grant.decision.unmet),
+        "passedOver": {str(node): why for node, why in grant.decision.passed_over.items()},
+    }
+    if isinstance(grant, ClaimGrant):
+        return common | {
+            "kind": "claim",
+            "uid": grant.uid,
+            "name": grant.name,
+            "cpus": format_cpulist(grant.cpus),
+            "usable": format_cpulist(grant.usable),
+            "token": grant.token,
+            "requests": list(grant.requests),
+        }
+    return common | {
+        "kind": "container",
+        "uid": grant.owner.pod_uid,
+        "name": grant.pod,
+        "container": grant.owner.container,
+        "sandbox": grant.sandbox_id,
+        "portions": [format_cpulist(portion) for portion in grant.portions],
+        "mems": format_cpulist(grant.mems),
+        "bookings": [list(booking) for booking in grant.bookings],
+        "quota": grant.quota,
+        "tentative": grant.tentative,
+    }
+
+
+def from_record(record: Any) -> Grant:
+    try:
+        return _from_record(record)
+    except KeyError as error:
+        raise InputError(f"a grant's record lacks the key {error}") from error
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"a grant's record is damaged: {error}") from error
+
+
+def _from_record(record: Any) -> Grant:
+    passed_over = {int(node): str(why) for node, why in record["passedOver"].items()}
+    decision = Decision(str(record["rule"]), tuple(map(str, record["unmet"])), passed_over)
+    if record["kind"] == "claim":
+        return ClaimGrant(
+            uid=str(record["uid"]),
+            namespace=str(record["namespace"]),
+            name=str(record["name"]),
+            cpus=parse_cpulist(record["cpus"]),
+            usable=parse_cpulist(record["usable"]),
+            token=str(record["token"]),
+            requests=tuple(map(str, record["requests"])),
+            decision=decision,
+        )
+    return ContainerGrant(
+        owner=Owner(str(record["uid"]), str(record["container"])),
+        namespace=str(record["namespace"]),
+        pod=str(record["name"]),
+        sandbox_id=str(record["sandbox"]),
+        portions=tuple(map(parse_cpulist, record["portions"])),
+        mems=parse_cpulist(record["mems"]),
+        bookings=tuple(Booking(*map(int, booking)) for booking in record["bookings"]),
+        decision=decision,
+        quota=int(record["quota"]),
+        tentative=bool(record["tentative"]),
+    )

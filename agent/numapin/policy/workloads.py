@@ -1,0 +1,156 @@
+"""What the runtime, the kubelet and the API server say about a workload, free of their wire types.
+
+CPU amounts are millicores, and memory amounts are bytes. A limit of 0 means none.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from types import MappingProxyType
+from typing import NamedTuple
+
+from numapin.policy.guarantees import Wishes
+
+NO_QUOTA = -1
+
+
+class Qos(StrEnum):
+    GUARANTEED = "Guaranteed"
+    BURSTABLE = "Burstable"
+    BEST_EFFORT = "BestEffort"
+
+
+class Pinning(NamedTuple):
+    """A container's cgroup settings. As in NRI, a field that is 0 is not set, or is left as it is."""
+
+    cpus: int = 0
+    mems: int = 0
+    quota: int = 0
+    """Microseconds of CFS quota per period, or NO_QUOTA."""
+
+
+class Demand(NamedTuple):
+    cpu_request: int = 0
+    """0 for the runtime's minimum of 2 shares."""
+    cpu_limit: int = 0
+    memory_limit: int = 0
+    hugepages: Mapping[int, int] = MappingProxyType({})
+    """Page size to bytes, without the sizes that are not asked for."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sandbox:
+    """A pod as the runtime sees it."""
+
+    id: str
+    uid: str
+    namespace: str
+    name: str
+    qos: Qos
+    """Best effort for a sandbox that the kubelet did not make."""
+    cpu_request: int = 0
+    """Of the whole pod; 0 when unknown."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    annotations: Mapping[str, str] = field(default_factory=dict)
+    cgroup_parent: str = ""
+    quota: int = 0
+    """The CFS quota that the kubelet gave the pod's cgroup; 0 when unknown or none."""
+
+
+class Container(NamedTuple):
+    """A container as the runtime sees it."""
+
+    id: str
+    sandbox_id: str
+    name: str
+    demand: Demand = Demand()
+    current: Pinning = Pinning()
+    started: bool = False
+    claim_tokens: tuple[str, ...] = ()
+    """The values of the variables that start with CLAIM_VARIABLE. A pod can forge them."""
+    announced_cpus: int = 0
+    """Its NUMAPIN_CPUS. A pod can forge it."""
+    has_devices: bool = False
+    device_nodes: int = 0
+    cgroups_path: str = ""
+
+
+CLAIM_VARIABLE = "NUMAPIN_CLAIM_"
+
+
+class Role(StrEnum):
+    INIT = "init"
+    SIDECAR = "sidecar"
+    APP = "app"
+
+
+class ClaimUse(NamedTuple):
+    claim: str
+    """The name of the ResourceClaim object."""
+    request: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class PodContainer:
+    role: Role = Role.APP
+    demand: Demand = field(default_factory=Demand)
+    """Its own figures, never the pod's."""
+    requests: Mapping[str, int] = field(default_factory=dict)
+    """Its request for each resource: millicores for cpu, whole units otherwise."""
+    claims: tuple[ClaimUse, ...] = ()
+    finished: bool = False
+    """It has ended, and will not run again in this sandbox."""
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    """A pod as the API server sees it. Equal values mean that nothing of interest has changed."""
+
+    uid: str
+    namespace: str
+    name: str
+    qos: Qos
+    phase: str = "Pending"
+    containers: Mapping[str, PodContainer] = field(default_factory=dict)
+    """By name, in the order in which they start."""
+    own_demand: Demand | None = None
+    """Its pod-level resources, where it has any."""
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
+
+    def request(self, resource: str) -> int:
+        """What the scheduler books for the pod: init containers run one by one, beside the sidecars before them."""
+        if resource == "cpu" and self.own_demand and self.own_demand.cpu_request:
+            return self.own_demand.cpu_request
+        lasting = peak = 0
+        for container in self.containers.values():
+            amount = container.requests.get(resource, 0)
+            if container.role is Role.INIT:
+                peak = max(peak, lasting + amount)
+            else:
+                lasting += amount
+        return max(peak, lasting)
+
+
+@dataclass(frozen=True, slots=True)
+class ClaimPart:
+    """One device that the scheduler allocated to a claim."""
+
+    request: str
+    device: str
+    count: int
+    among: int
+    """The CPUs that the device stands for."""
+    isolated: bool = False
+    wishes: Wishes = field(default_factory=Wishes)
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    uid: str
+    namespace: str
+    name: str
+    parts: tuple[ClaimPart, ...]
+    """Without adminAccess results, which reserve nothing."""
