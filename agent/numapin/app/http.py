@@ -1,0 +1,116 @@
+"""A small HTTP server that shares the loop with NRI replies, so no client may keep it waiting.
+
+It answers one request without a body on each connection. That is all that Prometheus, the kubelet and the CLI need.
+"""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Self
+from urllib.parse import parse_qsl
+
+from numapin.errors import NumapinError
+
+log = logging.getLogger(__name__)
+
+LONGEST_REQUEST = 16 * 1024
+MOST_CONNECTIONS = 32
+CLIENT_TIMEOUT = 10.0
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    status: HTTPStatus
+    body: bytes
+    content_type: str = "text/plain; charset=utf-8"
+
+    @classmethod
+    def text(cls, status: HTTPStatus, text: str) -> Self:
+        return cls(status, f"{text}\n".encode(errors="replace"))
+
+    def head(self) -> bytes:
+        return (
+            f"HTTP/1.1 {self.status.value} {self.status.phrase}\r\n"
+            f"Content-Type: {self.content_type}\r\n"
+            f"Content-Length: {len(self.body)}\r\n"
+            "Connection: close\r\n\r\n"
+        ).encode()
+
+
+Query = Mapping[str, str]
+Routes = Mapping[tuple[str, str], Callable[[Query], Awaitable[Response]]]
+"""Handlers by method and path."""
+
+
+def listen_tcp(host: str, port: int) -> socket.socket:
+    """An empty host means every address, of both IP versions."""
+    both = not host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, dualstack_ipv6=both)
+    except OSError as error:
+        raise NumapinError(f"cannot listen on {host}:{port}: {error.strerror}; choose another address") from None
+
+
+class HttpServer:
+    def __init__(self, routes: Routes) -> None:
+        self._routes = routes
+        self._clients: dict[asyncio.Task[None], asyncio.StreamWriter] = {}  # oldest first
+
+    async def serve(self, listener: socket.socket) -> None:
+        """Until cancelled. Closes the listener."""
+        server = await asyncio.start_server(self._accept, sock=listener, limit=LONGEST_REQUEST)
+        try:
+            await asyncio.Future()
+        finally:
+            server.close()
+            for task in list(self._clients):
+                self._drop(task)
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if len(self._clients) >= MOST_CONNECTIONS:
+            # Turning the newest away would let idle connections fail the kubelet's probes.
+            self._drop(next(iter(self._clients)))
+        task = asyncio.create_task(self._converse(reader, writer))
+        self._clients[task] = writer
+        task.add_done_callback(self._drop)
+
+    def _drop(self, task: asyncio.Task[None]) -> None:
+        if writer := self._clients.pop(task, None):
+            task.cancel()
+            writer.transport.abort()
+
+    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
+            async with asyncio.timeout(CLIENT_TIMEOUT):
+                request = await reader.readuntil(b"\r\n\r\n")
+            response = await self._answer(request.partition(b"\r\n")[0].decode("latin-1"))
+            if writer.is_closing():
+                return
+            writer.write(response.head() + (b"" if request.startswith(b"HEAD ") else response.body))
+            writer.close()
+            async with asyncio.timeout(CLIENT_TIMEOUT):
+                await writer.wait_closed()
+
+    async def _answer(self, request_line: str) -> Response:
+        match request_line.split(" "):
+            case [method, target, "HTTP/1.0" | "HTTP/1.1"]:
+                path, _, query = target.partition("?")
+            case _:
+                return Response.text(HTTPStatus.BAD_REQUEST, "not an HTTP/1 request")
+        handler = self._routes.get(("GET" if method == "HEAD" else method, path))
+        if handler is None:
+            known = any(path == routed for _, routed in self._routes)
+            status = HTTPStatus.METHOD_NOT_ALLOWED if known else HTTPStatus.NOT_FOUND
+            return Response.text(status, "served here: " + ", ".join(" ".join(route) for route in self._routes))
+        try:
+            return await handler(dict(parse_qsl(query)))
+        except NumapinError as error:
+            return Response.text(HTTPStatus.CONFLICT, str(error))
+        except Exception:
+            log.exception("cannot answer an HTTP request", extra={"path": path})
+            return Response.text(HTTPStatus.INTERNAL_SERVER_ERROR, "the agent failed to answer; see its log")
