@@ -1,10 +1,12 @@
 """The layout that placement works on."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import combinations
 
-from numapin.topology.cpuset import mask_of, members, union
+from numapin.topology.cpuset import lowest, mask_of, members, union
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,11 +19,16 @@ class NumaNode:
     """Page size to the bytes set aside in pages of that size."""
     distances: Mapping[int, int]
     """To every node of the machine, by id."""
+    memory_only: bool = False
+    """HBM, CXL or GPU memory. A node whose CPUs all went to an overlapping one is ordinary memory."""
 
 
 @dataclass(frozen=True)
 class Machine:
-    """Cores, caches, packages, kinds and the nodes' CPUs each partition the online CPUs, whatever sysfs claimed."""
+    """Cores, caches, packages, kinds and the nodes' CPUs each partition the online CPUs, whatever sysfs claimed.
+
+    A core lies within one group of each other partition. Caches, packages and nodes may cut across each other.
+    """
 
     online: int
     isolated: int
@@ -49,6 +56,55 @@ class Machine:
     @cached_property
     def core_of(self) -> Mapping[int, int]:
         return {cpu: core for core in self.cores for cpu in members(core)}
+
+    @cached_property
+    def cache_of(self) -> Mapping[int, int]:
+        return {cpu: cache for cache in self.caches for cpu in members(cache)}
+
+    @cached_property
+    def largest_cache(self) -> int:
+        """In CPUs."""
+        return max(cache.bit_count() for cache in self.caches)
+
+    @cached_property
+    def first_threads(self) -> int:
+        """The lowest CPU of each core."""
+        return union(core & -core for core in self.cores)
+
+    @cached_property
+    def core_classes(self) -> tuple[tuple[int, int], ...]:
+        """(threads per core, CPUs) for each set of like cores: the fastest kind first, then the largest cores."""
+        sizes = sorted({core.bit_count() for core in self.cores}, reverse=True)
+        by_size = {size: union(core for core in self.cores if core.bit_count() == size) for size in sizes}
+        return tuple((size, cpus & kind) for kind in self.kinds for size, cpus in by_size.items() if cpus & kind)
+
+    @cached_property
+    def _sibling_steps(self) -> tuple[tuple[int, int], ...]:
+        """(step, the CPUs n whose sibling is n + step). Real machines have few steps, most of them just one."""
+        steps: dict[int, int] = defaultdict(int)
+        for core in self.cores:
+            for cpu, sibling in combinations(members(core), 2):
+                steps[sibling - cpu] |= 1 << cpu
+        return tuple(steps.items())
+
+    def with_siblings(self, cpus: int) -> int:
+        """All CPUs of the cores that `cpus` touches."""
+        touched = cpus
+        for step, lower in self._sibling_steps:
+            touched |= (cpus & lower) << step | (cpus >> step) & lower
+        return touched
+
+    def whole_cores_in(self, cpus: int) -> int:
+        """The CPUs of the cores that lie wholly in `cpus`."""
+        return self.online & ~self.with_siblings(self.online & ~cpus)
+
+    def caches_of(self, cpus: int) -> list[int]:
+        caches = []
+        cpus &= self.online
+        while cpus:
+            caches.append(self.cache_of[lowest(cpus)])
+            cpus &= ~caches[-1]
+        return caches
 
     def nodes_of(self, cpus: int) -> int:
         return mask_of(node.id for node in self.cpu_nodes if node.cpus & cpus)
