@@ -58,8 +58,12 @@ class Machine:
         return {cpu: core for core in self.cores for cpu in members(core)}
 
     @cached_property
-    def cache_of(self) -> Mapping[int, int]:
+    def _cache_of(self) -> Mapping[int, int]:
         return {cpu: cache for cache in self.caches for cpu in members(cache)}
+
+    @cached_property
+    def _cell_of(self) -> Mapping[int, int]:
+        return {cpu: node.cpus & self._cache_of[cpu] for node in self.cpu_nodes for cpu in members(node.cpus)}
 
     @cached_property
     def largest_cache(self) -> int:
@@ -99,15 +103,22 @@ class Machine:
         return self.online & ~self.with_siblings(self.online & ~cpus)
 
     def caches_of(self, cpus: int) -> list[int]:
-        caches = []
-        cpus &= self.online
-        while cpus:
-            caches.append(self.cache_of[lowest(cpus)])
-            cpus &= ~caches[-1]
-        return caches
+        return _groups_of(cpus & self.online, self._cache_of)
+
+    def cells_of(self, cpus: int) -> list[int]:
+        """A cell is the CPUs that share both a node and a last-level cache."""
+        return _groups_of(cpus & self.online, self._cell_of)
 
     def nodes_of(self, cpus: int) -> int:
         return mask_of(node.id for node in self.cpu_nodes if node.cpus & cpus)
 
     def cpus_of(self, nodes: int) -> int:
         return union(node.cpus for node in self.cpu_nodes if nodes >> node.id & 1)
+
+
+def _groups_of(cpus: int, group_of: Mapping[int, int]) -> list[int]:
+    groups = []
+    while cpus:
+        groups.append(group_of[lowest(cpus)])
+        cpus &= ~groups[-1]
+    return groups

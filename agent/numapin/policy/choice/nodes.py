@@ -1,0 +1,118 @@
+"""Choosing NUMA nodes: one if any fits, else as few and as close together as possible."""
+
+from collections.abc import Iterator
+
+from numapin.policy.choice.cover import fewest, preferring
+from numapin.policy.choice.packing import Fit, Flaws, Packing
+from numapin.policy.choice.request import Choice, Rank
+from numapin.topology.cpuset import lowest, mask_of, members
+
+_SHORTLIST = 4  # sets of nodes whose CPUs are worked out in full
+_RANKS_LOWER = "ranks lower by the pod's rules, devices, memory or load"
+_ROOMIER = "is no cleaner and no tighter a fit"
+
+
+def on_one_node(packing: Packing, rank: Rank) -> Choice | None:
+    """The best ranked node, then the cleanest, then the fullest, then the lowest id."""
+    machine = packing.machine
+    held_nodes = packing.held and machine.nodes_of(packing.held)
+    passed_over = {}
+    fitting = []
+    for node in machine.cpu_nodes:
+        room = (node.cpus & packing.free).bit_count()
+        if held_nodes & ~(1 << node.id):
+            passed_over[node.id] = "does not have the CPUs already held"
+        elif room < packing.need:
+            in_whole_cores = " in whole cores" if packing.request.whole_cores else ""
+            passed_over[node.id] = f"has {room} free{in_whole_cores}, of {packing.need} needed"
+        else:
+            fitting.append((rank[node.id], room, node.id))
+    fitting.sort()
+
+    fits: dict[int, Fit] = {}
+    winner = None
+    for node_rank, _, node_id in fitting:
+        if winner is not None and node_rank > rank[winner]:
+            passed_over[node_id] = _RANKS_LOWER
+        elif winner is not None and not any(fits[winner].flaws):
+            passed_over[node_id] = _ROOMIER
+        elif fit := packing.best_in(machine.node[node_id].cpus):
+            fits[node_id] = fit
+            if winner is None or fit.flaws < fits[winner].flaws:
+                winner = node_id
+        else:
+            passed_over[node_id] = "has enough free CPUs, but not in the cores or the cache required"
+    if winner is None:
+        return None
+    best = fits.pop(winner)
+    passed_over.update((node_id, _why_worse(fit.flaws, best.flaws)) for node_id, fit in fits.items())
+    return Choice(best.cpus, passed_over)
+
+
+def _why_worse(flaws: Flaws, best: Flaws) -> str:
+    if flaws == best:
+        return _ROOMIER
+    if flaws.split_core > best.split_core:
+        return "would split a core"
+    if flaws.misses > best.misses:
+        return "would take an extra last-level cache"
+    return "would break into a free core"
+
+
+def on_several_nodes(packing: Packing, rank: Rank, areas: list[int]) -> Choice | None:
+    """Within one of the areas: the fewest nodes, then the best ranked, the cleanest, the closest and the fullest."""
+    machine = packing.machine
+    options = []
+    for area in areas:
+        fits = [
+            fit
+            for nodes in set(_node_sets(packing, rank, area))
+            if (fit := packing.best_in(area & machine.cpus_of(nodes)))
+        ]
+        # Cores of different sizes may add up only in a set of nodes that is not on the shortlist.
+        options += fits or filter(None, [packing.best_in(area)])
+    if not options:
+        return None
+
+    def cost(fit: Fit) -> tuple[object, ...]:
+        nodes = machine.nodes_of(fit.cpus)
+        ids = list(members(nodes))
+        return (
+            len(ids),
+            sorted(rank[node] for node in ids),
+            fit.flaws.split_core,
+            fit.flaws.misses,
+            sum(machine.node[one].distances[other] for one in ids for other in ids),
+            sum(1 for package in machine.packages if package & fit.cpus),
+            (machine.cpus_of(nodes) & packing.free).bit_count(),
+            fit,
+        )
+
+    cpus = min(options, key=cost).cpus
+    reason = "is not among the fewest and closest nodes that have room together"
+    return Choice(cpus, {node.id: reason for node in machine.cpu_nodes if not node.cpus & cpus})
+
+
+def _node_sets(packing: Packing, rank: Rank, area: int) -> Iterator[int]:
+    """A shortlist of node sets with enough whole cores, and one of sets with enough CPUs."""
+    machine = packing.machine
+    held_nodes = machine.nodes_of(packing.held)
+    for usable in {area & packing.whole, area & packing.free}:
+        room = {node: (machine.node[node].cpus & usable).bit_count() for node in members(machine.nodes_of(usable))}
+        need = packing.need - sum(room.pop(node, 0) for node in members(held_nodes))
+        if need <= 0:
+            yield held_nodes
+        elif roomiest := fewest(room, need):
+            fullest_first = sorted(room, key=room.__getitem__)
+            costs = {}
+            for centre in [lowest(held_nodes)] if held_nodes else fullest_first:
+                distance = machine.node[centre].distances
+                order = sorted(sorted(fullest_first, key=distance.__getitem__), key=rank.__getitem__)
+                nodes = preferring(order, roomiest, room, need)
+                costs[mask_of(nodes)] = (
+                    [rank[node] for node in nodes],
+                    sum(map(machine.node[nodes[0] if not held_nodes else centre].distances.__getitem__, nodes)),
+                    sum(map(room.__getitem__, nodes)),
+                )
+            for chosen in sorted(costs, key=costs.__getitem__)[:_SHORTLIST]:
+                yield held_nodes | chosen
