@@ -1,1 +1,64 @@
-"""Zones and workloads."""
+"""Score, constrain and rebalance workloads over zones, whatever those stand for. See docs/library.md.
+
+The names exported here are the public interface. Nothing does I/O or reads a clock, and no result depends on the
+order of its input.
+"""
+
+from numapin.scheduling.balancer import Balancer
+from numapin.scheduling.bundles import possible_moves
+from numapin.scheduling.compiler import CompiledRules, RuleCache, compile_rules
+from numapin.scheduling.conflicts import Conflict
+from numapin.scheduling.criteria import Weights
+from numapin.scheduling.errors import SchedulingError
+from numapin.scheduling.moves import Method, Move, ScoredMove, best_moves
+from numapin.scheduling.ranking import ZoneScore, rank_zones
+from numapin.scheduling.rules import ApartRule, Rule, TogetherRule, ZoneRule
+from numapin.scheduling.selection import Preference, select_zone
+from numapin.scheduling.spread import imbalance
+from numapin.scheduling.stats import WorkloadStats, ZoneStats
+from numapin.scheduling.topsis import topsis_scores
+from numapin.scheduling.usage import (
+    Aggregator,
+    Placement,
+    State,
+    Usage,
+    Workload,
+    all_started,
+    identity,
+    starting_as_started,
+)
+
+__all__ = [
+    "Aggregator",
+    "ApartRule",
+    "Balancer",
+    "CompiledRules",
+    "Conflict",
+    "Method",
+    "Move",
+    "Placement",
+    "Preference",
+    "Rule",
+    "RuleCache",
+    "SchedulingError",
+    "ScoredMove",
+    "State",
+    "TogetherRule",
+    "Usage",
+    "Weights",
+    "Workload",
+    "WorkloadStats",
+    "ZoneRule",
+    "ZoneScore",
+    "ZoneStats",
+    "all_started",
+    "best_moves",
+    "compile_rules",
+    "identity",
+    "imbalance",
+    "possible_moves",
+    "rank_zones",
+    "select_zone",
+    "starting_as_started",
+    "topsis_scores",
+]

@@ -1,0 +1,72 @@
+"""The four criteria by which starts and moves are scored, in time that does not grow with the number of zones."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from numapin.scheduling.errors import SchedulingError
+from numapin.scheduling.stats import ZoneStats, check_figure
+from numapin.text import quoted
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    """How much each criterion counts. Only the ratios matter, and all four criteria are minimised."""
+
+    average_cpu: float = 1
+    highest_cpu: float = 2
+    average_memory: float = 5
+    highest_memory: float = 10
+
+    def __post_init__(self) -> None:
+        for name in self.__match_args__:
+            check_figure(f"the weight {name}", getattr(self, name))
+        if not any(signed(self)):
+            raise SchedulingError("zero-weights", "at least one weight must be above 0")
+
+
+def signed(weights: Weights) -> tuple[float, float, float, float]:
+    """The weights as TOPSIS takes them, for rows of the CPU criteria and then the memory criteria."""
+    return -weights.average_cpu, -weights.highest_cpu, -weights.average_memory, -weights.highest_memory
+
+
+class ResourceLoads:
+    """The loads of one resource in every zone, asked what its two criteria would be if one or two of them changed.
+
+    The criteria are the root mean square and the maximum. Each has 1 added, or a large ratio between two tiny loads
+    would decide the ranking.
+    """
+
+    def __init__(self, loads: Sequence[float]) -> None:
+        self._loads = loads
+        self._squares = math.fsum([load * load for load in loads])
+        # Only a source's load falls, so the two highest loads are enough to find the new maximum.
+        self._second, self._highest = sorted([0.0, 0.0, *loads])[-2:]
+
+    def after_rise(self, zone: int, load: float) -> tuple[float, float]:
+        old = self._loads[zone]
+        squares = self._squares + (load * load - old * old)
+        return 1 + math.sqrt(squares / len(self._loads)), 1 + max(load, self._highest)
+
+    def after_shift(self, source: int, source_load: float, target: int, target_load: float) -> tuple[float, float]:
+        loads = self._loads
+        old_source, old_target = loads[source], loads[target]
+        change = (source_load * source_load - old_source * old_source) + (
+            target_load * target_load - old_target * old_target
+        )
+        elsewhere = self._second if old_source == self._highest else self._highest
+        average = math.sqrt(max(0.0, self._squares + change) / len(loads))
+        return 1 + average, 1 + max(source_load, target_load, elsewhere)
+
+
+def split_by_capacity(zones: Iterable[ZoneStats]) -> tuple[list[ZoneStats], list[ZoneStats]]:
+    """The zones that can be scored, and the rest."""
+    usable: list[ZoneStats] = []
+    empty: list[ZoneStats] = []
+    names = set()
+    for zone in zones:
+        if zone.name in names:
+            raise SchedulingError("duplicate-zone", f"the zone {quoted(zone.name)} is listed twice")
+        names.add(zone.name)
+        (usable if zone.has_capacity else empty).append(zone)
+    return usable, empty
