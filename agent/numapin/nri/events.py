@@ -1,0 +1,129 @@
+"""Pod and container events: each one is told to the manager, and answered with what the manager decides."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+from numapin.errors import Refusal
+from numapin.host.devices import DeviceLocator
+from numapin.manager.manager import ResourceManager
+from numapin.nri import reading, replies, ttrpc
+from numapin.nri.connection import CallFailed
+from numapin.nri.wire import nri_pb2 as wire
+from numapin.policy.workloads import Container, Pinning, Sandbox
+
+log = logging.getLogger(__name__)
+
+EventMessage = wire.EventRequest | wire.StateChangeRequest
+
+_ROOM_FOR_UPDATES = ttrpc.LARGEST_SENT - 128 * 1024  # the rest is for the adjustment
+
+
+def take_updates(manager: ResourceManager, field: int) -> tuple[Sequence[tuple[str, Pinning]], bytes]:
+    """The pending updates that fit into one message, and their bytes. Any others stay pending."""
+    batch = manager.take_updates()
+    while len(encoded := replies.updates(field, batch)) > _ROOM_FOR_UPDATES:
+        half = len(batch) // 2
+        manager.updates_settled(batch[half:], applied=False)
+        batch = batch[:half]
+    return batch, encoded
+
+
+class Events:
+    def __init__(self, manager: ResourceManager, devices: DeviceLocator) -> None:
+        self._manager = manager
+        self._devices = devices
+        # Each event holds up the node's runtime, so those that tell nothing new are not asked for.
+        self.handlers: dict[str, Callable[[EventMessage], bytes | None]] = {
+            "RunPodSandbox": self._sandbox_started,
+            "StopPodSandbox": self._sandbox_stopped,
+            "RemovePodSandbox": self._sandbox_stopped,
+            "CreateContainer": self._create,
+            "PostCreateContainer": self._created,
+            "PostStartContainer": self._started,
+            "UpdateContainer": self._update,
+            "StopContainer": self._stop,
+            "RemoveContainer": self._removed,
+        }
+
+    def handle(self, name: str, event: EventMessage) -> bytes:
+        """The reply. Raises CallFailed to make the runtime refuse the container or its resize."""
+        try:
+            return self.handlers[name](event) or b""
+        except Refusal as refusal:
+            raise CallFailed(f"numapin: {refusal}") from refusal
+        except Exception as fault:
+            pod = f"{event.pod.namespace}/{event.pod.name}"
+            log.exception("cannot handle %s", name, extra={"pod": pod, "container": event.container.name})
+            return self._after_fault(name, event, fault)
+
+    def synchronize(self, pods: Sequence[wire.PodSandbox], containers: Sequence[wire.Container]) -> bytes:
+        sandboxes = {pod.id: reading.read_sandbox(pod) for pod in pods}
+        found = [
+            reading.read_container(container, sandboxes[container.pod_sandbox_id].qos, self._devices)
+            for container in containers
+            if container.pod_sandbox_id in sandboxes and container.state != wire.CONTAINER_STOPPED
+        ]
+        self._manager.synchronize(list(sandboxes.values()), found)
+        return self._updates(replies.IN_OTHERS)
+
+    def _sandbox_started(self, event: EventMessage) -> None:
+        self._manager.sandbox_started(reading.read_sandbox(event.pod))
+
+    def _sandbox_stopped(self, event: EventMessage) -> None:
+        self._manager.sandbox_stopped(event.pod.id)
+
+    def _create(self, event: EventMessage) -> bytes:
+        adjustment = self._manager.container_created(*self._read(event))
+        if not self._manager.pinning_enabled:
+            return b""
+        own = replies.adjustment(adjustment.pinning, adjustment.own_cpus if adjustment.announce else 0)
+        return own + self._updates(replies.IN_CREATE_REPLY)
+
+    def _created(self, event: EventMessage) -> None:
+        self._note_progress(event, started=False)
+
+    def _started(self, event: EventMessage) -> None:
+        self._note_progress(event, started=True)
+
+    def _update(self, event: EventMessage) -> bytes:
+        assert isinstance(event, wire.EventRequest), "UpdateContainer never comes as a StateChange"
+        requested = event.linux_resources
+        if not reading.changes_nothing(requested):
+            self._note_progress(event, started=False)
+            present = event.container.linux.resources
+            demand = reading.read_resized_demand(present, requested, self._sandbox(event).qos)
+            self._manager.container_resized(event.container.id, demand, reading.read_pinning(requested))
+        return self._updates(replies.IN_OTHERS)
+
+    def _stop(self, event: EventMessage) -> bytes:
+        self._manager.container_stopped(event.container.id)
+        return self._updates(replies.IN_OTHERS)
+
+    def _removed(self, event: EventMessage) -> None:
+        self._manager.container_removed(event.container.id)
+
+    def _note_progress(self, event: EventMessage, started: bool) -> None:
+        """A container created during the handshake can miss both Synchronize and CreateContainer."""
+        known = self._manager.container_progressed(event.container.id, started)
+        if not known and event.container.state != wire.CONTAINER_STOPPED:
+            self._manager.container_found(*self._read(event))
+
+    def _sandbox(self, event: EventMessage) -> Sandbox:
+        return self._manager.sandbox(event.pod.id) or reading.read_sandbox(event.pod)
+
+    def _read(self, event: EventMessage) -> tuple[Sandbox, Container]:
+        sandbox = self._sandbox(event)
+        return sandbox, reading.read_container(event.container, sandbox.qos, self._devices)
+
+    def _updates(self, field: int) -> bytes:
+        return take_updates(self._manager, field)[1] if self._manager.has_pending else b""
+
+    def _after_fault(self, name: str, event: EventMessage, fault: Exception) -> bytes:
+        """Only a container that may be counting on CPUs of its own is held back. Any other gets the shared pool."""
+        if name not in ("CreateContainer", "UpdateContainer") or not self._manager.pinning_enabled:
+            return b""
+        if event.pod.namespace in self._manager.plan.config.untouched_namespaces:
+            return b""
+        if reading.may_want_own_cpus(event.pod, event.container):
+            raise CallFailed(f"numapin could not place the container: {fault}. The agent's log has the details")
+        return replies.adjustment(self._manager.fallback_pinning()) if name == "CreateContainer" else b""

@@ -1,0 +1,93 @@
+"""Gets pending updates to the runtime when no reply is about to carry them, as after the release of a claim."""
+
+import asyncio
+import logging
+import re
+from enum import StrEnum
+from pathlib import Path
+
+import grpc
+
+from numapin.backoff import Backoff
+from numapin.manager.manager import ResourceManager
+from numapin.nri import replies
+from numapin.nri.connection import CallFailed, Connection
+from numapin.nri.events import take_updates
+from numapin.nri.wire.cri_pb2 import UpdateContainerResourcesRequest
+
+log = logging.getLogger(__name__)
+
+_FIRST_SAFE_RELEASE = (0, 12, 1)  # before it, an unsolicited update that overlaps any event can deadlock the runtime
+_VERSION = re.compile(r"v?([0-9]{1,9})\.([0-9]{1,9})\.([0-9]{1,9})(-.*)?(\+.*)?")
+_PROMPT_METHOD = "/runtime.v1.RuntimeService/UpdateContainerResources"
+_PROMPT_TIMEOUT = 30
+
+
+class Way(StrEnum):
+    UNSOLICITED = "unsolicited"
+    PROMPT = "cri-prompt"
+    NEXT_REPLY = "next-reply"
+
+
+def takes_unsolicited_updates(nri_version: str) -> bool:
+    match = _VERSION.fullmatch(nri_version)
+    if not match:
+        return False
+    release = (int(match[1]), int(match[2]), int(match[3]))
+    return release > _FIRST_SAFE_RELEASE or (release == _FIRST_SAFE_RELEASE and not match[4])  # not a pre-release
+
+
+class Pusher:
+    def __init__(self, manager: ResourceManager, connection: Connection, nri_version: str, cri_socket: Path) -> None:
+        self._manager = manager
+        self._connection = connection
+        self._unsolicited = takes_unsolicited_updates(nri_version)
+        self._cri_socket = cri_socket
+        self._woken = asyncio.Event()
+
+    @property
+    def way(self) -> Way:
+        if self._unsolicited:
+            return Way.UNSOLICITED
+        return Way.PROMPT if self._manager.own_container_id and self._cri_socket.exists() else Way.NEXT_REPLY
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    async def run(self) -> None:
+        """Pushes one at a time, so that an older push never overtakes a newer one."""
+        backoff = Backoff(0.1, 10)
+        while True:
+            self._woken.clear()
+            if not self._manager.has_pending or (way := self.way) is Way.NEXT_REPLY:
+                await self._woken.wait()
+                continue
+            try:
+                await (self._send() if way is Way.UNSOLICITED else self._prompt())
+                backoff.reset()
+            except CallFailed as error:
+                log.warning("cannot update running containers, and will try again: %s", error, extra={"way": way})
+                await asyncio.sleep(backoff.delay())
+
+    async def _send(self) -> None:
+        batch, payload = take_updates(self._manager, replies.IN_OTHERS)
+        if not batch:
+            return
+        applied = False
+        try:
+            await self._connection.call("UpdateContainers", payload)
+            applied = True
+        finally:
+            self._manager.updates_settled(batch, applied)
+
+    async def _prompt(self) -> None:
+        """An empty resize of the agent's own container makes the runtime call UpdateContainer."""
+        request = UpdateContainerResourcesRequest(container_id=self._manager.own_container_id, linux={})
+        options = [("grpc.default_authority", "localhost"), ("grpc.use_local_subchannel_pool", 1)]
+        async with grpc.aio.insecure_channel(f"unix:{self._cri_socket}", options) as channel:
+            try:
+                await channel.unary_unary(_PROMPT_METHOD)(request.SerializeToString(), timeout=_PROMPT_TIMEOUT)
+            except grpc.aio.AioRpcError as error:
+                raise CallFailed(f"the CRI socket {self._cri_socket} answers: {error.details()}") from error
+        if self._manager.has_pending and not self._woken.is_set():
+            raise CallFailed(f"the runtime at {self._cri_socket} did not ask numapin; is it the one that NRI serves?")

@@ -1,0 +1,141 @@
+"""NRI's pods and containers as the manager's. NRI shows cgroup values only, so requests are worked out from them."""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+from numapin.errors import InputError
+from numapin.host.devices import DeviceLocator
+from numapin.nri.wire import nri_pb2 as wire
+from numapin.policy.workloads import CLAIM_VARIABLE, Container, Demand, Pinning, Qos, Sandbox
+from numapin.topology.cpuset import parse_cpulist, union
+
+CPUS_VARIABLE = "NUMAPIN_CPUS"
+MEMS_VARIABLE = "NUMAPIN_MEMS"
+
+_FEWEST_SHARES = 2  # stands for a request of 0 to 2 millicores
+_MOST_SHARES = 262144  # stands for 256 CPUs or more
+_DEFAULT_PERIOD = 100_000
+_PAGE_SIZE = re.compile(r"([0-9]{1,10})([KMG]?)i?B?")
+_UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
+
+
+def read_sandbox(pod: wire.PodSandbox) -> Sandbox:
+    linux = pod.linux
+    cpu = linux.pod_resources.cpu
+    qos = _qos(linux.cgroup_parent)
+    quota = max(cpu.quota.value, 0)
+    return Sandbox(
+        id=pod.id,
+        uid=pod.uid or pod.id,
+        namespace=pod.namespace,
+        name=pod.name,
+        qos=qos,
+        cpu_request=read_demand(linux.pod_resources, qos).cpu_request,
+        labels=dict(pod.labels),
+        annotations=dict(pod.annotations),
+        cgroup_parent=linux.cgroup_parent,
+        quota=quota and quota + max(linux.pod_overhead.cpu.quota.value, 0),
+    )
+
+
+def read_container(container: wire.Container, qos: Qos, locator: DeviceLocator) -> Container:
+    linux = container.linux
+    resources = linux.resources
+    devices = _chosen_devices(linux.devices)
+    tokens, announced = _read_environment(container.env)
+    return Container(
+        id=container.id,
+        sandbox_id=container.pod_sandbox_id,
+        name=container.name,
+        demand=read_demand(resources, qos),
+        current=read_pinning(resources),
+        started=container.state in (wire.CONTAINER_RUNNING, wire.CONTAINER_PAUSED),
+        claim_tokens=tokens,
+        announced_cpus=announced,
+        has_devices=bool(devices),
+        device_nodes=_device_nodes(devices, locator) if devices else 0,
+        cgroups_path=linux.cgroups_path,
+    )
+
+
+def read_demand(resources: wire.LinuxResources, qos: Qos) -> Demand:
+    cpu = resources.cpu
+    shares = cpu.shares.value
+    request = -(-shares * 1000 // 1024) if shares > _FEWEST_SHARES else 0  # rounding up undoes the kubelet's floor
+    limit = max(cpu.quota.value, 0) * 1000 // (cpu.period.value or _DEFAULT_PERIOD)
+    if shares >= _MOST_SHARES and qos is Qos.GUARANTEED:
+        request = max(request, limit)
+    hugepages = {_page_size(pages.page_size): pages.limit for pages in resources.hugepage_limits if pages.limit}
+    return Demand(request, limit, max(resources.memory.limit.value, 0), hugepages)
+
+
+def read_resized_demand(present: wire.LinuxResources, requested: wire.LinuxResources, qos: Qos) -> Demand:
+    """What UpdateContainer leaves at 0 stays as it is."""
+    merged = wire.LinuxResources()
+    merged.CopyFrom(present)
+    merged.MergeFrom(requested)  # a 0 is not on the wire, so it overwrites nothing
+    return read_demand(merged, qos)
+
+
+def read_pinning(resources: wire.LinuxResources) -> Pinning:
+    cpu = resources.cpu
+    return Pinning(_mask(cpu.cpus), _mask(cpu.mems), cpu.quota.value)
+
+
+def changes_nothing(requested: wire.LinuxResources) -> bool:
+    """True for an UpdateContainer that is only there to prompt a reply."""
+    return not (requested.cpu.shares.value or requested.memory.limit.value or any(read_pinning(requested)))
+
+
+def may_want_own_cpus(pod: wire.PodSandbox, container: wire.Container) -> bool:
+    """A rough answer that needs no state, for when the manager has failed."""
+    if any(variable.startswith(CLAIM_VARIABLE.encode()) for variable in container.env):
+        return True
+    shares = container.linux.resources.cpu.shares.value
+    return _qos(pod.linux.cgroup_parent) is Qos.GUARANTEED and shares >= 1024 and shares % 1024 == 0
+
+
+def _qos(cgroup_parent: str) -> Qos:
+    if "besteffort" in cgroup_parent or "kubepods" not in cgroup_parent:
+        return Qos.BEST_EFFORT
+    return Qos.BURSTABLE if "burstable" in cgroup_parent else Qos.GUARANTEED
+
+
+def _read_environment(environment: Iterable[bytes]) -> tuple[tuple[str, ...], int]:
+    """The claim tokens and the announced CPUs. Of two variables with one name the last counts, which is CDI's."""
+    ours = [variable for variable in environment if variable.startswith(b"NUMAPIN_")]
+    if not ours:
+        return (), 0
+    values = dict(variable.decode(errors="replace").partition("=")[::2] for variable in ours)
+    tokens = tuple(value for name, value in values.items() if name.startswith(CLAIM_VARIABLE))
+    return tokens, _mask(values.get(CPUS_VARIABLE, ""))
+
+
+def _chosen_devices(devices: Sequence[wire.LinuxDevice]) -> Sequence[wire.LinuxDevice]:
+    """A privileged container is given all of the host's /dev, which says nothing about where it should run."""
+    return () if not devices or any(device.path == "/dev/null" for device in devices) else devices
+
+
+def _device_nodes(devices: Sequence[wire.LinuxDevice], locator: DeviceLocator) -> int:
+    return union(
+        locator.of_device("b" if device.type == "b" else "c", device.major, device.minor, device.path)
+        for device in devices
+    )
+
+
+@lru_cache(maxsize=64)
+def _mask(cpulist: str) -> int:
+    """A list that cannot be read counts as not set."""
+    try:
+        return parse_cpulist(cpulist)
+    except InputError:
+        return 0
+
+
+def _page_size(text: str) -> int:
+    """The kubelet writes "2MB" for 2 MiB."""
+    match = _PAGE_SIZE.fullmatch(text)
+    if not match:
+        raise InputError(f"the runtime reports an unknown hugepage size, {text!r}")
+    return int(match[1]) * _UNITS[match[2]]

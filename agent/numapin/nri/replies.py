@@ -1,0 +1,65 @@
+"""The manager's pinnings as NRI messages.
+
+One exclusive grant updates hundreds of containers, nearly all to the same few pinnings. Protobuf messages can be
+joined as bytes, so each pinning is encoded once and only the container's id is put in front of it.
+"""
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+from numapin.nri.reading import CPUS_VARIABLE, MEMS_VARIABLE
+from numapin.nri.wire import nri_pb2 as wire
+from numapin.policy.workloads import Pinning
+from numapin.topology.cpuset import format_cpulist
+
+# The field that holds the updates:
+IN_CREATE_REPLY = wire.CreateContainerResponse.UPDATE_FIELD_NUMBER
+IN_OTHERS = wire.ContainerUpdates.UPDATE_FIELD_NUMBER
+
+SEND_MORE = wire.SynchronizeResponse(more=True).SerializeToString()
+
+
+@lru_cache(maxsize=256)
+def adjustment(pinning: Pinning, announced_cpus: int = 0) -> bytes:
+    """The start of a CreateContainer reply. Updates may be appended to it."""
+    reply = wire.CreateContainerResponse()
+    if any(pinning):
+        _fill(reply.adjust.linux.resources.cpu, pinning)
+    if announced_cpus:
+        reply.adjust.env.add(key=CPUS_VARIABLE, value=format_cpulist(announced_cpus))
+        if pinning.mems:
+            reply.adjust.env.add(key=MEMS_VARIABLE, value=format_cpulist(pinning.mems))
+    return reply.SerializeToString()
+
+
+def updates(field: int, batch: Iterable[tuple[str, Pinning]]) -> bytes:
+    parts: list[bytes] = []
+    last_pinning, last_length = None, 0
+    before = after = b""
+    for container_id, pinning in batch:
+        encoded_id = container_id.encode()
+        if pinning is not last_pinning or len(encoded_id) != last_length:
+            last_pinning, last_length = pinning, len(encoded_id)
+            before, after = _around_id(field, last_length, pinning)
+        parts += (before, encoded_id, after)
+    return b"".join(parts)
+
+
+@lru_cache(maxsize=256)
+def _around_id(field: int, id_length: int, pinning: Pinning) -> tuple[bytes, bytes]:
+    """The bytes of one update before its container's id, and those after it."""
+    # Without ignore_failure, CRI-O fails the whole operation when one of the containers has just gone.
+    update = wire.ContainerUpdate(ignore_failure=True)
+    _fill(update.linux.resources.cpu, pinning)
+    after = update.SerializeToString()
+    update.container_id = "x" * id_length
+    carrier = wire.CreateContainerResponse if field == IN_CREATE_REPLY else wire.ContainerUpdates
+    whole = carrier(update=[update]).SerializeToString()
+    return whole[: -id_length - len(after)], after
+
+
+def _fill(cpu: wire.LinuxCPU, pinning: Pinning) -> None:
+    cpu.cpus = format_cpulist(pinning.cpus)
+    cpu.mems = format_cpulist(pinning.mems)
+    if pinning.quota:
+        cpu.quota.value = pinning.quota
