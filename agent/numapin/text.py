@@ -1,7 +1,10 @@
 """Users' text in messages: kept short and inert, with help for typing mistakes."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+OBJECT_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
 
 _LONGEST_QUOTE = 80
 

@@ -4,6 +4,21 @@ from pathlib import Path
 
 import click
 
+from numapin.text import OBJECT_NAME, quoted
+
+
+class _Name(click.ParamType):
+    """Of a Kubernetes object. It ends up in a URL."""
+
+    name = "name"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if not OBJECT_NAME.fullmatch(value):
+            self.fail(f'{quoted(value)} is not a name; use lower-case letters, digits, "-" and "."', param, ctx)
+        return value
+
+
+NAME = _Name()
 FILE = click.Path(path_type=Path, dir_okay=False, allow_dash=True, readable=False)
 DIRECTORY = click.Path(path_type=Path, file_okay=False, exists=True)
 
@@ -27,4 +42,4 @@ kubeconfig = click.option(
     help="Defaults to $KUBECONFIG, then ~/.kube/config, then the pod's service account.",
 )
 context = click.option("--context", metavar="NAME", help="The kubeconfig context to use.")
-namespace = click.option("-n", "--namespace", metavar="NAME", help="The pod's namespace; defaults to the context's.")
+namespace = click.option("-n", "--namespace", type=NAME, help="The pod's namespace; defaults to the context's.")

@@ -11,6 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+Part = str | Text | Table
+
 _UNLIMITED_WIDTH = 1000
 
 
@@ -41,7 +43,7 @@ def table(headers: Iterable[str], rows: Iterable[Iterable[str | Text]]) -> Table
     return grid
 
 
-def show(*parts: str | Text | Table) -> None:
+def show(*parts: Part) -> None:
     """Print each part on its own lines, without the blanks that pad a table's last column."""
     console = terminal()
     with console.capture() as capture:
