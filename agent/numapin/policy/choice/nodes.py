@@ -62,7 +62,7 @@ def _why_worse(flaws: Flaws, best: Flaws) -> str:
 def on_several_nodes(packing: Packing, rank: Rank, areas: list[int]) -> Choice | None:
     """Within one of the areas: the fewest nodes, then the best ranked, the cleanest, the closest and the fullest."""
     machine = packing.machine
-    options = []
+    options: list[Fit] = []
     for area in areas:
         fits = [
             fit

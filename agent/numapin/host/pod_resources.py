@@ -1,0 +1,93 @@
+"""Asks the kubelet which NUMA nodes each container's device-plugin devices are on.
+
+The kubelet assigns devices when it admits a pod, before the sandbox exists. A poke at the sandbox's start therefore
+has the answer ready for the pod's containers, and no NRI reply waits for it.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from numapin.host.wire.pod_resources_pb2 import Listing
+from numapin.topology.cpuset import mask_of
+from numapin.topology.reported import HIGHEST_NODE
+
+log = logging.getLogger(__name__)
+
+DeviceNodes = Mapping[tuple[str, str, str], int]
+"""(namespace, pod, container) to a node mask. Containers without device locality are left out."""
+
+_LIST = "/v1.PodResourcesLister/List"
+_POLL_SECONDS = 30.0
+_SHORTEST_GAP_SECONDS = 0.05  # far below the kubelet's limit of 100 calls a second
+_TIMEOUT_SECONDS = 5.0
+_CHANNEL_OPTIONS = (
+    ("grpc.default_authority", "localhost"),  # the default is the socket's path, which Go's server can refuse
+    ("grpc.max_receive_message_length", 16 << 20),
+    ("grpc.use_local_subchannel_pool", 1),  # or a new channel would inherit the last one's back-off
+)
+
+
+class PodResources:
+    def __init__(self, socket: Path, on_change: Callable[[DeviceNodes], None]) -> None:
+        self._socket = socket
+        self._on_change = on_change
+        self._poked = asyncio.Event()
+        self._known: DeviceNodes = {}
+        self._failing = False
+
+    def poke(self) -> None:
+        """Ask again soon."""
+        self._poked.set()
+
+    async def run(self) -> None:
+        while True:
+            self._poked.clear()
+            await self._refresh()
+            await asyncio.sleep(_SHORTEST_GAP_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_SECONDS):
+                    await self._poked.wait()
+
+    async def _refresh(self) -> None:
+        """A failure keeps what is known: devices do not move while the kubelet restarts."""
+        try:
+            located = _device_nodes(await self._list())
+        except (OSError, DecodeError) as error:
+            self._warn_once(str(error))
+        except grpc.aio.AioRpcError as error:
+            self._warn_once(error.details() or error.code().name)
+        else:
+            self._failing = False
+            if located != self._known:
+                self._known = located
+                self._on_change(located)
+
+    async def _list(self) -> Listing:
+        self._socket.stat()  # spares a node without the socket a channel for every pod
+        async with grpc.aio.insecure_channel(f"unix:{self._socket}", _CHANNEL_OPTIONS) as channel:
+            return Listing.FromString(await channel.unary_unary(_LIST)(b"", timeout=_TIMEOUT_SECONDS))
+
+    def _warn_once(self, cause: str) -> None:
+        if not self._failing:
+            log.warning(
+                "cannot ask the kubelet where device plugins' devices are; mount its pod-resources directory, "
+                "or name the device in the pod's numapin.dev/device annotation",
+                extra={"socket": str(self._socket), "cause": cause},
+            )
+        self._failing = True
+
+
+def _device_nodes(listing: Listing) -> DeviceNodes:
+    located = {}
+    for pod in listing.pods:
+        for container in pod.containers:
+            ids = (node.id for group in container.device_groups for node in group.locality.nodes)
+            if nodes := mask_of(node for node in ids if 0 <= node <= HIGHEST_NODE):
+                located[pod.namespace, pod.name, container.name] = nodes
+    return located
