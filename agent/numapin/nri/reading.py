@@ -66,8 +66,7 @@ def read_demand(resources: wire.LinuxResources, qos: Qos) -> Demand:
     limit = max(cpu.quota.value, 0) * 1000 // (cpu.period.value or _DEFAULT_PERIOD)
     if shares >= _MOST_SHARES and qos is Qos.GUARANTEED:
         request = max(request, limit)
-    hugepages = {_page_size(pages.page_size): pages.limit for pages in resources.hugepage_limits if pages.limit}
-    return Demand(request, limit, max(resources.memory.limit.value, 0), hugepages)
+    return Demand(request, limit, max(resources.memory.limit.value, 0), _hugepages(resources.hugepage_limits))
 
 
 def read_resized_demand(present: wire.LinuxResources, requested: wire.LinuxResources, qos: Qos) -> Demand:
@@ -133,9 +132,10 @@ def _mask(cpulist: str) -> int:
         return 0
 
 
-def _page_size(text: str) -> int:
-    """The kubelet writes "2MB" for 2 MiB."""
-    match = _PAGE_SIZE.fullmatch(text)
-    if not match:
-        raise InputError(f"the runtime reports an unknown hugepage size, {text!r}")
-    return int(match[1]) * _UNITS[match[2]]
+def _hugepages(limits: Iterable[wire.HugepageLimit]) -> dict[int, int]:
+    """The kubelet lists every size that the machine has, and writes "2MB" for 2 MiB."""
+    return {
+        int(size[1]) * _UNITS[size[2]]: pages.limit
+        for pages in limits
+        if pages.limit and (size := _PAGE_SIZE.fullmatch(pages.page_size))
+    }
