@@ -1,0 +1,1 @@
+"""Coverage-guided fuzzing of numapin's own parsers: `python -m fuzz [--seconds N] [TARGET...]`."""
