@@ -1,0 +1,201 @@
+"""Blocking requests to the API server, on paths and with plain dicts.
+
+The `kubernetes` package takes half a second and 20 MB to import, so that happens only in `connect`.
+"""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+from numapin import __version__
+from numapin.errors import InputError, NumapinError
+from numapin.text import printable
+
+Json = dict[str, Any]
+
+NO_ANSWER = 0
+_LONGEST_RETRY_AFTER = 60.0
+_LIST_SECONDS = 60.0  # in a large cluster the server may scan every pod for one page
+_LONGEST_MESSAGE = 500
+_POOLED_CONNECTIONS = 12  # every watch holds one
+
+
+class ApiError(NumapinError):
+    """`status` is the HTTP status, or NO_ANSWER."""
+
+    def __init__(self, message: str, status: int = NO_ANSWER, retry_after: float = 0.0) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retry_after = retry_after
+
+    @property
+    def outcome_unknown(self) -> bool:
+        """Whether a write that ended this way may have been applied, or may still be."""
+        return self.status in (NO_ANSWER, HTTPStatus.REQUEST_TIMEOUT) or self.status >= HTTPStatus.INTERNAL_SERVER_ERROR
+
+
+class KubeClient:
+    """May be shared between threads. Repeats a request only after a 401, which shows that it had no effect."""
+
+    def __init__(self, load: Callable[[], Any], timeout: float) -> None:
+        self._load = load
+        self._timeout = timeout
+        self.api = load()
+        """The `kubernetes.client.ApiClient` underneath."""
+
+    def get(self, path: str, **query: str) -> Json:
+        return self._request("GET", path, query)
+
+    def find(self, path: str) -> Json | None:
+        """Like `get`, with None for an object that does not exist."""
+        try:
+            return self.get(path)
+        except ApiError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return None
+            raise
+
+    def pages(self, path: str, page_size: int = 500, **query: str) -> Iterator[Json]:
+        query["limit"] = str(page_size)
+        while True:
+            with self._open("GET", path, query, None, max(self._timeout, _LIST_SECONDS)) as response:
+                page = _parse(response.data)
+            yield page
+            if not (token := page["metadata"].get("continue")):
+                return
+            query["continue"] = token
+
+    def list(self, path: str, **query: str) -> Iterator[Json]:
+        for page in self.pages(path, 500, **query):
+            yield from page["items"]
+
+    def create(self, path: str, body: Json, **query: str) -> Json:
+        return self._request("POST", path, query, body)
+
+    def put(self, path: str, body: Json) -> Json:
+        return self._request("PUT", path, {}, body)
+
+    def patch(self, path: str, body: Json) -> Json:
+        """A JSON merge patch."""
+        return self._request("PATCH", path, {}, body)
+
+    def delete(self, path: str, preconditions: Json | None = None) -> Json:
+        return self._request("DELETE", path, {}, {"preconditions": preconditions or {}})
+
+    def watch(self, path: str, seconds: int, **query: str) -> Iterator[Json]:
+        """The events of one watch request, which the server ends after `seconds`."""
+        query |= {"watch": "true", "timeoutSeconds": str(seconds)}
+        with self._open("GET", path, query, None, seconds + self._timeout) as response:
+            for line in response:
+                event = _parse(line)
+                if event.get("type") == "ERROR":
+                    status = event["object"]
+                    raise ApiError(f"the watch of {path} ended: {_message_of(status)}", status.get("code", NO_ANSWER))
+                yield event
+
+    def _request(self, method: str, path: str, query: dict[str, str], body: Json | None = None) -> Json:
+        with self._open(method, path, query, body, self._timeout) as response:
+            return _parse(response.data)
+
+    @contextmanager
+    def _open(self, method: str, path: str, query: dict[str, str], body: Json | None, patience: float) -> Iterator[Any]:
+        from urllib3.exceptions import HTTPError
+
+        target = f"{path}?{urlencode(query)}" if query else path
+        try:
+            response = self._send(method, target, body, patience)
+            if response.status == HTTPStatus.UNAUTHORIZED:
+                response.drain_conn()
+                self.api = self._load()  # the token may have been rotated
+                response = self._send(method, target, body, patience)
+            try:
+                if response.status >= HTTPStatus.MULTIPLE_CHOICES:
+                    raise _refusal(method, path, response)
+                yield response
+            finally:
+                response.close()  # a response that was read to its end has already given its connection back
+                response.release_conn()
+        except (HTTPError, OSError, ValueError) as error:
+            cause = printable(str(error))[:_LONGEST_MESSAGE]
+            raise ApiError(f"no answer from the API server at {self.api.configuration.host}: {cause}") from error
+
+    def _send(self, method: str, target: str, body: Json | None, patience: float) -> Any:
+        from kubernetes.client.exceptions import ApiException
+        from kubernetes.config import ConfigException
+
+        api = self.api
+        headers = {
+            "Accept": "application/json",
+            "Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json",
+            "User-Agent": f"numapin/{__version__}",
+        }
+        try:
+            for setting in api.configuration.auth_settings().values():
+                headers[setting["key"]] = setting["value"].strip()  # a token file may end in a line break
+            url = api.configuration.host + target
+            return api.call_api(method, url, headers, body, _request_timeout=(self._timeout, patience)).response
+        except (ApiException, ConfigException) as error:  # a TLS failure; a token that cannot be read again
+            raise OSError(getattr(error, "reason", error)) from error
+
+
+def connect(kubeconfig: Path | None, context: str | None = None, timeout: float = 5.0) -> KubeClient:
+    """Use the file given; without one, $KUBECONFIG, the pod's service account or ~/.kube/config. Sends nothing yet."""
+    return KubeClient(lambda: _load(kubeconfig, context), timeout)
+
+
+def _load(kubeconfig: Path | None, context: str | None) -> Any:
+    from kubernetes import config
+    from kubernetes.client import ApiClient, Configuration
+
+    settings = Configuration()
+    source = str(kubeconfig or os.environ.get("KUBECONFIG", ""))
+    in_pod = not source and not context and "KUBERNETES_SERVICE_HOST" in os.environ
+    source = "the pod's service account" if in_pod else source or "~/.kube/config"
+    try:
+        if in_pod:
+            config.load_incluster_config(settings)
+        else:
+            config.load_kube_config(source, context, settings, persist_config=False)
+    except Exception as error:  # the loader checks little, so a malformed file can raise nearly anything
+        cause = printable(" ".join(str(error).split()))[:_LONGEST_MESSAGE].removesuffix(".")
+        raise InputError(
+            f"cannot reach a cluster with {printable(source)}: {cause}. Name a working kubeconfig with --kubeconfig"
+        ) from error
+    settings.retries = False  # urllib3 would silently send a write again
+    settings.keep_alive = True
+    settings.connection_pool_maxsize = _POOLED_CONNECTIONS
+    return ApiClient(settings)
+
+
+def _parse(data: bytes) -> Json:
+    parsed = json.loads(data, object_hook=_without_managed_fields)
+    if not isinstance(parsed, dict):
+        raise ValueError("the answer is not a JSON object")
+    return parsed
+
+
+def _without_managed_fields(value: Json) -> Json:
+    # Besides halving a list's memory, a hook in Python lets other threads run while a long list is parsed.
+    if isinstance(value.get("managedFields"), list):
+        del value["managedFields"]
+    return value
+
+
+def _refusal(method: str, path: str, response: Any) -> ApiError:
+    try:
+        status = _parse(response.data)
+    except ValueError:
+        status = {"message": response.data.decode(errors="replace").strip() or response.reason}
+    header = response.headers.get("Retry-After", "")
+    retry_after = min(float(header), _LONGEST_RETRY_AFTER) if header.isdecimal() else 0.0
+    message = f"the API server answered {response.status} to {method} {path}: {_message_of(status)}"
+    return ApiError(message, response.status, retry_after)
+
+
+def _message_of(status: Json) -> str:
+    return printable(str(status.get("message", "no reason given"))[:_LONGEST_MESSAGE])

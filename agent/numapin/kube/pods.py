@@ -1,0 +1,144 @@
+"""Pod objects, from the API server or from a manifest."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple, Protocol
+
+from numapin.errors import InputError
+from numapin.kube.client import Json, KubeClient
+from numapin.kube.fields import section, sections, text
+from numapin.kube.watch import Watch
+from numapin.policy.workloads import ClaimUse, Demand, Pod, PodContainer, Qos, Role
+from numapin.quantity import parse_bytes, parse_millis
+from numapin.text import printable, quoted
+
+_HUGEPAGES = "hugepages-"
+_QOS_RESOURCES = ("cpu", "memory")
+
+
+class PodListener(Protocol):
+    def pods_listed(self, pods: Iterable[Pod]) -> None: ...
+
+    def pod_changed(self, pod: Pod) -> None: ...
+
+    def pod_deleted(self, uid: str) -> None: ...
+
+
+class PodWatch(Watch[Pod]):
+    def __init__(self, client: KubeClient, node_name: str, listener: PodListener) -> None:
+        super().__init__(
+            client,
+            "/api/v1/pods",
+            f"spec.nodeName={node_name}",
+            read=read_pod,
+            on_list=listener.pods_listed,
+            on_change=listener.pod_changed,
+            on_delete=lambda pod: listener.pod_deleted(pod.uid),
+        )
+
+
+class _Resources(NamedTuple):
+    requests: dict[str, int]
+    limits: dict[str, int]
+
+    def demand(self) -> Demand:
+        hugepages = {
+            parse_bytes(name.removeprefix(_HUGEPAGES)): amount
+            for name, amount in self.limits.items()
+            if name.startswith(_HUGEPAGES) and amount
+        }
+        return Demand(self.requests.get("cpu", 0), self.limits.get("cpu", 0), self.limits.get("memory", 0), hugepages)
+
+
+def read_pod(document: Json) -> Pod:
+    """A manifest gets the default requests and the QoS class that the API server would give it."""
+    metadata, spec, status = (section(document, key) for key in ("metadata", "spec", "status"))
+    containers: dict[str, PodContainer] = {}
+    resources = []
+    for key in ("initContainers", "containers"):
+        for entry in sections(spec, key):
+            name = text(entry, "name")
+            if not name or name in containers:
+                raise InputError(f"spec.{key}: every container needs a name of its own; found {quoted(name)}")
+            try:
+                own = _read_resources(entry)
+                role = _role(key, entry)
+                finished = _has_finished(entry, role, spec, status)
+                containers[name] = PodContainer(
+                    role, own.demand(), own.requests, _claims(entry, spec, status), finished
+                )
+            except InputError as error:
+                raise InputError(f"container {quoted(name)}: {error}") from None
+            resources.append(own)
+    namespace, name = text(metadata, "namespace", "default"), text(metadata, "name")
+    uid = text(metadata, "uid", f"{namespace}/{name}")
+    pod = Pod(uid, namespace, name, _qos(resources), text(status, "phase", "Pending"), containers)
+    if section(spec, "resources"):
+        whole = _read_resources(spec, {name: pod.request(name) for name in _QOS_RESOURCES})
+        if whole.requests:
+            pod = replace(pod, own_demand=whole.demand(), qos=_qos([whole]))
+    return pod
+
+
+def _read_resources(owner: Json, default_requests: Mapping[str, int] | None = None) -> _Resources:
+    limits = _amounts(owner, "limits")
+    defaults = limits | {name: amount for name, amount in (default_requests or {}).items() if amount}
+    requests = defaults | _amounts(owner, "requests")
+    for name, limit in limits.items():
+        if requests[name] > limit:
+            raise InputError(f"resources.requests.{printable(name)} is above its limit; lower it, or raise the limit")
+    return _Resources(requests, limits)
+
+
+def _amounts(owner: Json, key: str) -> dict[str, int]:
+    amounts = {}
+    for name, value in section(owner, "resources", key).items():
+        try:
+            amounts[name] = parse_millis(value) if name == "cpu" else parse_bytes(value)
+        except InputError as error:
+            raise InputError(f"resources.{key}.{printable(name)}: {error}") from None
+    return amounts
+
+
+def _qos(resources: Iterable[_Resources]) -> Qos:
+    pairs = [(each.requests.get(name, 0), each.limits.get(name, 0)) for each in resources for name in _QOS_RESOURCES]
+    if not any(request or limit for request, limit in pairs):
+        return Qos.BEST_EFFORT
+    return Qos.GUARANTEED if all(limit and request == limit for request, limit in pairs) else Qos.BURSTABLE
+
+
+def _role(key: str, container: Json) -> Role:
+    if key == "containers":
+        return Role.APP
+    return Role.SIDECAR if container.get("restartPolicy") == "Always" else Role.INIT
+
+
+def _has_finished(container: Json, role: Role, spec: Json, status: Json) -> bool:
+    if status.get("phase") in ("Succeeded", "Failed"):
+        return True
+    statuses = sections(status, "containerStatuses" if role is Role.APP else "initContainerStatuses")
+    reported = next((each for each in statuses if each.get("name") == container["name"]), {})
+    ending = section(reported, "state", "terminated")
+    if not ending or container.get("restartPolicyRules"):  # a rule may start it again, whatever the policy
+        return False
+    policy = container.get("restartPolicy") or spec.get("restartPolicy") or "Always"
+    succeeded = ending.get("exitCode") == 0
+    return policy == "Never" or (succeeded and (policy == "OnFailure" or role is Role.INIT))
+
+
+def _claims(container: Json, spec: Json, status: Json) -> tuple[ClaimUse, ...]:
+    """A claim made from a template has no name until the pod's status gives one."""
+    known = sections(spec, "resourceClaims") + sections(status, "resourceClaimStatuses")
+    names = {text(entry, "name"): name for entry in known if (name := text(entry, "resourceClaimName"))}
+    uses = [
+        ClaimUse(names[text(entry, "name")], text(entry, "request"))
+        for entry in sections(section(container, "resources"), "claims")
+        if text(entry, "name") in names
+    ]
+    implied = section(status, "extendedResourceClaimStatus")
+    uses += [
+        ClaimUse(text(implied, "resourceClaimName"), text(mapping, "requestName"))
+        for mapping in sections(implied, "requestMappings")
+        if mapping.get("containerName") == container["name"]
+    ]
+    return tuple(uses)

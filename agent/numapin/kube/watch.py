@@ -1,0 +1,120 @@
+"""Following a collection of API objects: list it, watch it, and list it again when the watch has expired."""
+
+import asyncio
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Generic, TypeVar
+
+from numapin.backoff import Backoff
+from numapin.kube.client import ApiError, Json, KubeClient
+from numapin.kube.threads import in_thread
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+_PAGE_SIZE = 100  # bounds the memory that a list takes
+_WATCH_SECONDS = (240, 480)
+_HEALTHY_SECONDS = 1.0
+
+
+class Watch(Generic[T]):
+    """Requests, parsing and `read` run on a thread; the three callbacks run on the loop, in the server's order.
+
+    `on_list` replaces everything known so far. It comes first, and again whenever events may have been missed.
+    """
+
+    def __init__(
+        self,
+        client: KubeClient,
+        path: str,
+        field_selector: str,
+        *,
+        read: Callable[[Json], T],
+        on_list: Callable[[list[T]], None],
+        on_change: Callable[[T], None],
+        on_delete: Callable[[T], None],
+    ) -> None:
+        self._client = client
+        self._path = path
+        self._selector = field_selector
+        self._read = read
+        self._on_list = on_list
+        self._on_change = on_change
+        self._on_delete = on_delete
+        self._position: str | None = None
+        self._stopped = threading.Event()
+        self.trouble: str | None = None
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            await in_thread(lambda: self._follow(loop))
+        finally:
+            self._stopped.set()
+
+    def _follow(self, loop: asyncio.AbstractEventLoop) -> None:
+        backoff = Backoff(0.2, 3.0)
+        while not self._stopped.is_set():
+            started = time.monotonic()
+            retry_after = 0.0
+            try:
+                if self._position is None:
+                    self._list(loop)
+                self._watch(loop)
+            except ApiError as error:
+                retry_after = error.retry_after
+                self._failed(error)
+            else:
+                if time.monotonic() - started > _HEALTHY_SECONDS:
+                    backoff.reset()
+            self._stopped.wait(retry_after + backoff.delay())
+
+    def _list(self, loop: asyncio.AbstractEventLoop) -> None:
+        items: list[T] = []
+        for page in self._client.pages(self._path, _PAGE_SIZE, fieldSelector=self._selector):
+            items += self._read_all(page.pop("items"))
+        self._position = page["metadata"]["resourceVersion"]
+        self.trouble = None
+        if not self._stopped.is_set():
+            loop.call_soon_threadsafe(self._on_list, items)
+
+    def _watch(self, loop: asyncio.AbstractEventLoop) -> None:
+        events = self._client.watch(
+            self._path,
+            random.randint(*_WATCH_SECONDS),
+            fieldSelector=self._selector,
+            resourceVersion=self._position or "",
+            allowWatchBookmarks="true",
+        )
+        for event in events:
+            if self._stopped.is_set():
+                return
+            self._position = event["object"]["metadata"]["resourceVersion"]
+            self.trouble = None
+            if event["type"] != "BOOKMARK":
+                for item in self._read_all([event["object"]]):
+                    loop.call_soon_threadsafe(self._on_delete if event["type"] == "DELETED" else self._on_change, item)
+
+    def _read_all(self, objects: list[Json]) -> list[T]:
+        items = []
+        for found in objects:
+            try:
+                items.append(self._read(found))
+            except Exception:  # one odd object must not blind the agent to the rest
+                log.exception("skipped an object", extra={"path": self._path, "object": found["metadata"].get("name")})
+        return items
+
+    def _failed(self, error: ApiError) -> None:
+        # A server restored from a backup answers 504 to a position that it has not reached.
+        if error.status in (HTTPStatus.GONE, HTTPStatus.NOT_FOUND, HTTPStatus.GATEWAY_TIMEOUT):
+            self._position = None
+        if error.status == HTTPStatus.GONE:
+            return
+        if self.trouble is None:
+            log.warning("cannot watch; retrying", extra={"path": self._path, "error": str(error)})
+        self.trouble = str(error)
