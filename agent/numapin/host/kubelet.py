@@ -39,7 +39,8 @@ class KubeletSettings:
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:
         """From a KubeletConfiguration: the kubelet's file, or the `kubeletconfig` of its /configz."""
-        cpus = parse_cpulist(str(config.get("reservedSystemCPUs") or ""))
+        listed = config.get("reservedSystemCPUs")
+        cpus = parse_cpulist("" if listed is None else str(listed))
         amounts = (_mapping(config.get(key)).get("cpu") or 0 for key in ("kubeReserved", "systemReserved"))
         return cls(
             cpu_manager_policy=str(config.get("cpuManagerPolicy") or "none"),

@@ -121,7 +121,7 @@ class Topology:
                 numa_nodes=dict(map(_parsed_node, (data.get("numa_nodes") or {}).items())) or None,
                 core_kinds=_parsed(data.get("core_kinds") or ()) or None,
                 hugepages={
-                    int(node_id): {int(size): int(total) for size, total in pools.items()}
+                    int(node_id): {_at_least(1, size): _at_least(0, total) for size, total in pools.items()}
                     for node_id, pools in (data.get("hugepages") or {}).items()
                 },
             )
@@ -181,4 +181,10 @@ def _parsed_node(entry: tuple[Any, Any]) -> tuple[int, ReportedNode]:
 
 
 def _optional_int(value: Any) -> int | None:
-    return None if value is None else int(value)
+    return None if value is None else _at_least(0, value)
+
+
+def _at_least(least: int, value: Any) -> int:
+    if int(value) < least:
+        raise ValueError(f"{int(value)} is below {least}")
+    return int(value)
