@@ -1,0 +1,62 @@
+{{/*
+Objects have fixed names, not the release's: a node takes one agent, so a second release should fail to install.
+*/}}
+
+{{- define "numapin.labels" -}}
+app.kubernetes.io/name: numapin
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{/* The command line finds agents by these labels. */}}
+{{- define "numapin.agentLabels" -}}
+app.kubernetes.io/name: numapin
+app.kubernetes.io/component: agent
+{{- end }}
+
+{{- define "numapin.monitoringLabels" -}}
+{{ merge (dict) .Values.monitoring.labels (include "numapin.labels" . | fromYaml) | toYaml }}
+{{- end }}
+
+{{- define "numapin.podAnnotations" -}}
+{{- $annotations := deepCopy .Values.podAnnotations }}
+{{- with .Values.requiredPlugins.tolerationAnnotation }}
+{{- $_ := set $annotations . "true" }}
+{{- end }}
+{{- toYaml $annotations }}
+{{- end }}
+
+{{- define "numapin.image" -}}
+{{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+{{- end }}
+
+{{- define "numapin.servesDraCpu" -}}
+{{ if (.Values.config.dra).draCPUCompatibility }}true{{ end }}
+{{- end }}
+
+{{/* The DRA drivers that the agent acts as, as a JSON list. */}}
+{{- define "numapin.drivers" -}}
+["cpu.numapin.dev"{{ if include "numapin.servesDraCpu" . }}, "dra.cpu"{{ end }}]
+{{- end }}
+
+{{/*
+What the agent sees of the host. Each path is mounted at the same place below /host.
+Sockets are reached through their directories, because a restarting server makes a new socket.
+*/}}
+{{- define "numapin.hostPaths" -}}
+{{- $host := .Values.host }}
+{{- $kubelet := clean $host.kubeletDir }}
+sys: {path: /sys, type: Directory}
+sys-cgroups: {path: /sys/fs/cgroup, type: Directory, writable: {{ $host.writableCgroups }}}
+state: {path: {{ quote $host.stateDir }}, writable: true}
+cdi: {path: {{ quote $host.cdiDir }}, writable: true}
+nri: {path: {{ dir $host.nriSocket | quote }}}
+{{- with $host.criSocket }}
+cri: {path: {{ dir . | quote }}}
+{{- end }}
+kubelet-registry: {path: "{{ $kubelet }}/plugins_registry", type: Directory, writable: true}
+kubelet-plugin: {path: "{{ $kubelet }}/plugins/cpu.numapin.dev", writable: true}
+kubelet-pod-resources: {path: "{{ $kubelet }}/pod-resources", type: Directory}
+kubelet-cpu-manager: {path: "{{ $kubelet }}/cpu_manager_state", type: File}
+{{- end }}

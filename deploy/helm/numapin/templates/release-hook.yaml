@@ -1,0 +1,58 @@
+{{- if .Values.releaseOnUninstall.enabled -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: numapin-release
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "numapin.labels" . | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: numapin-release
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "numapin.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: numapin-operator}
+subjects:
+  - {kind: ServiceAccount, name: numapin-release, namespace: {{ quote .Release.Namespace }}}
+---
+# A failed Job stops the uninstall and stays, so that its log can say which pods still hold claims.
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: numapin-release
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "numapin.labels" . | nindent 4 }}
+  annotations:
+    helm.sh/hook: pre-delete
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+spec:
+  backoffLimit: 0
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: numapin
+        app.kubernetes.io/component: release
+      annotations: {{- include "numapin.podAnnotations" . | nindent 8 }}
+    spec:
+      restartPolicy: Never
+      serviceAccountName: numapin-release
+      imagePullSecrets: {{- toYaml .Values.image.pullSecrets | nindent 8 }}
+      # It runs where an agent does, since those nodes have the image.
+      nodeSelector: {{- toYaml .Values.nodeSelector | nindent 8 }}
+      affinity: {{- toYaml .Values.affinity | nindent 8 }}
+      tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
+      containers:
+        - name: release
+          image: {{ include "numapin.image" . }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - release
+            - --all
+            - --agent-namespace={{ .Release.Namespace }}
+            {{- if .Values.releaseOnUninstall.force }}
+            - --force
+            {{- end }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext: {{- merge (dict "runAsUser" 65534) .Values.securityContext | toYaml | nindent 12 }}
+{{- end }}

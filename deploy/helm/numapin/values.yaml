@@ -1,0 +1,71 @@
+image:
+  # No image is published: build one from the Dockerfile, and push it where your nodes can pull it.
+  repository: numapin
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# The agent's configuration file (docs/configuration.md). Agents pick a change up without a restart.
+config: {}
+
+host:
+  kubeletDir: /var/lib/kubelet
+  stateDir: /var/lib/numapin
+  cdiDir: /var/run/cdi
+  nriSocket: /var/run/nri/nri.sock
+  # Lets a runtime older than NRI 0.12.1 apply a change at once, not at the next container event. Empty mounts nothing.
+  criSocket: /run/containerd/containerd.sock
+  # Lets the agent lift the CPU quota of a pod's own cgroup. Otherwise it only reports that quota.
+  writableCgroups: false
+
+# Confines each agent's API writes to its own node and its own keys.
+admissionPolicy:
+  enabled: true
+
+# `helm uninstall` first unpins every container and withdraws what the agents published.
+releaseOnUninstall:
+  enabled: true
+  # Go ahead even though pods still hold claims.
+  force: false
+
+# For runtimes whose NRI validator is on (docs/security.md).
+requiredPlugins:
+  # Pods in these namespaces are admitted only if they ask the runtime not to start them without numapin.
+  namespaces: []
+  # The runtime's tolerate_missing_plugins_annotation, if it requires numapin of every pod. The agent needs it to start.
+  tolerationAnnotation: ""
+
+monitoring:
+  # These two need the Prometheus operator.
+  podMonitor: false
+  alerts: false
+  # A ConfigMap that Grafana's dashboard sidecar finds.
+  dashboard: false
+  # Added to all three, to match your selectors.
+  labels: {}
+
+# No limits: the runtime waits for the agent, so the agent must never be throttled.
+resources:
+  requests:
+    cpu: 50m
+    memory: 100Mi
+
+securityContext:
+  runAsUser: 0 # the sockets belong to root
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+  seccompProfile:
+    type: RuntimeDefault
+
+priorityClassName: system-node-critical
+nodeSelector:
+  kubernetes.io/os: linux
+affinity: {}
+tolerations:
+  - operator: Exists
+podAnnotations: {}
+# How many nodes may be without an agent during an upgrade: a number or a percentage.
+maxUnavailable: 1

@@ -1,0 +1,156 @@
+"""What the chart renders. test_chart_access.py installs it."""
+
+import json
+import re
+import subprocess
+
+import pytest
+import yaml
+
+from numapin import __version__
+from numapin.policy.config_file import WrittenConfig, read_config
+from tests.support.shared import CHECKOUT
+from tests.support.tools import tool
+
+CHART = CHECKOUT / "deploy/helm/numapin"
+EVERYTHING = {
+    "config": {"dra": {"draCPUCompatibility": True}},
+    "host": {"writableCgroups": True},
+    "monitoring": {"podMonitor": True, "alerts": True, "dashboard": True, "labels": {"team": "nodes"}},
+    "releaseOnUninstall": {"force": True},
+    "requiredPlugins": {"namespaces": ["radio"], "tolerationAnnotation": "example.com/tolerate"},
+}
+
+
+def helm(*arguments, values):
+    command = [tool("helm"), *arguments, CHART, "--values=-"]
+    return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
+
+
+def render(**values):
+    done = helm("template", "--namespace=numapin", values=values)
+    assert done.returncode == 0, done.stderr
+    return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(done.stdout) if each}
+
+
+def agent_pod(**values):
+    return render(**values)["DaemonSet", "numapin"]["spec"]["template"]
+
+
+def host_mounts(**values):
+    """By path on the host."""
+    spec = agent_pod(**values)["spec"]
+    mounts = {mount["name"]: mount for mount in spec["containers"][0]["volumeMounts"]}
+    return {volume["hostPath"]["path"]: mounts[volume["name"]] for volume in spec["volumes"] if "hostPath" in volume}
+
+
+@pytest.mark.parametrize("values", [{}, EVERYTHING], ids=["defaults", "everything"])
+def test_the_chart_passes_lint(values):
+    done = helm("lint", "--strict", values=values)
+    assert done.returncode == 0, done.stdout
+
+
+def test_the_chart_installs_this_version_of_the_agent():
+    assert agent_pod()["spec"]["containers"][0]["image"] == f"numapin:{__version__}"
+
+
+def test_the_agent_is_unprivileged_and_burstable():
+    spec = agent_pod()["spec"]
+    (agent,) = spec["containers"]
+    assert not {"hostNetwork", "hostPID", "hostIPC"} & spec.keys()
+    assert "privileged" not in agent["securityContext"]
+    assert agent["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+    assert agent["securityContext"]["readOnlyRootFilesystem"]
+    assert agent["resources"].keys() == {"requests"}
+
+
+def test_two_agents_never_share_a_node():
+    assert render()["DaemonSet", "numapin"]["spec"]["updateStrategy"]["rollingUpdate"]["maxSurge"] == 0
+
+
+def test_the_agent_can_write_only_its_own_directories():
+    assert {path for path, mount in host_mounts().items() if not mount.get("readOnly")} == {
+        "/var/lib/kubelet/plugins/cpu.numapin.dev",
+        "/var/lib/kubelet/plugins_registry",
+        "/var/lib/numapin",
+        "/var/run/cdi",
+    }
+    assert not host_mounts(host={"writableCgroups": True})["/sys/fs/cgroup"].get("readOnly")
+
+
+def test_a_moved_kubelet_directory_is_mounted_in_parts_and_never_whole():
+    values = {"host": {"kubeletDir": "/data/kubelet/"}}
+    parts = {path for path in host_mounts(**values) if "kubelet" in path}
+    assert parts == {
+        f"/data/kubelet/{part}"
+        for part in ("cpu_manager_state", "plugins/cpu.numapin.dev", "plugins_registry", "pod-resources")
+    }
+    assert "--kubelet-dir=/host/data/kubelet/" in agent_pod(**values)["spec"]["containers"][0]["args"]
+
+
+def test_the_cri_socket_can_be_left_out():
+    assert host_mounts().keys() - host_mounts(host={"criSocket": ""}).keys() == {"/run/containerd"}
+
+
+def test_a_new_configuration_reaches_the_file_and_restarts_no_pod():
+    config = {"reservedCPUs": "0,8", "wholeCores": "require", "rebalance": {"maxMemoryMoved": 8 << 30}}
+    written = render(config=config)["ConfigMap", "numapin"]["data"]["config.yaml"]
+    assert read_config(yaml.safe_load(written)) == read_config(config)
+    assert agent_pod(config=config) == agent_pod()
+
+
+def test_the_schema_knows_the_keys_of_the_configuration():
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    keys = [field.alias for field in WrittenConfig.model_fields.values()]
+    assert sorted(schema["properties"]["config"]["propertyNames"]["enum"]) == sorted(keys)
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"tolerarions": []}, "tolerarions"),
+        ({"config": {"reservedCpus": "0"}}, "reservedCpus"),
+        ({"config": "reservedCPUs: 0"}, "config"),
+        ({"host": {"kubeletDir": "var/lib/kubelet"}}, "kubeletDir"),
+        ({"host": {"nriSocket": "/run/nri.sock"}}, "nriSocket"),
+        ({"host": {"criSocket": "/var/run/crio.sock"}}, "criSocket"),
+        ({"image": {"tag": 1.10}}, "tag"),
+        ({"maxUnavailable": 0}, "maxUnavailable"),
+    ],
+)
+def test_a_bad_value_is_refused_by_name(values, named):
+    done = helm("template", values=values)
+    assert done.returncode != 0
+    assert named in done.stderr
+
+
+def test_every_value_is_documented():
+    documented = set(re.findall(r"`([\w.]+)`", (CHECKOUT / "docs/install.md").read_text()))
+    for key, default in yaml.safe_load((CHART / "values.yaml").read_text()).items():
+        names = {key} if key in documented or not isinstance(default, dict) else {f"{key}.{each}" for each in default}
+        assert names
+        assert names <= documented
+
+
+def test_optional_objects_come_only_when_asked_for():
+    assert render(**EVERYTHING).keys() - render().keys() == {
+        ("ConfigMap", "numapin-dashboard"),
+        ("DeviceClass", "dra.cpu"),
+        ("PodMonitor", "numapin"),
+        ("PrometheusRule", "numapin"),
+        ("ValidatingAdmissionPolicy", "numapin-required-plugin"),
+        ("ValidatingAdmissionPolicyBinding", "numapin-required-plugin"),
+    }
+
+
+def test_the_dashboard_and_the_alerts_keep_their_own_templates():
+    objects = render(**EVERYTHING)
+    dashboard = json.loads(objects["ConfigMap", "numapin-dashboard"]["data"]["numapin.json"])
+    assert dashboard == yaml.safe_load((CHART / "files/dashboard.yaml").read_text())
+    assert objects["PrometheusRule", "numapin"]["spec"] == yaml.safe_load((CHART / "files/alerts.yaml").read_text())
+
+
+def test_numapins_own_pods_may_start_without_the_plugin():
+    objects = render(**EVERYTHING)
+    for owner in (("DaemonSet", "numapin"), ("Job", "numapin-release")):
+        assert objects[owner]["spec"]["template"]["metadata"]["annotations"] == {"example.com/tolerate": "true"}

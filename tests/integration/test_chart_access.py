@@ -1,0 +1,209 @@
+"""The chart on a real API server: what it lets the agent of the node `here` write, and what not."""
+
+import json
+import time
+
+import pytest
+
+from numapin.kube.client import ApiError, connect
+from tests.support.control_plane import TOPOLOGIES, ControlPlane
+from tests.support.shared import CHECKOUT
+
+CHART = CHECKOUT / "deploy/helm/numapin"
+SLICES = "/apis/resource.k8s.io/v1/resourceslices"
+CLAIMS = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims"
+EVENTS = "/api/v1/namespaces/default/events"
+DRIVER = "cpu.numapin.dev"
+REQUIRED = "required-plugins.noderesource.dev"
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """Its own, so that the policies reach no other test."""
+    with ControlPlane(tmp_path_factory.mktemp("chart")) as cluster:
+        values = {"config": {"dra": {"draCPUCompatibility": True}}, "requiredPlugins": {"namespaces": ["radio"]}}
+        install = ["install", "numapin", CHART, "--namespace=numapin", "--create-namespace", "--values=-"]
+        cluster.run("helm", *install, stdin=json.dumps(values))
+        cluster.run("kubectl", "create", "namespace", "radio")
+        for name in ("here", "there"):
+            node = {"metadata": {"name": name, "annotations": {"a": "b"}}, "status": {"capacity": {"cpu": "8"}}}
+            cluster.client.create("/api/v1/nodes", node)
+        await_refusal(lambda: create_pod(cluster, "radio", {}))
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def agent(cluster):
+    spec = {"nodeName": "here", "serviceAccountName": "numapin", "containers": [{"name": "agent", "image": "numapin"}]}
+    cluster.client.create("/api/v1/namespaces/numapin/pods", {"metadata": {"name": "agent"}, "spec": spec})
+    client = client_of(cluster, "--bound-object-kind=Pod", "--bound-object-name=agent")
+    await_refusal(lambda: client.create(TOPOLOGIES, topology("nowhere"), dryRun="All"))
+    return client
+
+
+def client_of(cluster, *token_options):
+    token = cluster.run("kubectl", "create", "token", "numapin", "--namespace=numapin", *token_options).strip()
+    return connect(cluster.kubeconfig_for(cluster.directory / f"agent-{len(token_options)}", token))
+
+
+def await_refusal(write):
+    """A new policy takes a moment to come into force."""
+    for _ in range(300):
+        try:
+            write()
+        except ApiError as error:
+            if "ValidatingAdmissionPolicy" in str(error):
+                return
+        time.sleep(0.1)
+    pytest.fail("the policy never came into force")
+
+
+def refused(reason):
+    return pytest.raises(ApiError, match=reason)
+
+
+def topology(name):
+    kind = {"apiVersion": "topology.node.k8s.io/v1alpha2", "kind": "NodeResourceTopology"}
+    return kind | {"metadata": {"name": name}, "zones": []}
+
+
+def resource_slice(node="here", pool="here", driver=DRIVER):
+    place = {"nodeName": node} if node else {"allNodes": True}
+    spec = {"driver": driver, "pool": {"name": pool, "generation": 1, "resourceSliceCount": 1}, **place}
+    return {"metadata": {"generateName": "slice-"}, "spec": spec}
+
+
+def event(node):
+    source = {"source": {"host": node}, "reportingInstance": node, "reportingComponent": "numapin"}
+    return {"metadata": {"generateName": "event-"}, "involvedObject": {"namespace": "default"}, **source}
+
+
+def create_pod(cluster, namespace, annotations):
+    pod = {
+        "metadata": {"name": "pod", "annotations": annotations},
+        "spec": {"containers": [{"name": "c", "image": "i"}]},
+    }
+    return cluster.client.create(f"/api/v1/namespaces/{namespace}/pods", pod, dryRun="All")
+
+
+def test_the_api_server_accepts_every_object_and_the_hook(cluster):
+    manifests = cluster.run("helm", "template", "numapin", CHART, "--namespace=numapin")
+    accepted = cluster.run("kubectl", "apply", "--dry-run=server", "--validate=strict", "-f-", stdin=manifests)
+    assert "daemonset.apps/numapin" in accepted
+    assert "job.batch/numapin-release" in accepted
+
+
+def test_the_agent_keeps_its_own_topology(agent):
+    created = agent.create(TOPOLOGIES, topology("here"))
+    zones = [{"name": "node-0", "type": "Node"}]
+    assert agent.put(f"{TOPOLOGIES}/here", created | {"zones": zones})["zones"] == zones
+    agent.delete(f"{TOPOLOGIES}/here")
+
+
+def test_another_nodes_topology_is_closed(cluster, agent):
+    with refused("its own node"):
+        agent.create(TOPOLOGIES, topology("there"))
+    theirs = cluster.client.create(TOPOLOGIES, topology("there"))
+    with refused("its own node"):
+        agent.put(f"{TOPOLOGIES}/there", theirs | {"topologyPolicies": ["None"]})
+    with refused("its own node"):
+        agent.delete(f"{TOPOLOGIES}/there")
+
+
+@pytest.mark.parametrize("driver", [DRIVER, "dra.cpu"])
+def test_the_agent_keeps_its_own_slices(agent, driver):
+    created = agent.create(SLICES, resource_slice(driver=driver))
+    path = f"{SLICES}/{created['metadata']['name']}"
+    created["spec"]["pool"]["generation"] = 2
+    assert agent.put(path, created)["spec"]["pool"]["generation"] == 2
+    agent.delete(path)
+
+
+@pytest.mark.parametrize(
+    "difference", [{"node": "there"}, {"node": None}, {"pool": "there"}, {"driver": "gpu.example"}]
+)
+def test_other_slices_are_closed(cluster, agent, difference):
+    with refused("CPU slices of its own node"):
+        agent.create(SLICES, resource_slice(**difference))
+    theirs = cluster.client.create(SLICES, resource_slice(**difference))
+    with refused("CPU slices of its own node"):
+        agent.delete(f"{SLICES}/{theirs['metadata']['name']}")
+
+
+def test_the_agent_sets_and_removes_its_own_keys_of_its_node(agent):
+    for value in ("4", None):
+        keys = {"numapin.dev/exclusive-cpus": value}
+        annotations = {"numapin.dev/write-sequence": value}
+        patch = {"metadata": {"annotations": annotations}, "status": {"capacity": keys, "allocatable": keys}}
+        node = agent.patch("/api/v1/nodes/here/status", patch)
+        assert node["status"]["capacity"].get("numapin.dev/exclusive-cpus") == value
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        {"metadata": {"labels": {"numapin.dev/trusted": "yes"}}},
+        {"metadata": {"annotations": {"a": None}}},
+        {"metadata": {"finalizers": ["example.com/keep"]}},
+        {"status": {"capacity": {"cpu": "800"}}},
+        {"status": {"allocatable": {"example.com/gpu": "1"}}},
+        {"status": {"addresses": [{"type": "InternalIP", "address": "192.0.2.1"}]}},
+    ],
+)
+def test_the_rest_of_its_node_is_closed(agent, patch):
+    with refused("only the numapin.dev resources"):
+        agent.patch("/api/v1/nodes/here/status", patch)
+
+
+def test_another_node_is_closed(agent):
+    with refused("its own node"):
+        agent.patch("/api/v1/nodes/there/status", {"status": {"capacity": {"numapin.dev/exclusive-cpus": "0"}}})
+
+
+def test_of_a_claim_only_the_status_of_its_own_devices_is_open(cluster, agent):
+    request = {"name": "cpus", "exactly": {"deviceClassName": DRIVER}}
+    cluster.client.create(CLAIMS, {"metadata": {"name": "claim"}, "spec": {"devices": {"requests": [request]}}})
+    ours, theirs = ({"driver": DRIVER, "pool": pool, "device": "numa-0"} for pool in ("here", "there"))
+    results = [device | {"request": "cpus"} for device in (ours, theirs)]
+    path = f"{CLAIMS}/claim/status"
+    cluster.client.patch(path, {"status": {"allocation": {"devices": {"results": results}}}})
+
+    assert agent.patch(path, {"status": {"devices": [ours]}})["status"]["devices"][0]["pool"] == "here"
+    user = {"resource": "pods", "name": "pod", "uid": "1"}
+    for status in ({"devices": [ours, theirs]}, {"reservedFor": [user]}, {"allocation": None, "devices": None}):
+        with refused("its own node's CPU devices"):
+            agent.patch(path, {"status": status})
+
+
+def test_events_must_name_the_agents_own_node(agent):
+    assert agent.create(EVENTS, event("here"))["source"] == {"host": "here"}
+    with refused("as their source"):
+        agent.create(EVENTS, event("there"))
+
+
+def test_a_token_that_names_no_node_writes_nothing(cluster, agent):
+    with refused("bound to a pod"):
+        client_of(cluster).create(EVENTS, event(""))
+
+
+@pytest.mark.parametrize("path", ["/api/v1/secrets", "/api/v1/configmaps", CLAIMS])
+def test_the_agent_cannot_list_what_it_does_not_need(agent, path):
+    with refused("forbidden"):
+        agent.get(path)
+
+
+@pytest.mark.parametrize(
+    "annotations",
+    [{}, {REQUIRED: '["numapin-x"]'}, {REQUIRED: '["numapin"]', f"{REQUIRED}/container.c": "[]"}],
+)
+def test_a_listed_namespace_refuses_pods_that_could_start_unpinned(cluster, annotations):
+    with refused("never start unpinned"):
+        create_pod(cluster, "radio", annotations)
+
+
+@pytest.mark.parametrize(
+    ("namespace", "annotations"),
+    [("radio", {REQUIRED: '["other", "numapin"]'}), ("radio", {REQUIRED: "- numapin"}), ("default", {})],
+)
+def test_other_pods_are_admitted(cluster, namespace, annotations):
+    assert create_pod(cluster, namespace, annotations)["metadata"]["namespace"] == namespace
