@@ -6,10 +6,12 @@ It answers one request without a body on each connection. That is all that Prome
 import asyncio
 import contextlib
 import logging
+import os
 import socket
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from http import HTTPStatus
+from pathlib import Path
 from typing import Self
 from urllib.parse import parse_qsl
 
@@ -54,6 +56,16 @@ def listen_tcp(host: str, port: int) -> socket.socket:
         return socket.create_server((host, port), family=family, dualstack_ipv6=both)
     except OSError as error:
         raise NumapinError(f"cannot listen on {host}:{port}: {error.strerror}; choose another address") from None
+
+
+@contextlib.contextmanager
+def socket_address(path: Path) -> Iterator[str]:
+    """A name for a Unix socket that fits in the 107 bytes allowed, however deep its directory lies."""
+    directory = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{directory}/{path.name}"
+    finally:
+        os.close(directory)
 
 
 class HttpServer:

@@ -1,0 +1,157 @@
+"""What the control API answers, and what `-o json` prints. A key is never renamed, and a new one has a default."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict, PlainSerializer, PlainValidator, TypeAdapter
+from pydantic.alias_generators import to_camel
+
+from numapin.topology import Topology
+from numapin.topology.cpuset import format_cpulist, parse_cpulist
+
+SOCKET_NAME = "control.sock"
+RELEASE_SECONDS = 30.0
+"""How long a release waits for the runtime and the API server."""
+
+Mask = Annotated[int, BeforeValidator(lambda text: parse_cpulist(str(text))), PlainSerializer(format_cpulist)]
+SavedTopology = Annotated[Topology, PlainValidator(Topology.from_json), PlainSerializer(Topology.to_json)]
+Mode = Literal["enforce", "observe", "released"]
+
+
+class View:
+    __pydantic_config__ = ConfigDict(alias_generator=to_camel)
+
+    def to_json(self) -> Any:
+        return _adapter(type(self)).dump_python(self, mode="json", by_alias=True)
+
+
+@cache
+def _adapter(view: type[View]) -> TypeAdapter[View]:
+    return TypeAdapter(view)
+
+
+@dataclass(frozen=True)
+class Settings(View):
+    """Of a cgroup. What is empty or 0 is not set; a quota of -1 is lifted."""
+
+    cpus: Mask
+    mems: Mask
+    quota: int
+
+
+@dataclass(frozen=True)
+class Reasoning(View):
+    rule: str
+    unmet: tuple[str, ...]
+    passed_over: dict[int, str]
+    """Why not each other NUMA node."""
+
+
+@dataclass(frozen=True)
+class ContainerView(View):
+    namespace: str
+    pod: str
+    container: str
+    pool: str
+    running: bool
+    own_cpus: Mask
+    """Granted to it alone, without those of its claims."""
+    claims: tuple[str, ...]
+    intended: Settings
+    actual: Settings | None
+    """In an explanation, read from the cgroup; elsewhere, what the runtime last said or was told."""
+    pending: bool
+    """The two differ. In observe mode this is what would change."""
+    reasoning: Reasoning
+
+    @property
+    def name(self) -> str:
+        return f"{self.namespace}/{self.pod}/{self.container}"
+
+
+@dataclass(frozen=True)
+class ClaimView(View):
+    namespace: str
+    name: str
+    cpus: Mask
+    pods: tuple[str, ...]
+    reasoning: Reasoning
+
+    @property
+    def holding(self) -> str:
+        if not self.pods:
+            return f"the claim {self.namespace}/{self.name} is prepared for a pod that has not started"
+        pods = ", ".join(f"{self.namespace}/{pod}" for pod in self.pods)
+        return f"the claim {self.name} is held by {pods}"
+
+
+@dataclass(frozen=True)
+class Pools(View):
+    reserved: Mask
+    shared: Mask
+    exclusive: Mask
+    isolated: Mask
+    """Those that are not granted."""
+
+
+@dataclass(frozen=True)
+class ZoneView(View):
+    id: int
+    memory_booked: int
+    load: float | None
+    """The share of its CPUs' time that is used; None until measured."""
+
+
+@dataclass(frozen=True)
+class Summary(View):
+    node: str
+    version: str
+    mode: Mode
+    ready: bool
+    problems: tuple[str, ...]
+    pools: Pools
+    containers: int
+    claims: tuple[ClaimView, ...]
+    pending_updates: int
+    imbalance: float | None
+
+
+@dataclass(frozen=True)
+class Status(View):
+    summary: Summary
+    runtime: str
+    topology: SavedTopology
+    zones: tuple[ZoneView, ...]
+    containers: tuple[ContainerView, ...]
+    advice: tuple[str, ...]
+    """The moves that the rebalancer would make."""
+
+
+@dataclass(frozen=True)
+class Happening(View):
+    time: str
+    reason: str
+    container: str
+    message: str
+    count: int
+
+
+@dataclass(frozen=True)
+class Explanation(View):
+    node: str
+    mode: Mode
+    namespace: str
+    pod: str
+    containers: tuple[ContainerView, ...]
+    claims: tuple[ClaimView, ...]
+    events: tuple[Happening, ...]
+    """Since the agent started."""
+
+
+@dataclass(frozen=True)
+class Released(View):
+    node: str
+    containers: int
+    """How many had their settings put back."""
+    problems: tuple[str, ...]

@@ -1,0 +1,268 @@
+"""The parts of Kubernetes objects that a simulation reads. Other keys pass, unless they look like a mistyped one."""
+
+import difflib
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic.alias_generators import to_camel
+
+from numapin.errors import InputError
+from numapin.quantity import parse_bytes, parse_millis
+from numapin.text import OBJECT_NAME, quoted, suggestion
+
+_NATIVE_RESOURCES = ("cpu", "memory", "ephemeral-storage", "hugepages-2Mi", "hugepages-1Gi")
+_MISTYPED_ABOVE = 0.87  # "resource" is a slip for "resources"; "restartPolicyRules" is none for "restartPolicy"
+
+
+def _text(value: object) -> object:
+    """People leave `true` and `2` unquoted."""
+    if value is None:
+        return ""
+    return str(value).lower() if isinstance(value, int | float) else value
+
+
+def _quantity(value: object) -> str:
+    parse_bytes(value)
+    return str(value).strip()
+
+
+def _name(text: str) -> str:
+    if not OBJECT_NAME.fullmatch(text):
+        raise InputError(f'{quoted(text)} is not a valid name; use up to 253 lower-case letters, digits, "-" and "."')
+    return text
+
+
+def _resource_name(name: str) -> str:
+    if name.startswith("hugepages-"):
+        if not parse_bytes(name.removeprefix("hugepages-")):
+            raise InputError("a page cannot be of size 0")
+    elif "/" not in name and name not in _NATIVE_RESOURCES:
+        raise InputError(f"unknown resource; {suggestion(name, _NATIVE_RESOURCES)}")
+    return name
+
+
+Text = Annotated[str, BeforeValidator(_text)]
+Name = Annotated[Text, AfterValidator(_name)]
+Quantity = Annotated[str, BeforeValidator(_quantity)]
+Count = Annotated[int, Field(ge=0)]
+Amounts = dict[Annotated[str, AfterValidator(_resource_name)], Quantity]
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, frozen=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        known = {to_camel(name).casefold(): to_camel(name) for name in cls.model_fields}
+        for key in given.keys() - known.values():
+            for meant in difflib.get_close_matches(key[:80].casefold().strip(), known, 1, _MISTYPED_ABOVE):
+                raise InputError(f'unknown key {quoted(key)}; did you mean "{known[meant]}"?')
+        return {key: value for key, value in given.items() if value is not None}
+
+    def to_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+class Metadata(Part):
+    name: Text = ""
+    generate_name: Text = ""
+    namespace: Text = ""
+    labels: dict[str, Text] = Field(default_factory=dict)
+    annotations: dict[str, Text] = Field(default_factory=dict)
+
+
+class Identity(Part):
+    namespace: Name
+    name: Name
+
+
+class ClaimReference(Part):
+    name: Text
+    request: Text = ""
+
+
+class Resources(Part, extra="forbid"):
+    requests: Amounts = Field(default_factory=dict)
+    limits: Amounts = Field(default_factory=dict)
+    claims: tuple[ClaimReference, ...] = ()
+
+    @model_validator(mode="after")
+    def _requests_within_limits(self) -> Self:
+        for name in sorted(self.requests.keys() & self.limits.keys()):
+            parse = parse_millis if name == "cpu" else parse_bytes
+            if parse(self.requests[name]) > parse(self.limits[name]):
+                raise InputError(
+                    f"the request for {quoted(name)}, {self.requests[name]}, is above its limit, {self.limits[name]}"
+                )
+        return self
+
+
+class ContainerSpec(Part):
+    name: Name
+    resources: Resources = Field(default_factory=Resources)
+    restart_policy: Literal["Always", "OnFailure", "Never"] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_indentation(cls, given: Any) -> Any:
+        for key in ("requests", "limits", "claims"):
+            if isinstance(given, dict) and key in given:
+                raise InputError(f'"{key}" belongs under "resources"; indent it')
+        return given
+
+
+class PodClaim(Part):
+    name: Text
+    resource_claim_name: Text = ""
+    resource_claim_template_name: Text = ""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if bool(self.resource_claim_name) == bool(self.resource_claim_template_name):
+            raise InputError("set either resourceClaimName or resourceClaimTemplateName")
+        return self
+
+
+class PodSpec(Part):
+    containers: tuple[ContainerSpec, ...]
+    init_containers: tuple[ContainerSpec, ...] = ()
+    resources: Resources | None = None
+    resource_claims: tuple[PodClaim, ...] = ()
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        if not self.containers:
+            raise InputError("containers: a pod needs at least one")
+        seen, declared = set(), {claim.name for claim in self.resource_claims}
+        for container in (*self.init_containers, *self.containers):
+            if container.name in seen:
+                raise InputError(f"two containers are named {quoted(container.name)}; rename one")
+            seen.add(container.name)
+            for claim in container.resources.claims:
+                if claim.name not in declared:
+                    raise InputError(f"the claim {quoted(claim.name)} is not among the pod's resourceClaims; add it")
+        return self
+
+
+class PodTemplate(Part):
+    metadata: Metadata = Field(default_factory=Metadata)
+    spec: PodSpec
+
+
+class ControllerSpec(Part):
+    """Of a Deployment, a Job and their like."""
+
+    template: PodTemplate
+    replicas: Count | None = None
+    parallelism: Count = 1
+    completions: Count | None = None
+
+    @property
+    def pods_at_once(self) -> int:
+        if self.replicas is not None:
+            return self.replicas
+        return self.parallelism if self.completions is None else min(self.parallelism, self.completions)
+
+
+class Controller(Part):
+    spec: ControllerSpec
+
+
+class CronJobSpec(Part):
+    job_template: Controller
+
+
+class CronJob(Part):
+    spec: CronJobSpec
+
+
+class Cel(Part):
+    expression: str = Field(max_length=10 * 1024)
+
+
+class Selector(Part):
+    cel: Cel
+
+
+class Opaque(Part):
+    driver: str
+    parameters: Any
+
+
+class DeviceConfig(Part):
+    requests: tuple[Text, ...] = ()
+    opaque: Opaque
+
+
+class Capacity(Part, extra="forbid"):
+    requests: dict[str, Quantity] = Field(default_factory=dict)
+
+
+class Alternative(Part):
+    name: Text = ""
+    device_class_name: str
+    selectors: tuple[Selector, ...] = Field((), max_length=32)
+    allocation_mode: Literal["ExactCount", "All"] = "ExactCount"
+    count: int = Field(1, ge=1, le=32)
+    capacity: Capacity = Field(default_factory=Capacity)
+    admin_access: bool = False
+
+
+class DeviceRequest(Part):
+    name: Text
+    exactly: Alternative | None = None
+    first_available: tuple[Alternative, ...] = Field((), max_length=8)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_v1beta1(cls, given: Any) -> Any:
+        is_flat = isinstance(given, dict) and "deviceClassName" in given
+        return {"name": given.get("name"), "exactly": given} if is_flat else given
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if bool(self.exactly) == bool(self.first_available):
+            raise InputError("set either exactly or firstAvailable")
+        return self
+
+
+class Constraint(Part):
+    requests: tuple[Text, ...] = ()
+    match_attribute: str = ""
+    distinct_attribute: str = ""
+
+
+class Devices(Part):
+    requests: tuple[DeviceRequest, ...] = Field((), max_length=32)
+    constraints: tuple[Constraint, ...] = Field((), max_length=32)
+    config: tuple[DeviceConfig, ...] = Field((), max_length=32)
+
+
+class ClaimSpec(Part):
+    devices: Devices
+
+
+class ResourceClaim(Part):
+    spec: ClaimSpec
+
+
+class ResourceClaimTemplate(Part):
+    spec: ResourceClaim
+
+
+class DeviceClassSpec(Part):
+    selectors: tuple[Selector, ...] = Field((), max_length=32)
+    config: tuple[DeviceConfig, ...] = Field((), max_length=32)
+
+
+class DeviceClass(Part):
+    spec: DeviceClassSpec = Field(default_factory=DeviceClassSpec)
+
+
+class Header(Part):
+    api_version: str = ""
+    kind: str
+    metadata: Metadata = Field(default_factory=Metadata)

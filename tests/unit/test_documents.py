@@ -1,0 +1,103 @@
+import pytest
+
+from numapin.documents import DEEPEST_NESTING, LARGEST_FILE, parse_documents, read_documents
+from numapin.errors import InputError
+
+YAML = "# caf\u00e9\nmode: observe\nweights:\n  cpu: 2\n"
+JSON = '{\n\t"mode": "observe",\n\t"weights": {"cpu": 2}\n}\n'
+MEANT = {"mode": "observe", "weights": {"cpu": 2}}
+
+
+def parse(text):
+    return parse_documents(text.encode(), "f.yaml")
+
+
+@pytest.mark.parametrize("text", [YAML, JSON], ids=["yaml", "json"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"], ids=["lf", "crlf", "cr"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+def test_a_file_reads_the_same_however_it_was_saved(text, line_end, encoding):
+    assert parse_documents(text.replace("\n", line_end).encode(encoding), "f") == [MEANT]
+
+
+def test_joined_files_and_pasted_indentation():
+    assert parse("\ufeffa: 1\n---\n\ufeffb:\n\xa0\xa0c: 2\n") == [{"a": 1}, {"b": {"c": 2}}]
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        *((text, text) for text in ("off", "no", "on", "0:1", "0,8", "1_000", "0x3", "2026-01-01", ".inf", "1e999")),
+        ("010", 10),
+        ("2.0", 2.0),
+        ("true", True),
+        ("~", None),
+        ('"2"', "2"),
+        ("!!str 2", "2"),
+        ("9" * 50, "9" * 50),
+    ],
+)
+def test_scalars_follow_yaml_1_2(written, value):
+    [document] = parse(f"key: {written}")
+    assert (document["key"], type(document["key"])) == (value, type(value))
+
+
+def test_keys_are_text():
+    assert parse("1: a\ntrue: b\nnull: c") == [{"1": "a", "true": "b", "null": "c"}]
+
+
+def test_empty_documents_are_left_out():
+    assert parse("---\n# Source: chart/empty.yaml\n---\na: 1\n...\n---\n") == [{"a": 1}]
+    assert parse("") == []
+
+
+def test_json_values_in_a_row_and_flow_yaml():
+    assert parse('{"a": "\\ud83d\\ude00"}\n{"b": NaN}') == [{"a": "\U0001f600"}, {"b": "NaN"}]
+    assert parse("{a: [1, 2]}") == [{"a": [1, 2]}]
+
+
+def test_own_keys_win_over_merged_ones_and_earlier_merges_over_later():
+    [document] = parse("a: &a {x: 1, y: 1}\nb: &b {y: 2, z: 2}\nc: {x: 0, <<: [*a, *b]}")
+    assert document["c"] == {"x": 0, "y": 1, "z": 2}
+
+
+LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 20))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a: 1\nb: 2\na: 3", 'f.yaml, line 3: the key "a" is given twice'),
+        ('{"a": 1, "a": 2}', 'f.yaml: the key "a" is given twice'),
+        ("a:\n\tb: 1", "line 2: YAML is indented with spaces, not tabs"),
+        ("a: 1\n b: 2", "line 2: mapping values are not allowed"),
+        ("a: {{ .Values.cpus }}", "if this is a template, render it first"),
+        ("a: !!python/object:os.system x", "is not supported"),
+        ("a: &a [*a]", 'no anchor "a" ends before this alias'),
+        ("a: {<<: 1}", "only mappings can be merged"),
+        ("a: \x01", "holds control characters"),
+        (LAUGHS, "aliases may stand for at most 100000 values"),
+        ("[" * 100_000, "nested at most 100 deep"),
+        ("[" * 101 + "]" * 101, "nested at most 100 deep"),
+        ("a: " + "[" * 101 + "]" * 101, "nested at most 100 deep"),
+        ("a: " + "[" * 100_000, "nest"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_errors_name_the_place_and_the_cause(text, message):
+    with pytest.raises(InputError) as refused:
+        parse(text)
+    assert message in str(refused.value)
+
+
+@pytest.mark.parametrize("start", ["", "# YAML\n"])
+def test_nesting_up_to_the_limit_is_read(start):
+    assert len(parse(start + "[" * DEEPEST_NESTING + "]" * DEEPEST_NESTING)) == 1
+
+
+def test_a_huge_or_missing_file_is_refused(tmp_path):
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(100 * LARGEST_FILE)
+    with pytest.raises(InputError, match="larger than the limit of 32Mi"):
+        read_documents(tmp_path / "huge")
+    with pytest.raises(InputError, match=r"cannot read .*absent: No such file"):
+        read_documents(tmp_path / "absent")
