@@ -79,8 +79,10 @@ def test_the_agent_can_write_only_its_own_directories():
 
 
 def test_a_moved_kubelet_directory_is_mounted_in_parts_and_never_whole():
-    values = {"host": {"kubeletDir": "/data/kubelet/"}}
-    parts = {path for path in host_mounts(**values) if "kubelet" in path}
+    values = {"host": {"kubeletDir": "/data/kubelet/", "kubeletConfig": "/etc/node.json"}}
+    mounts = host_mounts(**values)
+    assert mounts["/etc/node.json"]["mountPath"] == "/host/data/kubelet/config.yaml"
+    parts = {path for path in mounts if "kubelet" in path}
     assert parts == {
         f"/data/kubelet/{part}"
         for part in ("cpu_manager_state", "plugins/cpu.numapin.dev", "plugins_registry", "pod-resources")

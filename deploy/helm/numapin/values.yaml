@@ -11,6 +11,8 @@ config: {}
 
 host:
   kubeletDir: /var/lib/kubelet
+  # Tells the agent which CPUs the kubelet reserves. Without it, the agent learns only how many. Empty mounts nothing.
+  kubeletConfig: /var/lib/kubelet/config.yaml
   stateDir: /var/lib/numapin
   cdiDir: /var/run/cdi
   nriSocket: /var/run/nri/nri.sock

@@ -41,7 +41,7 @@ app.kubernetes.io/component: agent
 {{- end }}
 
 {{/*
-What the agent sees of the host. Each path is mounted at the same place below /host.
+What the agent sees of the host. Each path is mounted below /host, at the same place unless `as` names another.
 Sockets are reached through their directories, because a restarting server makes a new socket.
 */}}
 {{- define "numapin.hostPaths" -}}
@@ -59,4 +59,7 @@ kubelet-registry: {path: "{{ $kubelet }}/plugins_registry", type: Directory, wri
 kubelet-plugin: {path: "{{ $kubelet }}/plugins/cpu.numapin.dev", writable: true}
 kubelet-pod-resources: {path: "{{ $kubelet }}/pod-resources", type: Directory}
 kubelet-cpu-manager: {path: "{{ $kubelet }}/cpu_manager_state", type: File}
+{{- with $host.kubeletConfig }}
+kubelet-config: {path: {{ quote . }}, type: FileOrCreate, as: "{{ $kubelet }}/config.yaml"}
+{{- end }}
 {{- end }}

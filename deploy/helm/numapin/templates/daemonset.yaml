@@ -76,7 +76,7 @@ spec:
               readOnly: true
             {{- range $name, $mount := $hostPaths }}
             - name: {{ $name }}
-              mountPath: /host{{ $mount.path }}
+              mountPath: /host{{ $mount.as | default $mount.path }}
               {{- if not $mount.writable }}
               readOnly: true
               recursiveReadOnly: IfPossible
