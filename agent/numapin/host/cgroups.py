@@ -1,0 +1,143 @@
+"""Containers' and pods' cgroups, v1 or v2, by the paths that the runtime gives.
+
+A cgroup can vanish at any moment, so a read that fails gives None.
+"""
+
+import os
+import re
+from functools import lru_cache
+from pathlib import Path
+
+from numapin.policy.workloads import NO_QUOTA, Pinning
+from numapin.topology.cpuset import parse_cpulist
+
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+_LONGEST_FILE = 64 * 1024
+_USAGE_V2 = re.compile(r"^usage_usec (\d+)", re.MULTILINE)
+# What follows a change of cpuset.mems: pages that are mapped, and not the rest of the page cache.
+_MAPPED_V2 = re.compile(r"^(?:anon|file_mapped) .*", re.MULTILINE)
+_MAPPED_V1 = re.compile(r"^(?:hierarchical_)?anon=.*", re.MULTILINE)
+_PER_NODE = re.compile(r"N(\d+)=(\d+)")
+
+
+@lru_cache(maxsize=2048)
+def cgroup_directory(path: str) -> str | None:
+    """Where a cgroup is below the root. `path` is a directory, a systemd slice, or systemd's "slice:prefix:name"."""
+    if path.count(":") == 2 and "/" not in path:
+        parent, prefix, name = path.split(":")
+        unit = name if name.endswith(".slice") else f"{prefix}-{name}.scope"
+        steps = [*_slices(parent or "system.slice"), unit]
+    elif path.endswith(".slice") and "/" not in path:
+        steps = _slices(path)
+    else:
+        steps = [step for step in path.split("/") if step not in ("", ".")]
+    return "/".join(steps) if steps and ".." not in steps and "\0" not in path else None
+
+
+def _slices(name: str) -> list[str]:
+    """The slice a-b.slice is inside a.slice, and -.slice is the root."""
+    words = [word for word in name.removesuffix(".slice").split("-") if word]
+    return ["-".join(words[:count]) + ".slice" for count in range(1, len(words) + 1)]
+
+
+class Cgroups:
+    """The tree as it is mounted now."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = str(root)
+        self._unified = os.path.exists(root / "cgroup.controllers")
+        # On v1 the short names are links to the joint mount, and a pod's view may lack them.
+        joint = "cpu,cpuacct" if os.path.isdir(root / "cpu,cpuacct") else None
+        self._mounts = {"cpu": joint or "cpu", "cpuacct": joint or "cpuacct", "cpuset": "cpuset", "memory": "memory"}
+
+    def cpu_seconds(self, path: str) -> float | None:
+        """Used since the cgroup was made."""
+        if self._unified:
+            usage = _USAGE_V2.search(self._read(path, "cpu.stat") or "")
+            return int(usage[1]) / 1e6 if usage else None
+        nanoseconds = self._read(path, "cpuacct.usage") or ""
+        return int(nanoseconds) / 1e9 if nanoseconds.isdecimal() else None
+
+    def mapped_memory(self, path: str) -> dict[int, int] | None:
+        """Bytes by NUMA node."""
+        text = self._read(path, "memory.numa_stat")
+        if text is None:
+            return None
+        lines, unit = (_MAPPED_V2.findall(text), 1) if self._unified else (_MAPPED_V1.findall(text)[-1:], _PAGE)
+        by_node: dict[int, int] = {}
+        for node, amount in _PER_NODE.findall(" ".join(lines)):
+            by_node[int(node)] = by_node.get(int(node), 0) + int(amount) * unit
+        return by_node
+
+    def cpus(self, path: str) -> int | None:
+        return self._cpuset(path, "cpuset.cpus")
+
+    def pinning(self, path: str, *, with_quota: bool = True) -> Pinning | None:
+        cpus = self.cpus(path)
+        if cpus is None:
+            return None
+        quota = self.quota(path) if with_quota else None
+        return Pinning(cpus, self._cpuset(path, "cpuset.mems") or 0, quota or 0)
+
+    def quota(self, path: str) -> int | None:
+        """Microseconds per period, or NO_QUOTA."""
+        value = (self._read(path, self._quota_file) or "").partition(" ")[0]
+        if value in ("max", "-1"):
+            return NO_QUOTA
+        return int(value) if value.isdecimal() else None
+
+    def set_quota(self, path: str, quota: int) -> None:
+        """Keeps the period. Raises OSError."""
+        file = self._file(path, self._quota_file)
+        if file is None:
+            raise FileNotFoundError(path)
+        value = "max" if self._unified and quota == NO_QUOTA else str(quota)
+        period = (self._read(path, self._quota_file) or "").split()[1:]
+        with open(os.open(file, os.O_WRONLY | os.O_TRUNC), "w") as opened:
+            opened.write(" ".join([value, *period]) + "\n")
+
+    def is_gone(self, path: str) -> bool:
+        """True only if its parent is there to show that this is the right tree."""
+        file = self._file(path, self._quota_file)
+        if file is None:
+            return False
+        directory = Path(file).parent
+        below_root = "/" in (cgroup_directory(path) or "")
+        try:
+            return below_root and directory.name not in os.listdir(directory.parent)
+        except OSError:
+            return False
+
+    @property
+    def _quota_file(self) -> str:
+        return "cpu.max" if self._unified else "cpu.cfs_quota_us"
+
+    def _cpuset(self, path: str, name: str) -> int | None:
+        listed = self._read(path, name)
+        if listed == "":  # on v2 it inherits its parent's
+            listed = self._read(path, f"{name}.effective")
+        try:
+            return parse_cpulist(listed or "") or None
+        except ValueError:
+            return None
+
+    def _file(self, path: str, name: str) -> str | None:
+        directory = cgroup_directory(path)
+        if directory is None:
+            return None
+        mount = self._root if self._unified else f"{self._root}/{self._mounts[name.partition('.')[0]]}"
+        return f"{mount}/{directory}/{name}"
+
+    def _read(self, path: str, name: str) -> str | None:
+        """Without Python's file objects, which would dominate the cost of a pass over every container."""
+        file = self._file(path, name)
+        if file is None:
+            return None
+        try:
+            descriptor = os.open(file, os.O_RDONLY)
+            try:
+                return os.read(descriptor, _LONGEST_FILE).decode(errors="replace").strip()
+            finally:
+                os.close(descriptor)
+        except OSError:
+            return None
