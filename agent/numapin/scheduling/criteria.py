@@ -1,5 +1,6 @@
 """The four criteria by which starts and moves are scored, in time that does not grow with the number of zones."""
 
+import heapq
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ class ResourceLoads:
         self._loads = loads
         self._squares = math.fsum([load * load for load in loads])
         # Only a source's load falls, so the two highest loads are enough to find the new maximum.
-        self._second, self._highest = sorted([0.0, 0.0, *loads])[-2:]
+        self._highest, self._second = heapq.nlargest(2, [*loads, 0.0, 0.0])
 
     def after_rise(self, zone: int, load: float) -> tuple[float, float]:
         old = self._loads[zone]
@@ -51,12 +52,15 @@ class ResourceLoads:
     def after_shift(self, source: int, source_load: float, target: int, target_load: float) -> tuple[float, float]:
         loads = self._loads
         old_source, old_target = loads[source], loads[target]
-        change = (source_load * source_load - old_source * old_source) + (
-            target_load * target_load - old_target * old_target
-        )
-        elsewhere = self._second if old_source == self._highest else self._highest
-        average = math.sqrt(max(0.0, self._squares + change) / len(loads))
-        return 1 + average, 1 + max(source_load, target_load, elsewhere)
+        fall = old_source * old_source - source_load * source_load
+        squares = self._squares + (target_load * target_load - old_target * old_target - fall)
+        # Comparisons, since calls to max() would double the time of this, the innermost loop.
+        highest = self._second if old_source == self._highest else self._highest
+        if source_load > highest:
+            highest = source_load
+        if target_load > highest:
+            highest = target_load
+        return 1 + math.sqrt(squares / len(loads) if squares > 0 else 0), 1 + highest
 
 
 def split_by_capacity(zones: Iterable[ZoneStats]) -> tuple[list[ZoneStats], list[ZoneStats]]:

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
+from operator import mul
 from typing import Any
 
 from numapin.scheduling.errors import SchedulingError
@@ -9,6 +11,7 @@ from numapin.scheduling.errors import SchedulingError
 # TOPSIS stretches whatever difference it finds over the whole range from 0 to 1, so rounding noise must not be one.
 _NOISE = 1e-14
 _TIED = 1e-9
+_LARGEST = 1e100
 
 
 def topsis_scores(rows: Sequence[Sequence[float]], weights: Sequence[float]) -> list[float]:
@@ -17,34 +20,30 @@ def topsis_scores(rows: Sequence[Sequence[float]], weights: Sequence[float]) -> 
         raise SchedulingError("bad-figure", "every weight must be a finite number")
     if not any(weights):
         raise SchedulingError("zero-weights", "at least one weight must differ from 0")
-    if any(len(row) != len(weights) for row in rows):
+    if set(map(len, rows)) - {len(weights)}:
         raise SchedulingError("bad-figure", f"every row needs {len(weights)} values, one for each weight")
     if not rows:
         return []
 
     heaviest = max(map(abs, weights))  # scores depend only on the ratios of the weights
     scaled, best, worst = [], [], []
-    for column, weight in zip(zip(*rows, strict=True), weights, strict=True):
-        if not all(map(math.isfinite, column)):
-            raise SchedulingError("bad-figure", "every value to score must be a finite number")
+    for index, weight in enumerate(weights):
+        column = [row[index] for row in rows]
         low, high = min(column), max(column)
-        if math.isclose(low, high, rel_tol=_NOISE):
-            continue
-        largest = max(-low, high)
-        length = math.sqrt(math.fsum([(value / largest) ** 2 for value in column]))
-        factor = weight / heaviest / length  # its sign turns a column to minimise into one to maximise
-        values = [value / largest * factor for value in column]
-        scaled.append(values)
-        best.append(max(values))
-        worst.append(min(values))
+        length = math.sqrt(math.fsum(map(mul, column, column))) if max(-low, high) <= _LARGEST else math.nan
+        if math.isnan(length):
+            raise SchedulingError("bad-figure", f"every value must be a number from {-_LARGEST:g} to {_LARGEST:g}")
+        if length and not math.isclose(low, high, rel_tol=_NOISE):
+            factor = weight / heaviest / length  # its sign turns a column to minimise into one to maximise
+            scaled.append([value * factor for value in column])
+            best.append(max(low * factor, high * factor))
+            worst.append(min(low * factor, high * factor))
     if best == worst:
         return [0.0] * len(rows)
 
-    scores = []
-    for row in zip(*scaled, strict=True):
-        from_worst = math.dist(row, worst)
-        scores.append(from_worst / (from_worst + math.dist(row, best)))
-    return scores
+    to_best = map(math.dist, zip(*scaled, strict=True), repeat(tuple(best)))
+    to_worst = map(math.dist, zip(*scaled, strict=True), repeat(tuple(worst)))
+    return [far / (far + near) for near, far in zip(to_best, to_worst, strict=True)]
 
 
 def best_first(scores: Sequence[float], name_of: Callable[[int], Any]) -> Iterator[int]:
