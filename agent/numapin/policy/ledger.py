@@ -45,6 +45,8 @@ class ContainerGrant:
     namespace: str
     pod: str
     sandbox_id: str
+    request: int
+    """The CPU request that it answers. The grant stands for as long as that does."""
     portions: tuple[int, ...]
     """Its CPUs, in the order in which resizes added them."""
     mems: int
@@ -75,6 +77,8 @@ class ClaimGrant:
     """The secret that a container shows to run on these CPUs."""
     requests: tuple[str, ...]
     decision: Decision
+    devices: Mapping[str, int] = field(default_factory=dict)
+    """How many CPUs the scheduler booked on each device."""
 
     def __str__(self) -> str:
         return printable(f"claim {self.namespace}/{self.name}")

@@ -23,6 +23,7 @@ def to_record(grant: Grant) -> dict[str, Any]:
             "usable": format_cpulist(grant.usable),
             "token": grant.token,
             "requests": list(grant.requests),
+            "devices": dict(grant.devices),
         }
     return common | {
         "kind": "container",
@@ -30,6 +31,7 @@ def to_record(grant: Grant) -> dict[str, Any]:
         "name": grant.pod,
         "container": grant.owner.container,
         "sandbox": grant.sandbox_id,
+        "request": grant.request,
         "portions": [format_cpulist(portion) for portion in grant.portions],
         "mems": format_cpulist(grant.mems),
         "bookings": [list(booking) for booking in grant.bookings],
@@ -59,6 +61,7 @@ def _from_record(record: Any) -> Grant:
             usable=parse_cpulist(record["usable"]),
             token=str(record["token"]),
             requests=tuple(map(str, record["requests"])),
+            devices={str(device): int(count) for device, count in record["devices"].items()},
             decision=decision,
         )
     return ContainerGrant(
@@ -66,6 +69,7 @@ def _from_record(record: Any) -> Grant:
         namespace=str(record["namespace"]),
         pod=str(record["name"]),
         sandbox_id=str(record["sandbox"]),
+        request=int(record["request"]),
         portions=tuple(map(parse_cpulist, record["portions"])),
         mems=parse_cpulist(record["mems"]),
         bookings=tuple(Booking(*map(int, booking)) for booking in record["bookings"]),

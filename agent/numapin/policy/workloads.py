@@ -154,3 +154,5 @@ class Claim:
     name: str
     parts: tuple[ClaimPart, ...]
     """Without adminAccess results, which reserve nothing."""
+    devices: Mapping[str, int] = field(default_factory=dict)
+    """How many CPUs the scheduler booked on each device."""

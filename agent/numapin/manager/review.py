@@ -1,0 +1,114 @@
+"""Brings all containers in line after a Synchronize, a new configuration or a changed machine.
+
+The order keeps CPUs where they are: stored grants first, then cpusets that are already right, then the shared
+containers, whose requests must stay covered, and last the containers that need CPUs of their own.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from numapin.manager.asks import claims_of, demand_of
+from numapin.manager.books import Books
+from numapin.manager.granting import Ask, grant_for
+from numapin.manager.placing import Occasion, eligible, place
+from numapin.manager.ports import NoticeKind
+from numapin.manager.roster import ContainerEntry
+from numapin.manager.telling import tell_placement
+from numapin.policy.adoption import Candidate, adopt
+from numapin.policy.claims import mend_claim
+from numapin.policy.eligibility import Pool, is_listed
+from numapin.policy.exclusive import compromises
+from numapin.policy.ledger import ClaimGrant, Decision
+from numapin.topology.cpuset import union
+
+
+def review(books: Books, newcomers: bool = False) -> None:
+    """With `newcomers`, the containers come fresh from the runtime, and those it started alone are reported as late."""
+    entries = list(books.roster.containers.values())
+    _give_up_lost_cpus(books)
+    adopt_cpusets(books, entries)
+    for entry in sorted(entries, key=lambda each: _turn(books, each)):
+        held = books.ledger.containers.get(entry.owner)
+        before = entry.own_cpus if not newcomers else entry.sent.cpus
+        place(books, entry, Occasion.REVIEW)
+        if newcomers and entry.wanted.cpus and (not entry.sent.cpus or (entry.own_cpus and not held)):
+            entry.late = True
+            tell_placement(books, entry, NoticeKind.LATE)
+        elif not newcomers and entry.own_cpus != before:
+            tell_placement(books, entry, NoticeKind.MOVED)
+    books.updates.suspect(books.roster.containers)
+
+
+def review_some(books: Books, entries: Sequence[ContainerEntry]) -> None:
+    for entry in entries:
+        before = entry.own_cpus
+        place(books, entry, Occasion.REVIEW)
+        books.updates.suspect([entry.container.id])
+        if entry.own_cpus & ~before:
+            tell_placement(books, entry, NoticeKind.LATE)
+
+
+def adopt_cpusets(books: Books, entries: Sequence[ContainerEntry]) -> None:
+    if books.released:
+        return
+    strangers = [entry for entry in entries if entry.sent.cpus and entry.owner not in books.ledger.containers]
+    candidates = {entry.container.id: candidate for entry in strangers if (candidate := _candidate(books, entry))}
+    others = {entry.sent.cpus for name, entry in books.roster.containers.items() if name not in candidates}
+    adopted = adopt(books.plan, books.ledger.exclusive, candidates, others)
+    for entry in strangers:
+        cpus = adopted.get(entry.container.id, 0)
+        claimed = union(claim.usable for claim in claims_of(books, entry))
+        if cpus or claimed == entry.sent.cpus:
+            _adopt(books, entry, cpus)
+
+
+def _adopt(books: Books, entry: ContainerEntry, cpus: int) -> None:
+    machine, demand = books.plan.machine, demand_of(books, entry)
+    rule = f"{eligible(books, entry, demand).rule}; adopted on the CPUs it was running on"
+    decision = Decision(rule, tuple(compromises(machine, cpus, entry.options, spread=bool(entry.options.spread))))
+    grant = grant_for(books, Ask(entry, demand, rule), None, (cpus,) if cpus else (), decision, cpus or entry.sent.cpus)
+    grant = replace(grant, mems=grant.mems | entry.sent.mems & machine.memory_nodes)
+    # Not a promise: the container has these CPUs whether or not the store takes them, and would be adopted again.
+    books.commit(books.ledger.changed(add=[grant]), promised=False)
+
+
+def _candidate(books: Books, entry: ContainerEntry) -> Candidate | None:
+    demand = demand_of(books, entry)
+    if eligible(books, entry, demand).pool is not Pool.EXCLUSIVE or claims_of(books, entry):
+        return None
+    return Candidate(
+        cpuset=entry.sent.cpus,
+        size=demand.cpu_request // 1000,
+        announced=entry.container.announced_cpus,
+        mixed=bool(demand.cpu_request % 1000),
+        one_thread_per_core=entry.options.one_thread_per_core,
+        may_use_isolated=is_listed(entry.sandbox.namespace, books.plan.config.isolated_namespaces),
+    )
+
+
+def _turn(books: Books, entry: ContainerEntry) -> int:
+    if entry.sandbox.uid == books.own_pod_uid:
+        return 0
+    grant, demand = books.ledger.containers.get(entry.owner), demand_of(books, entry)
+    if grant and grant.cpus.bit_count() >= demand.cpu_request // 1000:
+        return 1
+    if eligible(books, entry, demand).pool is Pool.EXCLUSIVE:
+        return 4 if grant else 5
+    # Those on the reserved CPUs go before others that may want them, so that a restart does not swap the two.
+    return 2 if entry.sent.cpus == books.plan.reserved else 3
+
+
+def _give_up_lost_cpus(books: Books) -> None:
+    """A container's grant keeps the rest of its CPUs, and grows back when the container is placed."""
+    plan = books.plan
+    usable = plan.ordinary | plan.isolated
+    for grant in list(books.ledger):
+        if isinstance(grant, ClaimGrant):
+            if grant.cpus & ~usable:
+                mended = mend_claim(plan, books.ledger, grant, books.pools.requests)
+                books.commit(books.ledger.changed(remove=[grant], add=[mended]), promised=False)
+        elif grant.cpus & ~usable or grant.mems & ~plan.machine.memory_nodes:
+            portions = tuple(portion & usable for portion in grant.portions if portion & usable)
+            mems = grant.mems & plan.machine.memory_nodes or plan.machine.memory_nodes
+            trimmed = replace(grant, portions=portions, mems=mems, bookings=())
+            books.commit(books.ledger.changed(remove=[grant], add=[trimmed]), promised=False)

@@ -1,0 +1,57 @@
+"""The difference between what containers should have and what the runtime was told.
+
+Sent is not applied. An update that reaches a container before it has started changes only its spec, so it is sent
+again afterwards. An unsolicited update is not ordered against replies, so it is compared again once it is answered.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from numapin.manager.roster import ContainerEntry
+from numapin.policy.workloads import Pinning
+
+Batch = list[tuple[str, Pinning]]
+
+
+class Updates:
+    def __init__(self) -> None:
+        self._suspects: set[str] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._suspects)
+
+    def suspect(self, container_ids: Iterable[str]) -> None:
+        """These may want something new."""
+        self._suspects.update(container_ids)
+
+    def forget(self, entry: ContainerEntry) -> None:
+        """Nothing is known any more about what it has."""
+        entry.sent = Pinning()
+        self._suspects.add(entry.container.id)
+
+    def drop(self, container_id: str) -> None:
+        self._suspects.discard(container_id)
+
+    def take(self, containers: Mapping[str, ContainerEntry]) -> Batch:
+        batch = []
+        for container_id in self._suspects:
+            entry = containers[container_id]
+            wanted = entry.wanted
+            # The first test nearly always decides, and is several times quicker than the second.
+            if (wanted.cpus and wanted.cpus != entry.sent.cpus) or entry.pending:
+                entry.sent = wanted
+                entry.resend = not entry.started
+                batch.append((container_id, wanted))
+        self._suspects.clear()
+        return batch
+
+    def started(self, entry: ContainerEntry) -> None:
+        entry.started = True
+        if entry.resend:
+            entry.resend = False
+            self.forget(entry)
+
+    def settle(self, containers: Mapping[str, ContainerEntry], batch: Batch, applied: bool) -> None:
+        for container_id, pinning in batch:
+            entry = containers.get(container_id)
+            if entry and (not applied or entry.sent is not pinning):
+                self.forget(entry)

@@ -1,0 +1,110 @@
+"""What a pod's annotations can say about one container, and how each value is read."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from numapin.errors import InputError
+from numapin.policy.guarantees import CoreKind, Level, Wishes
+from numapin.text import quoted, suggestion
+from numapin.topology.cpuset import parse_cpulist
+
+OFF: Literal["off"] = "off"
+MEMORY_TYPES = ("dram", "hbm", "pmem")
+
+Settings = dict[str, Any]
+"""Values for some fields of Options."""
+Reader = Callable[[str], Settings]
+
+
+@dataclass(frozen=True, slots=True)
+class Options(Wishes):
+    """None leaves the choice to the node's configuration."""
+
+    shared: bool | None = None
+    reserved: bool | None = None
+    untouched: bool = False
+    isolated: Level | Literal["off"] | None = None
+    near_device: Level | Literal["off"] | None = None
+    device: str = ""
+    same_node: Level | None = None
+    spread: int | Literal["all", "needed"] = 0
+    memory: Literal["local", "all", "untouched"] | None = None
+    memory_types: frozenset[str] = frozenset()
+    memory_nodes: int = 0
+    lift_quota: bool | None = None
+    movable: bool = False
+    named_requirement: bool = False
+    """A requirement that only exclusive CPUs can meet names this very container, not just its pod."""
+
+    @property
+    def requires_exclusive(self) -> bool:
+        return Level.REQUIRE in (self.whole_cores, self.single_cache, self.isolated)
+
+
+_BOOLEANS = {"true": True, "false": False}
+_SHORT_BOOLEANS = {"t": True, "1": True, "f": False, "0": False}
+_LEVELS = {level.value: level for level in Level}
+
+
+def one_of(text: str, meanings: Mapping[str, Any]) -> Any:
+    if text.lower() not in meanings:
+        raise InputError(f"{quoted(text)} is not allowed; {suggestion(text, meanings)}")
+    return meanings[text.lower()]
+
+
+def boolean(text: str) -> bool:
+    short = _SHORT_BOOLEANS.get(text.lower())
+    return bool(one_of(text, _BOOLEANS) if short is None else short)
+
+
+def sets(field: str, read: Callable[[str], Any]) -> Reader:
+    return lambda text: {field: read(text)}
+
+
+def picks(field: str, meanings: Mapping[str, Any]) -> Reader:
+    return sets(field, lambda text: one_of(text, meanings))
+
+
+def memory_types(text: str) -> frozenset[str]:
+    return frozenset(one_of(word.strip(), {name: name for name in MEMORY_TYPES}) for word in text.split(","))
+
+
+def _spread(text: str) -> int | str:
+    if text.isascii() and text.isdigit():
+        return int(text)
+    return str(one_of(text, {"all": "all", "needed": "needed"}))
+
+
+def _device(text: str) -> str:
+    if not text:
+        raise InputError("name a network interface or a PCI address")
+    return text
+
+
+_NO_POOL = {"shared": None, "reserved": False, "untouched": False}
+_POOLS = {
+    "shared": _NO_POOL | {"shared": True},
+    "exclusive": _NO_POOL | {"shared": False},
+    "reserved": _NO_POOL | {"reserved": True},
+    "untouched": _NO_POOL | {"untouched": True},
+}
+
+READERS: Mapping[str, Reader] = {
+    "pool": lambda text: dict(one_of(text, _POOLS)),
+    "whole-cores": picks("whole_cores", _LEVELS),
+    "single-numa-node": picks("single_numa_node", _LEVELS),
+    "single-cache": picks("single_cache", _LEVELS),
+    "isolated": picks("isolated", {OFF: OFF, **_LEVELS}),
+    "near-device": picks("near_device", {OFF: OFF, **_LEVELS}),
+    "device": sets("device", _device),
+    "same-node": picks("same_node", _LEVELS),
+    "one-thread-per-core": sets("one_thread_per_core", boolean),
+    "spread": sets("spread", _spread),
+    "core-kind": picks("core_kind", {kind.value: kind for kind in CoreKind}),
+    "memory": picks("memory", {name: name for name in ("local", "all", "untouched")}),
+    "memory-types": sets("memory_types", memory_types),
+    "memory-nodes": sets("memory_nodes", parse_cpulist),
+    "quota": picks("lift_quota", {"lift": True, "keep": False}),
+    "movable": sets("movable", boolean),
+}
