@@ -36,8 +36,8 @@ class Books:
     ) -> None:
         self.ledger = ledger
         self.store = store
-        self.store_trouble: str | None = None
-        """Why the store lags behind the ledger. It only ever lags by what can be found out again."""
+        self.store_lags = False
+        """It only ever lags by what can be found out again."""
         self.notify = notify
         self.own_pod_uid = own_pod_uid
         self.locate = locate
@@ -72,13 +72,13 @@ class Books:
         """What is `promised` is refused unless it can be stored. The rest is stored as soon as that is possible."""
         try:
             self.store.save(ledger)
-            self.store_trouble = None
+            self.store_lags = False
         except StoreError as error:
             if promised:
                 raise
-            if not self.store_trouble:
+            if not self.store_lags:
                 log.error("the ledger is not stored; trying again", extra={"cause": str(error)})
-            self.store_trouble = str(error)
+            self.store_lags = True
         self.ledger = ledger
         changed, moved = self.pools.resize(ledger.exclusive)
         self.updates.suspect(tenant.id for tenant in moved)

@@ -271,10 +271,6 @@ class ResourceManager:
         return bool(self._books.updates) and not self._books.observing
 
     @property
-    def store_trouble(self) -> str | None:
-        return self._books.store_trouble
-
-    @property
     def own_container_id(self) -> str | None:
         pod = self._books.roster.pods.get(self._books.own_pod_uid)
         return next((entry.container.id for entry in pod.containers.values()), None) if pod else None

@@ -16,7 +16,7 @@ CREATION_TIMEOUT = 600
 
 def catch_up(books: Books, now: float) -> bool:
     """True if anything may have changed."""
-    if books.store_trouble:
+    if books.store_lags:
         books.commit(books.ledger, promised=False)
     abandoned = [
         entry

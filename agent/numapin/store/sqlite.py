@@ -50,6 +50,8 @@ class SqliteStore:
         """What the file holds; None when the next save must write everything."""
         self._config: Config | None = None
         self._unread = False
+        self.trouble: str | None = None
+        """Why the last write failed."""
 
     def load(self) -> Stored:
         """Never fails: a file that cannot be read is set aside, and the grants are found again on the node."""
@@ -138,15 +140,15 @@ class SqliteStore:
             connection.execute("COMMIT")
             if durable:
                 connection.execute("PRAGMA synchronous = NORMAL")
+            self.trouble = None
         except (sqlite3.Error, OSError) as error:
             self.close()  # rolls back, and the next save starts afresh
             self._unread |= getattr(error, "sqlite_errorcode", 0) & 0xFF in (
                 sqlite3.SQLITE_CORRUPT,
                 sqlite3.SQLITE_NOTADB,
             )
-            raise StoreError(
-                f"cannot write {self.path}: {error}; check that its disk is writable and has room"
-            ) from error
+            self.trouble = f"cannot write {self.path}: {error}; check that its disk is writable and has room"
+            raise StoreError(self.trouble) from error
 
     def _set_aside(self) -> None:
         kept = f"{self.path}.unreadable-{time.time_ns()}"

@@ -1,0 +1,121 @@
+"""Keeps the configuration in force in step with its file, the node's labels and the kubelet's reservation.
+
+One that is invalid, or that would evict a grant, is refused and the last good one stays. It is offered again on every
+pass, so it takes effect by itself once the pods in its way are gone.
+"""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from numapin.documents import read_documents
+from numapin.errors import NumapinError
+from numapin.host.kubelet import read_kubelet
+from numapin.kube.client import Json, KubeClient
+from numapin.kube.nodes import NODES
+from numapin.kube.watch import Watch
+from numapin.manager import ResourceManager
+from numapin.policy.config import Config
+from numapin.policy.config_file import ConfigFile
+from numapin.policy.plan import check_config
+from numapin.topology.machine import Machine
+
+log = logging.getLogger(__name__)
+
+_FIRST_NODE_SECONDS = 10
+
+
+class ConfigSource:
+    def __init__(self, path: Path | None, kubelet_dir: Path, client: KubeClient | None, node_name: str) -> None:
+        self._path = path
+        self._kubelet_dir = kubelet_dir
+        self._read: tuple[object, ConfigFile] | None = None
+        self._in_force: object = None
+        self._node: Json | None = None
+        self._node_listed = asyncio.Event()
+        self.kubelet = read_kubelet(kubelet_dir)
+        self.trouble: str | None = None
+        self.watch = None
+        if client:
+            self.watch = Watch(
+                client,
+                NODES,
+                f"metadata.name={node_name}",
+                read=_of_interest,
+                on_list=lambda nodes: self._node_seen(nodes[0] if nodes else self._node or {}),
+                on_change=self._node_seen,
+                on_delete=self._node_seen,
+            )
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        labels: Mapping[str, str] = (self._node or {}).get("labels", {})
+        return labels
+
+    async def first(self, machine: Machine) -> Config:
+        """For a node with no last good configuration. Raises InputError, as there is nothing to fall back on."""
+        if self._awaits_node():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._node_listed.wait(), _FIRST_NODE_SECONDS)
+        config = self._wanted(machine)
+        check_config(machine, config)
+        return config
+
+    def apply(self, manager: ResourceManager) -> None:
+        """Costs one `stat` when nothing has changed."""
+        try:
+            sources = self._file(), self._node, self.kubelet
+            if sources == self._in_force or self._awaits_node():
+                self.trouble = None
+                return
+            config = self._wanted(manager.plan.machine)
+            if config != manager.plan.config:
+                manager.reconfigure(config)
+                log.info("a new configuration is in force", extra={"config": config.to_json()})
+        except NumapinError as error:
+            if str(error) != self.trouble:
+                log.error("the configuration is refused; the last good one stays in force", extra={"cause": str(error)})
+            self.trouble = str(error)
+        else:
+            self._in_force, self.trouble = sources, None
+
+    def read_kubelet(self) -> None:
+        before, self.kubelet = self.kubelet, read_kubelet(self._kubelet_dir)
+        if self.kubelet.conflict and not before.conflict:
+            log.error(self.kubelet.conflict)
+
+    def _file(self) -> ConfigFile:
+        if self._path is None:
+            return _NO_FILE
+        stamp = None
+        with suppress(OSError):  # reading it names the cause
+            status = self._path.stat()
+            stamp = status.st_ino, status.st_size, status.st_mtime_ns
+        if self._read is None or stamp != self._read[0]:
+            self._read = stamp, ConfigFile(read_documents(self._path), str(self._path))
+        return self._read[1]
+
+    def _awaits_node(self) -> bool:
+        """Deciding without the Node, when it has a say, would flip the configuration for a moment at each start."""
+        if self.watch is None or self._node is not None:
+            return False
+        base = self._file().for_node({})
+        return bool(self._file().overrides) or not (base.reserved_cpus or base.reserved_cpu_count)
+
+    def _wanted(self, machine: Machine) -> Config:
+        return self.kubelet.with_node(self._node).as_default_for(self._file().for_node(self.labels), machine)
+
+    def _node_seen(self, node: Json) -> None:
+        self._node = node
+        self._node_listed.set()
+
+
+_NO_FILE = ConfigFile([], "the defaults")
+
+
+def _of_interest(node: Json) -> Json:
+    status = node.get("status") or {}
+    cpu = {key: {"cpu": (status.get(key) or {}).get("cpu")} for key in ("capacity", "allocatable")}
+    return {"labels": node["metadata"].get("labels") or {}, "status": cpu}

@@ -1,0 +1,206 @@
+"""Wires the parts together, and runs them until a signal or a fault.
+
+Stopping changes nothing on the node or in the cluster: containers keep their CPUs, and the reports stay.
+"""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import sys
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import uvloop
+
+from numapin import __version__
+from numapin.app.config_source import ConfigSource
+from numapin.app.control import ControlServer
+from numapin.app.housekeeping import Housekeeping
+from numapin.app.journal import Journal
+from numapin.app.metrics import ReplyTimes
+from numapin.app.monitor import Monitor
+from numapin.app.parts import Parts
+from numapin.app.probes import ProbeServer
+from numapin.dra.cdi import recover_claims
+from numapin.dra.driver import DraDriver
+from numapin.errors import StoreError
+from numapin.host.devices import DeviceLocator
+from numapin.host.paths import HostPaths
+from numapin.host.pod_resources import PodResources
+from numapin.host.sysfs import read_topology
+from numapin.kube.client import KubeClient, connect
+from numapin.kube.pods import PodWatch
+from numapin.manager import ResourceManager
+from numapin.manager.ports import Notice, NoticeKind, Snapshot
+from numapin.nri.plugin import NriPlugin
+from numapin.policy.ledger import Ledger
+from numapin.policy.plan import make_plan
+from numapin.reporting.events import EventSender
+from numapin.reporting.reporter import Reporter
+from numapin.store.lock import locked
+from numapin.store.sqlite import SqliteStore
+from numapin.topology import Topology
+from numapin.topology.cpuset import format_cpulist
+
+log = logging.getLogger(__name__)
+
+_SWITCH_SECONDS = 0.0001  # by default a watch's thread could keep an NRI reply waiting for 5 ms
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    node_name: str
+    paths: HostPaths
+    config: Path | None
+    kubeconfig: Path | None
+    standalone: bool
+    http: tuple[str, int]
+    control_port: int | None
+
+
+class _Runner(Protocol):
+    async def run(self) -> None: ...
+
+
+class _NoPublisher:
+    def publish(self, snapshot: Snapshot) -> None:
+        """There is no cluster to tell."""
+
+
+def run(settings: Settings) -> None:
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    paths = settings.paths
+    topology = read_topology(paths.sys)
+    client = None if settings.standalone else connect(settings.kubeconfig)
+    with locked(paths.state_dir), closing(SqliteStore(paths.state_dir, _boot_id(paths))) as store:
+        uvloop.run(_until_signalled(_Daemon(settings, topology, client, store)))
+
+
+async def _until_signalled(daemon: _Runner) -> None:
+    task = asyncio.create_task(daemon.run())
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    try:
+        await task
+    except asyncio.CancelledError:
+        log.info("stopped; containers keep their CPUs")
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None
+
+
+class _Daemon:
+    def __init__(self, settings: Settings, topology: Topology, client: KubeClient | None, store: SqliteStore) -> None:
+        self._settings = settings
+        self._topology = topology
+        self._client = client
+        self._store = store
+        self._journal = Journal()
+        self._events = EventSender(client, settings.node_name) if client else None
+        self._devices = DeviceLocator(settings.paths.sys)
+
+    async def run(self) -> None:
+        settings = self._settings
+        configs = ConfigSource(settings.config, settings.paths.kubelet_dir, self._client, settings.node_name)
+        reporter = Reporter(self._client, settings.node_name) if self._client else None
+        async with asyncio.TaskGroup() as tasks:
+            if configs.watch:
+                tasks.create_task(configs.watch.run())
+            manager = await self._manager(configs, reporter)
+            for runner in self._runners(manager, configs, reporter):
+                tasks.create_task(runner.run())
+            gc.freeze()  # later collections, some during a reply, need not walk the imported modules
+
+    async def _manager(self, configs: ConfigSource, reporter: Reporter | None) -> ResourceManager:
+        machine, stored = self._topology.layout(), self._store.load()
+        plan = make_plan(machine, stored.config or await configs.first(machine))
+        ledger = _recovered(self._settings.paths) if stored.ledger is None else stored.ledger
+        try:
+            self._store.save(ledger)
+            if stored.config is None:
+                self._store.save_config(plan.config)
+        except StoreError as error:
+            log.error("no CPUs can be granted until the store can be written", extra={"cause": str(error)})
+        manager = ResourceManager(
+            plan,
+            ledger,
+            self._store,
+            reporter or _NoPublisher(),
+            self._notify,
+            own_pod_uid=os.environ.get("NUMAPIN_POD_UID", ""),
+            locate=self._devices.named,
+        )
+        configs.apply(manager)
+        reserved = format_cpulist(manager.plan.reserved)
+        log.info("starting", extra={"version": __version__, "mode": manager.plan.config.mode, "reserved": reserved})
+        if configs.kubelet.conflict:
+            log.error(configs.kubelet.conflict)
+        return manager
+
+    def _runners(self, manager: ResourceManager, configs: ConfigSource, reporter: Reporter | None) -> list[_Runner]:
+        settings, client, replies = self._settings, self._client, ReplyTimes()
+        node_name, paths = settings.node_name, settings.paths
+        housekeeping = Housekeeping(manager, configs, paths, self._topology)
+        pod_resources = PodResources(paths.kubelet_dir / "pod-resources/kubelet.sock", manager.devices_located)
+        manager.on_sandbox = pod_resources.poke
+        parts = Parts(
+            node_name=node_name,
+            paths=paths,
+            manager=manager,
+            nri=NriPlugin(manager, paths, self._devices, replies.observe),
+            dra=DraDriver(manager, client, paths, node_name),
+            reporter=reporter,
+            monitor=Monitor(manager, paths, self._notify),
+            journal=self._journal,
+            replies=replies,
+            config_trouble=lambda: configs.trouble,
+            kubelet_trouble=lambda: configs.kubelet.conflict,
+            store_trouble=lambda: self._store.trouble,
+            topology=lambda: housekeeping.topology,
+            node_labels=lambda: configs.labels,
+        )
+        runners: list[_Runner | None] = [
+            parts.nri,
+            ProbeServer(parts, *settings.http),
+            ControlServer(parts, settings.control_port),
+            parts.dra,
+            parts.monitor,
+            housekeeping,
+            pod_resources,
+            reporter,
+            self._events,
+            PodWatch(client, node_name, manager) if client else None,
+        ]
+        return [runner for runner in runners if runner]
+
+    def _notify(self, notice: Notice) -> None:
+        asyncio.get_running_loop().call_soon(self._spread, notice)  # once the reply is out
+
+    def _spread(self, notice: Notice) -> None:
+        level = logging.INFO if notice.kind in (NoticeKind.PLACED, NoticeKind.MOVED) else logging.WARNING
+        subject = {notice.subject.lower(): f"{notice.namespace}/{notice.name}", "container": notice.container}
+        log.log(level, notice.message, extra={"reason": notice.kind.value, **subject})
+        self._journal.add(notice)
+        if self._events:
+            self._events.notice(notice)
+
+
+def _boot_id(paths: HostPaths) -> str:
+    """Every container shares the host's, so its own /proc serves where the host's is not mounted."""
+    for proc in (paths.proc, Path("/proc")):
+        with suppress(OSError):
+            return (proc / "sys/kernel/random/boot_id").read_text().strip()
+    return ""
+
+
+def _recovered(paths: HostPaths) -> Ledger:
+    ledger = Ledger()
+    for grant in recover_claims(paths.cdi_dir):
+        if grant.cpus & ledger.exclusive:
+            log.error("a CDI file names CPUs of another claim, and is passed over", extra={"claim": str(grant)})
+        else:
+            ledger = ledger.changed(add=[grant])
+    return ledger

@@ -1,0 +1,54 @@
+"""Notices what no event announces: a new configuration, a CPU going offline, a change of the kubelet's settings."""
+
+import asyncio
+import itertools
+import logging
+
+from numapin.app.config_source import ConfigSource
+from numapin.errors import NumapinError
+from numapin.host.paths import HostPaths
+from numapin.host.sysfs import read_online, read_topology
+from numapin.manager import ResourceManager
+from numapin.topology import Topology
+from numapin.topology.cpuset import format_cpulist
+
+log = logging.getLogger(__name__)
+
+_PASS_SECONDS = 1
+_PASSES_PER_TICK = 5
+_PASSES_PER_SURVEY = 60
+
+
+class Housekeeping:
+    def __init__(self, manager: ResourceManager, configs: ConfigSource, paths: HostPaths, topology: Topology) -> None:
+        self._manager = manager
+        self._configs = configs
+        self._paths = paths
+        self._trouble: str | None = None
+        self.topology = topology
+
+    async def run(self) -> None:
+        for number in itertools.count(1):
+            await asyncio.sleep(_PASS_SECONDS)
+            if number % _PASSES_PER_TICK == 0:
+                self._configs.read_kubelet()
+                self._manager.tick()
+            await self._follow_machine(survey=number % _PASSES_PER_SURVEY == 0)
+            self._configs.apply(self._manager)
+
+    async def _follow_machine(self, survey: bool) -> None:
+        """A survey reads all of sysfs, which also shows hugepages and memory that were added."""
+        try:
+            if not survey and read_online(self._paths.sys) == self._manager.plan.machine.online:
+                return
+            topology = await asyncio.to_thread(read_topology, self._paths.sys)
+        except NumapinError as error:
+            if str(error) != self._trouble:
+                log.error("keeping the last known topology", extra={"cause": str(error)})
+            self._trouble = str(error)
+            return
+        self._trouble = None
+        if topology != self.topology:
+            self.topology, machine = topology, topology.layout()
+            log.warning("the machine has changed", extra={"online": format_cpulist(machine.online)})
+            self._manager.machine_changed(machine)

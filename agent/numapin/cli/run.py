@@ -1,0 +1,67 @@
+"""`numapin run`: the daemon."""
+
+from pathlib import Path
+
+import click
+
+from numapin.app import daemon, logs
+from numapin.cli import options
+from numapin.host.paths import HostPaths
+from numapin.text import quoted
+
+_PATH = click.Path(path_type=Path)
+_HIGHEST_PORT = 65535
+
+
+def _address(_context: click.Context, _parameter: click.Parameter, text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) <= _HIGHEST_PORT):
+        raise click.BadParameter(f"{quoted(text)} is not an address such as :9842 or 127.0.0.1:0")
+    return host.strip("[]"), int(port)
+
+
+@click.command()
+@click.option("--node-name", required=True, metavar="NAME", help="This node's name in the cluster.")
+@options.host_root
+@options.config
+@options.kubeconfig
+@click.option("--standalone", is_flag=True, help="Use no API server: pin containers, but publish nothing.")
+@click.option(
+    "--http",
+    default=":9842",
+    show_default=True,
+    metavar="ADDR",
+    callback=_address,
+    help="Where to serve /metrics, /healthz and /readyz. Port 0 picks a free one.",
+)
+@click.option(
+    "--control-port",
+    type=click.IntRange(0, _HIGHEST_PORT),
+    metavar="PORT",
+    help="Also serve the CLI on this loopback port, for port-forwarding.",
+)
+@click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info")
+@click.option("--sys", type=_PATH, metavar="DIR", help="Instead of sys under the host root.")
+@click.option("--proc", type=_PATH, metavar="DIR", help="Instead of proc.")
+@click.option("--nri-socket", type=_PATH, metavar="FILE", help="Instead of var/run/nri/nri.sock.")
+@click.option("--cri-socket", type=_PATH, metavar="FILE", help="Instead of run/containerd/containerd.sock.")
+@click.option("--cdi-dir", type=_PATH, metavar="DIR", help="Instead of var/run/cdi.")
+@click.option("--kubelet-dir", type=_PATH, metavar="DIR", help="Instead of var/lib/kubelet.")
+@click.option("--state-dir", type=_PATH, metavar="DIR", help="Instead of var/lib/numapin.")
+def command(
+    node_name: str,
+    host_root: Path | None,
+    config: Path | None,
+    kubeconfig: Path | None,
+    standalone: bool,
+    http: tuple[str, int],
+    control_port: int | None,
+    log_level: str,
+    **overrides: Path | None,
+) -> None:
+    """Run the node agent until SIGTERM."""
+    if standalone and kubeconfig:
+        raise click.UsageError("--standalone uses no API server, so it cannot go with --kubeconfig")
+    logs.configure(log_level)
+    paths = HostPaths.under(host_root or Path("/"), **overrides)
+    daemon.run(daemon.Settings(node_name, paths, config, kubeconfig, standalone, http, control_port))
