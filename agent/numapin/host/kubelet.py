@@ -89,7 +89,7 @@ def read_kubelet(kubelet_dir: Path) -> KubeletSettings:
         try:
             settings = KubeletSettings.from_config(config)
         except InputError as error:
-            log.warning("ignoring the kubelet's config.yaml", extra={"cause": str(error)})
+            log.warning("ignoring the kubelet's config.yaml: %s", error)
     return replace(
         settings,
         cpu_manager_policy=_policy_in(kubelet_dir / "cpu_manager_state") or settings.cpu_manager_policy,
@@ -106,7 +106,7 @@ def _read_mapping(path: Path) -> Mapping[str, Any]:
     try:
         documents = read_documents(path) if path.is_file() else []
     except (InputError, OSError) as error:
-        log.warning("ignoring a file of the kubelet's", extra={"cause": str(error)})
+        log.warning("ignoring a file of the kubelet's: %s", error)
         return {}
     return _mapping(documents[0]) if documents else {}
 

@@ -1,0 +1,99 @@
+"""Checks of the kubelet: its own pinning, and its reservation against numapin's."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
+
+from numapin.cli.doctor.findings import ON_THE_NODE, Check, Finding
+from numapin.host.kubelet import STATIC_POLICY_CAUSE, STATIC_POLICY_FIX, KubeletSettings
+from numapin.policy.config import Config
+from numapin.policy.plan import make_plan
+from numapin.policy.workloads import Pod
+from numapin.text import counted
+from numapin.topology.cpuset import format_cpulist
+from numapin.topology.machine import Machine
+
+CPU_MANAGER = Check("cpu-manager")
+MEMORY_MANAGER = Check("memory-manager")
+RESERVATION = Check("reservation")
+
+_TO_SEE_THE_KUBELET = f"ask for the right to get nodes/proxy, or {ON_THE_NODE}"
+
+
+class Reservation(NamedTuple):
+    """numapin's. Without the machine's topology, a count does not tell which CPUs."""
+
+    size: int
+    cpus: int | None
+
+    @classmethod
+    def of(cls, cpus: int) -> Self:
+        return cls(cpus.bit_count(), cpus)
+
+    @classmethod
+    def planned(cls, config: Config, kubelet: KubeletSettings, machine: Machine | None) -> Self | None:
+        """None for one core of a machine that cannot be seen."""
+        if machine:
+            return cls.of(make_plan(machine, kubelet.as_default_for(config, machine)).reserved)
+        for cpus, count in (
+            (config.reserved_cpus, config.reserved_cpu_count),
+            (kubelet.reserved_cpus, kubelet.reserved_count),
+        ):
+            if cpus:
+                return cls.of(cpus)
+            if count:
+                return cls(count, None)
+        return None
+
+    def __str__(self) -> str:
+        if self.cpus is None:
+            return counted(self.size, "CPU")
+        return f"{'CPU' if self.size == 1 else 'CPUs'} {format_cpulist(self.cpus)}"
+
+
+def check_managers(kubelet: KubeletSettings) -> Iterator[Finding]:
+    if kubelet.conflict:
+        yield CPU_MANAGER.failed(STATIC_POLICY_CAUSE, STATIC_POLICY_FIX)
+    elif kubelet.cpu_manager_policy:
+        yield CPU_MANAGER.ok(f"the kubelet has cpuManagerPolicy: {kubelet.cpu_manager_policy}")
+    else:
+        yield CPU_MANAGER.unknown("cannot see the kubelet's cpuManagerPolicy, which must be none", _TO_SEE_THE_KUBELET)
+    if kubelet.memory_manager_policy == "Static":
+        yield MEMORY_MANAGER.warning(
+            "the kubelet has memoryManagerPolicy: Static, so it books memory on nodes that numapin may not choose",
+            "drain the node, set memoryManagerPolicy: None, delete memory_manager_state and restart the kubelet",
+        )
+
+
+def check_reservation(ours: Reservation | None, kubelet: KubeletSettings) -> Finding:
+    theirs = kubelet.reserved_count
+    if theirs is None:
+        return RESERVATION.unknown("cannot see what the kubelet reserves", "name the node, so that its Node is read")
+    if ours is None or theirs == 0:
+        return RESERVATION.warning(
+            f"the kubelet reserves no CPU, but numapin reserves {ours or 'one core'}, so a full node refuses pods "
+            "that the scheduler sent",
+            "set the kubelet's reservedSystemCPUs to numapin's reserved CPUs",
+        )
+    if kubelet.reserved_cpus and ours.cpus is not None and kubelet.reserved_cpus & ~ours.cpus:
+        return RESERVATION.failed(
+            f"the kubelet keeps {Reservation.of(kubelet.reserved_cpus)} for the system, but numapin reserves {ours} "
+            "and would grant the system's to containers",
+            f'set reservedCPUs: "{format_cpulist(kubelet.reserved_cpus)}" in numapin\'s configuration',
+        )
+    if ours.size != theirs:
+        effect = "a full node refuses pods that the scheduler sent" if ours.size > theirs else "some CPUs go unused"
+        return RESERVATION.warning(
+            f"the kubelet reserves {counted(theirs, 'CPU')}, but numapin reserves {ours}, so {effect}",
+            "leave reservedCPUs and reservedCPUCount out of numapin's configuration, or make the kubelet's match",
+        )
+    return RESERVATION.ok(f"numapin reserves {ours}, in step with the kubelet")
+
+
+def check_reserved_room(ours: Reservation, config: Config, pods: Sequence[Pod]) -> Iterator[Finding]:
+    requested = sum(pod.request("cpu") for pod in pods if pod.namespace in config.reserved_namespaces)
+    if requested > ours.size * 1000:
+        yield RESERVATION.warning(
+            f"pods in {', '.join(config.reserved_namespaces)} request {requested}m, more than the "
+            f"{counted(ours.size, 'CPU')} reserved, so some will run on shared CPUs",
+            f"reserve {counted(-(-requested // 1000), 'CPU')} in the kubelet and in numapin",
+        )
