@@ -57,12 +57,14 @@ def random_cases(seed):
         if random.random() < 0.3:
             held = union(random.choices(machine.cores, k=random.randint(1, 2))) & random.choice([-1, free])
         free &= ~held
+        spread = random.choice([0, 0, 0, 0, 1, 2, 2, 3])
+        most = free.bit_count() // 2 if spread else free.bit_count()  # or nearly every spread would be refused
         request = CpuRequest(
-            count=max(1, held.bit_count() + random.randint(0, free.bit_count())),
+            count=max(1, spread, held.bit_count() + random.randint(0, most)),
             whole_cores=random.random() < 0.4,
             single_node=random.random() < 0.15,
             single_cache=random.random() < 0.2,
-            spread=random.choice([0, 0, 0, 0, 1, 2, 2, 3]),
+            spread=spread,
             held=held,
         )
         rank = {node.id: (random.randint(0, 1),) for node in machine.nodes} if random.random() < 0.3 else None

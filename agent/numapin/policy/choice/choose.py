@@ -46,7 +46,11 @@ def _areas(machine: Machine, free: int, request: CpuRequest) -> list[int]:
     """The sets of free CPUs that a request for several nodes must stay within. One cache can serve several nodes."""
     if not request.single_cache:
         return [free]
-    return [cache & free for cache in machine.caches if not request.held & ~cache]
+    return [
+        cache & free
+        for cache in machine.caches
+        if not request.held & ~cache and (cache & free | request.held).bit_count() >= request.count
+    ]
 
 
 def drop_newest(machine: Machine, portions: Sequence[int], count: int) -> tuple[int, ...]:

@@ -1,11 +1,12 @@
 """Choosing NUMA nodes: one if any fits, else as few and as close together as possible."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from numapin.policy.choice.cover import fewest, preferring
 from numapin.policy.choice.packing import Fit, Flaws, Packing
 from numapin.policy.choice.request import Choice, Rank
-from numapin.topology.cpuset import lowest, mask_of, members
+from numapin.topology.cpuset import mask_of, members
+from numapin.topology.machine import Machine
 
 _SHORTLIST = 4  # sets of nodes whose CPUs are worked out in full
 _RANKS_LOWER = "ranks lower by the pod's rules, devices, memory or load"
@@ -34,7 +35,7 @@ def on_one_node(packing: Packing, rank: Rank) -> Choice | None:
     for node_rank, _, node_id in fitting:
         if winner is not None and node_rank > rank[winner]:
             passed_over[node_id] = _RANKS_LOWER
-        elif winner is not None and not any(fits[winner].flaws):
+        elif winner is not None and not packing.could_beat(fits[winner].flaws, machine.node[node_id].cpus):
             passed_over[node_id] = _ROOMIER
         elif fit := packing.best_in(machine.node[node_id].cpus):
             fits[node_id] = fit
@@ -98,21 +99,28 @@ def _node_sets(packing: Packing, rank: Rank, area: int) -> Iterator[int]:
     machine = packing.machine
     held_nodes = machine.nodes_of(packing.held)
     for usable in {area & packing.whole, area & packing.free}:
-        room = {node: (machine.node[node].cpus & usable).bit_count() for node in members(machine.nodes_of(usable))}
+        room = {node.id: (node.cpus & usable).bit_count() for node in machine.cpu_nodes if node.cpus & usable}
         need = packing.need - sum(room.pop(node, 0) for node in members(held_nodes))
         if need <= 0:
             yield held_nodes
-        elif roomiest := fewest(room, need):
-            fullest_first = sorted(room, key=room.__getitem__)
-            costs = {}
-            for centre in [lowest(held_nodes)] if held_nodes else fullest_first:
-                distance = machine.node[centre].distances
-                order = sorted(sorted(fullest_first, key=distance.__getitem__), key=rank.__getitem__)
-                nodes = preferring(order, roomiest, room, need)
-                costs[mask_of(nodes)] = (
-                    [rank[node] for node in nodes],
-                    sum(map(machine.node[nodes[0] if not held_nodes else centre].distances.__getitem__, nodes)),
-                    sum(map(room.__getitem__, nodes)),
-                )
-            for chosen in sorted(costs, key=costs.__getitem__)[:_SHORTLIST]:
-                yield held_nodes | chosen
+        else:
+            yield from (held_nodes | nodes for nodes in _shortlist(machine, rank, room, need, held_nodes))
+
+
+def _shortlist(machine: Machine, rank: Rank, room: Mapping[int, int], need: int, held_nodes: int) -> list[int]:
+    """Gather the fewest nodes that cover the need around each node in turn, and keep the best of those sets."""
+    roomiest = fewest(room, need)
+    if not roomiest:
+        return []
+    fullest_first = sorted(room, key=room.__getitem__)
+    costs = {}
+    for centre in members(held_nodes) if held_nodes else fullest_first:
+        nearest_first = sorted(fullest_first, key=machine.node[centre].distances.__getitem__)
+        nodes = preferring(sorted(nearest_first, key=rank.__getitem__), roomiest, room, need)
+        distances = machine.node[centre if held_nodes else nodes[0]].distances
+        costs[mask_of(nodes)] = (
+            [rank[node] for node in nodes],
+            sum(distances[node] for node in nodes),
+            sum(room[node] for node in nodes),
+        )
+    return sorted(costs, key=costs.__getitem__)[:_SHORTLIST]

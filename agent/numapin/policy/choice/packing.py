@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from numapin.policy.choice.cores import first_cpus, take_threads, take_whole_cores
+from numapin.policy.choice.cores import best_mix, first_cpus, take_threads, take_whole_cores
 from numapin.policy.choice.cover import fewest, preferring
 from numapin.policy.choice.quality import forced_caches, forced_split_cores, split_cores
 from numapin.policy.choice.request import CpuRequest
@@ -60,6 +60,13 @@ class Packing:
             return best
         spanning = self._best_of(self._spans(home, others))
         return min(filter(None, (best, spanning)), default=None) or self._fit(area)
+
+    def could_beat(self, flaws: Flaws, area: int) -> bool:
+        """False when the area surely has nothing cleaner, which spares working it out."""
+        if flaws.misses or not flaws.breaks_core:
+            return flaws.misses > 0
+        has_used_cores = bool(area & self.free & ~self.whole)
+        return has_used_cores or best_mix(self.machine, area & self.whole, self.need)[0] == self.need
 
     def _spans(self, home: int, caches: list[int]) -> Iterator[int]:
         """The fewest, fullest caches that have enough whole cores, and those that have enough CPUs."""

@@ -27,7 +27,7 @@ def _fits(machine: Machine, free: int, request: CpuRequest, share: int) -> dict[
     fits = {}
     for node in machine.cpu_nodes:
         held = request.held & node.cpus
-        if held.bit_count() <= share:
+        if held.bit_count() <= share <= (node.cpus & free | held).bit_count():
             packing = Packing(machine, free, replace(request, count=share, held=held))
             if fit := packing.best_in(node.cpus):
                 fits[node.id] = fit
