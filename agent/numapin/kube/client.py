@@ -1,10 +1,6 @@
-"""Blocking requests to the API server, on paths and with plain dicts.
-
-The `kubernetes` package takes half a second and 20 MB to import, so that happens only in `connect`.
-"""
+"""Blocking requests to the API server, on paths and with plain dicts."""
 
 import json
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
@@ -13,7 +9,8 @@ from typing import Any
 from urllib.parse import urlencode
 
 from numapin import __version__
-from numapin.errors import InputError, NumapinError
+from numapin.errors import NumapinError
+from numapin.kube.credentials import load_api
 from numapin.text import printable
 
 Json = dict[str, Any]
@@ -22,7 +19,6 @@ NO_ANSWER = 0
 _LONGEST_RETRY_AFTER = 60.0
 _LIST_SECONDS = 60.0  # in a large cluster the server may scan every pod for one page
 _LONGEST_MESSAGE = 500
-_POOLED_CONNECTIONS = 12  # every watch holds one
 
 
 class ApiError(NumapinError):
@@ -145,31 +141,7 @@ class KubeClient:
 
 def connect(kubeconfig: Path | None, context: str | None = None, timeout: float = 5.0) -> KubeClient:
     """Use the file given; without one, $KUBECONFIG, the pod's service account or ~/.kube/config. Sends nothing yet."""
-    return KubeClient(lambda: _load(kubeconfig, context), timeout)
-
-
-def _load(kubeconfig: Path | None, context: str | None) -> Any:
-    from kubernetes import config
-    from kubernetes.client import ApiClient, Configuration
-
-    settings = Configuration()
-    source = str(kubeconfig or os.environ.get("KUBECONFIG", ""))
-    in_pod = not source and not context and "KUBERNETES_SERVICE_HOST" in os.environ
-    source = "the pod's service account" if in_pod else source or "~/.kube/config"
-    try:
-        if in_pod:
-            config.load_incluster_config(settings)
-        else:
-            config.load_kube_config(source, context, settings, persist_config=False)
-    except Exception as error:  # the loader checks little, so a malformed file can raise nearly anything
-        cause = printable(" ".join(str(error).split()))[:_LONGEST_MESSAGE].removesuffix(".")
-        raise InputError(
-            f"cannot reach a cluster with {printable(source)}: {cause}. Name a working kubeconfig with --kubeconfig"
-        ) from error
-    settings.retries = False  # urllib3 would silently send a write again
-    settings.keep_alive = True
-    settings.connection_pool_maxsize = _POOLED_CONNECTIONS
-    return ApiClient(settings)
+    return KubeClient(lambda: load_api(kubeconfig, context), timeout)
 
 
 def _parse(data: bytes) -> Json:

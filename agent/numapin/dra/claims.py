@@ -1,0 +1,111 @@
+"""ResourceClaim objects, once the scheduler has allocated them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+from urllib.parse import quote
+
+from numapin.errors import InputError, Refusal
+from numapin.kube.client import Json
+from numapin.kube.fields import section, sections, text
+from numapin.policy.claim_parameters import read_parameters
+from numapin.policy.devices import COMPATIBLE_DRIVER, DRIVER, Device, devices_by_name, drivers
+from numapin.policy.guarantees import Wishes
+from numapin.policy.plan import Plan
+from numapin.policy.workloads import Claim, ClaimPart
+from numapin.quantity import format_millis, parse_millis
+from numapin.text import quoted
+
+_CAPACITY_NAMES = {DRIVER: ("cpu", f"{DRIVER}/cpu"), COMPATIBLE_DRIVER: (f"{COMPATIBLE_DRIVER}/cpu",)}
+
+
+class Allocation(NamedTuple):
+    """One entry of status.allocation.devices.results."""
+
+    driver: str
+    pool: str
+    device: str
+    request: str
+    """`main/sub` for one of several alternatives."""
+    share_id: str
+    admin_access: bool
+    consumed: Json
+
+    @property
+    def main_request(self) -> str:
+        return self.request.partition("/")[0]
+
+
+def claim_path(namespace: str, name: str) -> str:
+    return f"/apis/resource.k8s.io/v1/namespaces/{quote(namespace, '')}/resourceclaims/{quote(name, '')}"
+
+
+def allocations(document: Json, *wanted_drivers: str) -> Iterator[Allocation]:
+    for result in sections(section(document, "status", "allocation", "devices"), "results"):
+        if result.get("driver") in wanted_drivers:
+            yield Allocation(
+                driver=result["driver"],
+                pool=text(result, "pool"),
+                device=text(result, "device"),
+                request=text(result, "request"),
+                share_id=text(result, "shareID"),
+                admin_access=bool(result.get("adminAccess")),
+                consumed=section(result, "consumedCapacity"),
+            )
+
+
+def read_claim(document: Json, plan: Plan) -> Claim:
+    """Raises InputError for parameters or amounts that are wrong, and Refusal for a device that the node lacks."""
+    known = {driver: devices_by_name(plan, driver) for driver in drivers(plan.config)}
+    parts: dict[object, ClaimPart] = {}
+    booked: Counter[str] = Counter()
+    for position, allocation in enumerate(allocations(document, *known)):
+        if allocation.admin_access:
+            continue
+        device = known[allocation.driver].get(allocation.device)
+        if device is None:
+            raise Refusal(f"this node no longer offers device {quoted(allocation.device)}; create the claim again")
+        count = _count(allocation, device)
+        booked[device.name] += count
+        # Whole devices count together, node by node: two single CPUs can make the whole core that is required.
+        key = position if device.divisible else (allocation.request, device.node, device.isolated)
+        if part := parts.get(key):
+            name = f"{part.device}, {device.name}"
+            parts[key] = replace(part, device=name, count=part.count + count, among=part.among | device.cpus)
+        else:
+            wishes = _wishes(document, allocation)
+            parts[key] = ClaimPart(allocation.main_request, device.name, count, device.cpus, device.isolated, wishes)
+    metadata = section(document, "metadata")
+    identity = (text(metadata, "uid"), text(metadata, "namespace", "default"), text(metadata, "name"))
+    return Claim(*identity, parts=tuple(parts.values()), devices=dict(booked))
+
+
+def _count(allocation: Allocation, device: Device) -> int:
+    amounts = [allocation.consumed[name] for name in _CAPACITY_NAMES[allocation.driver] if name in allocation.consumed]
+    if not (amounts and device.divisible):
+        return device.cpus.bit_count()
+    millis = parse_millis(amounts[0])
+    if millis < 1000 or millis % 1000:
+        raise InputError(
+            f"request {quoted(allocation.request)} asks for {format_millis(millis)} CPUs; ask for whole ones"
+        )
+    return millis // 1000
+
+
+def _wishes(document: Json, allocation: Allocation) -> Wishes:
+    entries = [
+        entry
+        for entry in sections(section(document, "status", "allocation", "devices"), "config")
+        if section(entry, "opaque").get("driver") == allocation.driver and _applies(entry, allocation)
+    ]
+    entries.sort(key=lambda entry: entry.get("source") != "FromClass")
+    try:
+        return read_parameters(entry["opaque"].get("parameters") for entry in entries)
+    except InputError as error:
+        raise InputError(f"request {quoted(allocation.request)}: {error}") from None
+
+
+def _applies(entry: Json, allocation: Allocation) -> bool:
+    requests = entry.get("requests")
+    return not requests or allocation.request in requests or allocation.main_request in requests

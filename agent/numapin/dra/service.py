@@ -1,0 +1,144 @@
+"""Preparing and unpreparing claims.
+
+Once a claim's object has been fetched, nothing is awaited until its answer is ready. So calls need no lock, and
+a call that the kubelet gives up on has done everything or nothing.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from http import HTTPStatus
+
+from numapin.backoff import Backoff
+from numapin.dra.cdi import CdiDirectory, CdiError, device_id
+from numapin.dra.claims import Allocation, allocations, claim_path, read_claim
+from numapin.dra.wire import dra_pb2 as wire
+from numapin.errors import NumapinError, Refusal, StoreError
+from numapin.kube.client import ApiError, Json, KubeClient
+from numapin.kube.threads import in_thread
+from numapin.manager.manager import ResourceManager
+from numapin.policy.ledger import ClaimGrant
+from numapin.text import printable, quoted
+
+log = logging.getLogger(__name__)
+
+# The kubelet allows 45 s, and waits a minute after a failure, so a short wait here is the quicker way.
+_FETCH_ATTEMPTS = 3
+_LONGEST_RETRY_SECONDS = 5.0
+_SYNCHRONIZE_SECONDS = 10.0
+
+
+class ClaimService:
+    def __init__(
+        self,
+        manager: ResourceManager,
+        client: KubeClient | None,
+        cdi: CdiDirectory,
+        node_name: str,
+        on_prepared: Callable[[], None],
+    ) -> None:
+        self._manager = manager
+        self._client = client
+        self._cdi = cdi
+        self._node_name = node_name
+        self._on_prepared = on_prepared
+
+    async def prepare(self, driver: str, request: wire.ClaimsRequest) -> wire.PrepareResponse:
+        answers = await asyncio.gather(*(self._answer_prepare(driver, claim) for claim in request.claims))
+        return wire.PrepareResponse(claims=dict(zip((claim.uid for claim in request.claims), answers, strict=True)))
+
+    def unprepare(self, request: wire.ClaimsRequest) -> wire.UnprepareResponse:
+        return wire.UnprepareResponse(claims={claim.uid: self._answer_unprepare(claim) for claim in request.claims})
+
+    async def _answer_prepare(self, driver: str, claim: wire.ClaimReference) -> wire.Prepared:
+        try:
+            document = await self._fetch(claim)
+            await self._wait_for_runtime()
+            allocated = self._allocated_here(driver, claim, document)
+            reserves = not all(each.admin_access for each in allocated)
+            grant = self._grant(claim.uid, document) if reserves else None
+        except Exception as error:
+            return wire.Prepared(error=_explained("prepare", claim, error))
+        self._on_prepared()
+        return wire.Prepared(devices=[_device(each, grant) for each in allocated])
+
+    def _answer_unprepare(self, claim: wire.ClaimReference) -> wire.Unprepared:
+        """Needs no API object, and succeeds for a claim that was never prepared."""
+        grant = self._manager.ledger.claims.get(claim.uid)
+        try:
+            # The file goes first: left behind by a crash, it could bring the claim back into a lost store.
+            self._cdi.remove(claim.uid)
+            self._manager.claim_released(claim.uid)
+        except Exception as error:
+            if grant:
+                with contextlib.suppress(CdiError):
+                    self._cdi.write(grant)
+            return wire.Unprepared(error=_explained("unprepare", claim, error))
+        return wire.Unprepared()
+
+    def _grant(self, uid: str, document: Json) -> ClaimGrant:
+        if grant := self._manager.ledger.claims.get(uid):
+            self._cdi.write(grant)  # no rollback: containers may be running on it
+            return grant
+        claim = read_claim(document, self._manager.plan)
+        try:
+            grant = self._manager.claim_allocated(claim)
+            self._cdi.write(grant)
+        except Exception:
+            try:
+                self._manager.claim_released(uid)
+            except StoreError as error:
+                log.warning("a failed claim keeps its CPUs until it is unprepared", extra={"error": str(error)})
+            raise
+        return grant
+
+    def _allocated_here(self, driver: str, claim: wire.ClaimReference, document: Json) -> list[Allocation]:
+        if document["metadata"]["uid"] != claim.uid:
+            raise Refusal("it has been replaced by another claim of the same name")
+        allocated = list(allocations(document, driver))
+        if not allocated:
+            raise Refusal(f"the scheduler has allocated it no device of {driver}")
+        for each in allocated:
+            if each.pool != self._node_name:
+                raise Refusal(f"its device is on node {quoted(each.pool)}, and this is {quoted(self._node_name)}")
+        return allocated
+
+    async def _fetch(self, claim: wire.ClaimReference) -> Json:
+        client, path = self._client, claim_path(claim.namespace, claim.name)
+        if client is None:
+            raise Refusal("the agent runs with --standalone, and only the API server knows what a claim asks for")
+        backoff = Backoff(0.4, _LONGEST_RETRY_SECONDS)
+        for _ in range(_FETCH_ATTEMPTS - 1):
+            try:
+                return await in_thread(lambda: client.get(path))
+            except ApiError as error:
+                passing = error.outcome_unknown or error.status == HTTPStatus.TOO_MANY_REQUESTS
+                if not passing or error.retry_after > _LONGEST_RETRY_SECONDS:
+                    raise
+                await asyncio.sleep(error.retry_after + backoff.delay())
+        return await in_thread(lambda: client.get(path))
+
+    async def _wait_for_runtime(self) -> None:
+        """The manager grants nothing before it knows what is running, and says so if this wait is too short."""
+        deadline = asyncio.get_running_loop().time() + _SYNCHRONIZE_SECONDS
+        while not self._manager.synchronized and asyncio.get_running_loop().time() < deadline:
+            await asyncio.sleep(0.05)
+
+
+def _device(allocation: Allocation, grant: ClaimGrant | None) -> wire.Device:
+    return wire.Device(
+        request_names=[allocation.main_request],
+        pool_name=allocation.pool,
+        device_name=allocation.device,
+        cdi_device_ids=[device_id(grant)] if grant and not allocation.admin_access else [],
+        share_id=allocation.share_id or None,
+    )
+
+
+def _explained(action: str, claim: wire.ClaimReference, error: Exception) -> str:
+    expected = isinstance(error, NumapinError)
+    name = printable(f"{claim.namespace}/{claim.name}")
+    cause = str(error) if expected else f"a fault in numapin ({type(error).__name__}); see its log"
+    log.warning("cannot %s a claim", action, extra={"claim": name, "error": cause}, exc_info=not expected)
+    return f"cannot {action} claim {name}: {cause}"

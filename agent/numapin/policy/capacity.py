@@ -1,0 +1,127 @@
+"""The figures that the scheduler is told.
+
+Only a zone's `available` is a free amount. From extended resources and devices the scheduler subtracts its own
+bookings, so those figures leave them in: publishing what is free would count every booking twice.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from numapin.policy.devices import Device
+from numapin.policy.guarantees import Level
+from numapin.policy.ledger import ORDINARY_PAGES, Ledger
+from numapin.policy.plan import Plan
+from numapin.policy.workloads import Pod
+from numapin.topology.machine import NumaNode
+
+EXCLUSIVE_CPUS = "numapin.dev/exclusive-cpus"
+ISOLATED_CPUS = "numapin.dev/isolated-cpus"
+EXTENDED_RESOURCES = (EXCLUSIVE_CPUS, ISOLATED_CPUS)
+
+
+class Amounts(NamedTuple):
+    capacity: int
+    allocatable: int
+    available: int
+
+
+class Zone(NamedTuple):
+    """The four CPU sets are disjoint."""
+
+    node: NumaNode
+    shared: int
+    exclusive: int
+    reserved: int
+    isolated: int
+    cpus: Amounts
+    memory: Mapping[int, Amounts]
+    """By page size. Ordinary pages are absent where sysfs does not give their amount."""
+
+
+def zones(plan: Plan, ledger: Ledger) -> Iterator[Zone]:
+    usable = plan.ordinary | (plan.isolated if plan.config.isolated_namespaces else 0)
+    free = usable & _grantable(plan, ledger)
+    page_sizes = sorted({size for node in plan.machine.nodes for size in node.hugepages})
+    for node in plan.machine.nodes:
+        unheld = node.cpus & ~ledger.exclusive
+        yield Zone(
+            node,
+            shared=unheld & plan.ordinary,
+            exclusive=node.cpus & ledger.exclusive,
+            reserved=unheld & plan.reserved,
+            isolated=unheld & plan.isolated,
+            cpus=Amounts(node.cpus.bit_count(), (node.cpus & usable).bit_count(), (node.cpus & free).bit_count()),
+            memory=_memory(node, page_sizes, ledger),
+        )
+
+
+def _memory(node: NumaNode, page_sizes: Iterable[int], ledger: Ledger) -> dict[int, Amounts]:
+    def amounts(page_size: int, capacity: int, allocatable: int) -> Amounts:
+        return Amounts(capacity, allocatable, max(allocatable - ledger.booked.get((node.id, page_size), 0), 0))
+
+    memory = {}
+    if node.memory is not None:
+        ordinary = max(node.memory - sum(node.hugepages.values()), 0)
+        memory[ORDINARY_PAGES] = amounts(ORDINARY_PAGES, node.memory, ordinary)
+    for size in page_sizes:
+        set_aside = node.hugepages.get(size, 0)
+        memory[size] = amounts(size, set_aside, set_aside)
+    return memory
+
+
+def extended_resources(plan: Plan, ledger: Ledger, pods: Collection[Pod]) -> dict[str, int]:
+    """Each pool, less what is held without a request for it. A pool that the node lacks is left out."""
+    figures = {}
+    for resource, pool in ((EXCLUSIVE_CPUS, plan.ordinary), (ISOLATED_CPUS, plan.isolated)):
+        requests = [(pod, amount) for pod in pods if not pod.finished and (amount := pod.request(resource))]
+        if pool or requests:
+            free = (pool & ~ledger.exclusive).bit_count()
+            # Below the requests, a restarted kubelet would reject pods that are running.
+            figures[resource] = max(free + _held_as_requested(pool, ledger, requests), sum(n for _, n in requests))
+    return figures
+
+
+def _held_as_requested(pool: int, ledger: Ledger, requests: Iterable[tuple[Pod, int]]) -> int:
+    by_pod: Counter[str] = Counter()
+    for owner, grant in ledger.containers.items():
+        by_pod[owner.pod_uid] += (grant.cpus & pool).bit_count()
+    by_claim = Counter({(each.namespace, each.name): (each.cpus & pool).bit_count() for each in ledger.claims.values()})
+    total = 0
+    for pod, requested in requests:
+        covered = min(requested, by_pod[pod.uid])
+        for claim in ((pod.namespace, use.claim) for each in pod.containers.values() for use in each.claims):
+            share = min(requested - covered, by_claim[claim])  # pods that share a claim cover each of its CPUs once
+            by_claim[claim] -= share
+            covered += share
+        total += covered
+    return total
+
+
+def device_capacities(plan: Plan, ledger: Ledger, shared_requests: int, devices: Iterable[Device]) -> dict[Device, int]:
+    """What claims have booked on each device, and what a further claim could take. A whole device in use is left out.
+
+    A claim on one NUMA node must leave the shared containers of the whole machine what they request.
+    """
+    booked: Counter[str] = Counter()
+    for claim in ledger.claims.values():
+        booked.update(claim.devices)
+    free = _grantable(plan, ledger)
+    spare = max((plan.ordinary & ~ledger.exclusive).bit_count() - -(-shared_requests // 1000), 0)
+    offered: Counter[int] = Counter()
+    capacities = {}
+    for device in devices:
+        further = (device.cpus & free).bit_count()
+        if not device.isolated:
+            further = min(further, spare - offered[device.node])
+        if device.divisible or booked[device.name]:
+            capacities[device] = booked[device.name] + further
+        elif further == device.cpus.bit_count():
+            capacities[device] = further
+            offered[device.node] += 0 if device.isolated else further
+    return capacities
+
+
+def _grantable(plan: Plan, ledger: Ledger) -> int:
+    free = (plan.ordinary | plan.isolated) & ~ledger.exclusive
+    return plan.machine.whole_cores_in(free) if plan.config.whole_cores is Level.REQUIRE else free

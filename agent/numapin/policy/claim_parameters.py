@@ -1,0 +1,50 @@
+"""The opaque parameters of a claim or of its class."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import Any, TypeVar
+
+from numapin.errors import InputError
+from numapin.policy.guarantees import CoreKind, Level, Wishes
+from numapin.text import quoted, suggestion
+
+_Choice = TypeVar("_Choice", bound=StrEnum)
+
+_GUARANTEES = {"wholeCores": "whole_cores", "singleNUMANode": "single_numa_node", "singleCache": "single_cache"}
+KEYS = (*_GUARANTEES, "oneThreadPerCore", "coreKind")
+_CUSTOMARY_KEYS = ("apiVersion", "kind")  # other drivers need them, so people write them
+
+
+def read_parameters(layers: Iterable[object]) -> Wishes:
+    """A later layer overrides an earlier one, but cannot turn a requirement back into a preference."""
+    wishes: dict[str, Any] = {}
+    for layer in layers:
+        if not isinstance(layer, dict):
+            raise InputError(f"parameters must be a mapping such as {{wholeCores: require}}, not {quoted(layer)}")
+        for key, value in layer.items():
+            if key in _GUARANTEES:
+                if _choice(Level, key, value) is Level.REQUIRE:
+                    wishes[_GUARANTEES[key]] = Level.REQUIRE
+            elif key == "oneThreadPerCore":
+                wishes["one_thread_per_core"] = _flag(key, value)
+            elif key == "coreKind":
+                wishes["core_kind"] = _choice(CoreKind, key, value)
+            elif key not in _CUSTOMARY_KEYS:
+                raise InputError(f"unknown parameter {quoted(key)}; {suggestion(str(key), KEYS)}")
+    return Wishes(**wishes)
+
+
+def _choice(choices: type[_Choice], key: str, value: object) -> _Choice:
+    return choices(_word(key, value, [choice.value for choice in choices]))
+
+
+def _flag(key: str, value: object) -> bool:
+    return _word(key, value, ["true", "false"]) == "true"
+
+
+def _word(key: str, value: object, valid: list[str]) -> str:
+    typed = str(value) if isinstance(value, str | int | float | None) else "a list or mapping"
+    word = typed.strip().lower()
+    if word not in valid:
+        raise InputError(f"parameter {key}: {quoted(typed)} is not allowed; {suggestion(typed, valid)}")
+    return word

@@ -1,0 +1,63 @@
+"""The DRA devices that stand for a node's CPUs. A name means the same CPUs for as long as the plan lasts."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from numapin.policy.config import Config
+from numapin.policy.plan import Plan
+from numapin.topology.cpuset import lowest, members
+
+DRIVER = "cpu.numapin.dev"
+COMPATIBLE_DRIVER = "dra.cpu"  # dra-driver-cpu's name, for the claims written for it
+_COMPATIBLE_PREFIX = "cpudev"
+
+
+class Device(NamedTuple):
+    name: str
+    node: int
+    cpus: int
+    isolated: bool
+    divisible: bool
+    """Claims take amounts of it, and numapin picks the CPUs. Otherwise one claim takes it whole."""
+
+
+def drivers(config: Config) -> tuple[str, ...]:
+    return (DRIVER, COMPATIBLE_DRIVER) if config.dra.dra_cpu_compatibility else (DRIVER,)
+
+
+def is_compatible(device_name: str) -> bool:
+    return device_name.startswith(_COMPATIBLE_PREFIX)
+
+
+def devices(plan: Plan, driver: str, *, divisible: bool) -> Iterator[Device]:
+    """Divisible devices need the cluster's consumable capacity."""
+    if driver == COMPATIBLE_DRIVER:
+        return _compatible_devices(plan, divisible)
+    return _own_devices(plan, divisible)
+
+
+def devices_by_name(plan: Plan, driver: str) -> dict[str, Device]:
+    """Of both kinds, as a claim may have been allocated before the cluster changed."""
+    return {device.name: device for kind in (True, False) for device in devices(plan, driver, divisible=kind)}
+
+
+def _own_devices(plan: Plan, divisible: bool) -> Iterator[Device]:
+    for node in plan.machine.cpu_nodes:
+        for pool, isolated, suffix in ((plan.ordinary, False, ""), (plan.isolated, True, "-isolated")):
+            cpus = node.cpus & pool
+            if not divisible:
+                for core in (core for core in plan.machine.cores if core & cpus == core):
+                    yield Device(f"core-{lowest(core)}{suffix}", node.id, core, isolated, divisible)
+            elif cpus:
+                yield Device(f"numa-{node.id}{suffix}", node.id, cpus, isolated, divisible)
+
+
+def _compatible_devices(plan: Plan, divisible: bool) -> Iterator[Device]:
+    for node in plan.machine.cpu_nodes:
+        cpus = node.cpus & plan.ordinary
+        if not divisible:
+            # The scheduler takes devices in order, so siblings are listed together.
+            for cpu in sorted(members(cpus), key=plan.machine.core_of.__getitem__):
+                yield Device(f"{_COMPATIBLE_PREFIX}{cpu:03}", node.id, 1 << cpu, False, divisible)
+        elif cpus:
+            yield Device(f"{_COMPATIBLE_PREFIX}numa{node.id:03}", node.id, cpus, False, divisible)

@@ -1,0 +1,120 @@
+"""Kubernetes Events from the manager's notices. They are a courtesy: when in doubt, one is dropped."""
+
+import asyncio
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import partial
+from http import HTTPStatus
+from typing import NamedTuple
+from urllib.parse import quote
+
+from numapin.backoff import Backoff
+from numapin.kube.client import ApiError, Json, KubeClient
+from numapin.kube.threads import in_thread
+from numapin.manager.ports import Notice, NoticeKind
+from numapin.text import printable
+
+log = logging.getLogger(__name__)
+
+PAUSE_SECONDS = 0.2
+MOST_WAITING = 256
+MOST_PER_SUBJECT = 20
+WINDOW_SECONDS = 600.0
+_MOST_SUBJECTS = 1024
+_ATTEMPTS = 5
+_LONGEST_MESSAGE = 1024
+_LONGEST_NAME_PART = 200
+_NORMAL = (NoticeKind.PLACED, NoticeKind.MOVED)
+_API_VERSIONS = {"Pod": "v1", "ResourceClaim": "resource.k8s.io/v1"}
+
+
+class _Window(NamedTuple):
+    opened: float
+    heard: set[int]
+    """Hashes of the notices."""
+
+
+class EventSender:
+    def __init__(self, client: KubeClient, node_name: str, clock: Callable[[], float] = time.time) -> None:
+        self._client = client
+        self._node_name = node_name
+        self._clock = clock
+        self._waiting: asyncio.Queue[tuple[Notice, float]] = asyncio.Queue(MOST_WAITING)
+        self._windows: OrderedDict[str, _Window] = OrderedDict()
+        self._last_serial = 0
+        self._refused_before = False
+        self.dropped = 0
+
+    def notice(self, notice: Notice) -> None:
+        """Returns at once. Within a window a pod hears each thing once, and only so many things."""
+        if not (notice.namespace and notice.name):
+            return  # a sandbox that the kubelet did not make
+        now = self._clock()
+        heard, key = self._heard_by(notice.uid, now), hash(notice)
+        if key in heard:
+            return
+        if len(heard) >= MOST_PER_SUBJECT:
+            self.dropped += 1
+            return
+        heard.add(key)
+        if self._waiting.full():
+            self._waiting.get_nowait()
+            self.dropped += 1
+        self._waiting.put_nowait((notice, now))
+
+    async def run(self) -> None:
+        while True:
+            if not await self._send(self._event(*await self._waiting.get())):
+                self.dropped += 1
+            await asyncio.sleep(PAUSE_SECONDS)
+
+    def _heard_by(self, uid: str, now: float) -> set[int]:
+        window = self._windows.get(uid)
+        if window is None or now - window.opened > WINDOW_SECONDS:
+            window = self._windows[uid] = _Window(now, set())
+            if len(self._windows) > _MOST_SUBJECTS:
+                self._windows.popitem(last=False)
+        return window.heard
+
+    async def _send(self, event: Json) -> bool:
+        path = f"/api/v1/namespaces/{quote(event['metadata']['namespace'], '')}/events"
+        backoff = Backoff(1.0, 30.0)
+        for _ in range(_ATTEMPTS):
+            try:
+                await in_thread(partial(self._client.create, path, event))
+            except ApiError as error:
+                if error.outcome_unknown or error.status == HTTPStatus.TOO_MANY_REQUESTS:
+                    await asyncio.sleep(error.retry_after + backoff.delay())
+                    continue
+                if error.status != HTTPStatus.CONFLICT:  # which means that an earlier attempt did arrive
+                    level = logging.DEBUG if self._refused_before else logging.WARNING
+                    log.log(level, "an Event was refused", extra={"error": str(error)})
+                    self._refused_before = True
+                    return False
+            return True
+        return False
+
+    def _event(self, notice: Notice, when: float) -> Json:
+        self._last_serial = max(self._last_serial + 1, int(when * 1e9))
+        name = f"{notice.name[:_LONGEST_NAME_PART].rstrip('.-')}.{self._last_serial:x}"
+        timestamp = datetime.fromtimestamp(when, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        subject = {"kind": notice.subject, "namespace": notice.namespace, "name": notice.name, "uid": notice.uid}
+        subject["apiVersion"] = _API_VERSIONS[notice.subject]
+        if notice.container:
+            subject["fieldPath"] = f"spec.containers{{{notice.container}}}"
+        return {
+            "metadata": {"namespace": notice.namespace, "name": name},
+            "involvedObject": subject,
+            "type": "Normal" if notice.kind in _NORMAL else "Warning",
+            "reason": notice.kind.value,
+            "message": printable(notice.message)[:_LONGEST_MESSAGE],
+            "source": {"component": "numapin", "host": self._node_name},
+            "reportingComponent": "numapin",
+            "reportingInstance": self._node_name,
+            "firstTimestamp": timestamp,
+            "lastTimestamp": timestamp,
+            "count": 1,
+        }

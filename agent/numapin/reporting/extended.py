@@ -1,0 +1,67 @@
+"""The extended resources in the Node's status."""
+
+from collections.abc import Mapping
+
+from numapin.kube.client import Json, KubeClient
+from numapin.kube.nodes import NODES
+from numapin.manager.ports import Snapshot
+from numapin.policy.capacity import EXTENDED_RESOURCES, extended_resources
+from numapin.reporting.stamps import SEQUENCE, Objects, is_stamped, preconditions
+
+_FIELDS = ("capacity", "allocatable")  # the kubelet would copy one to the other, but only within 10 s
+
+
+class ExtendedResourcesSubject:
+    name = "node"
+    path = NODES
+
+    def __init__(self, client: KubeClient, node_name: str) -> None:
+        self.field_selector = f"metadata.name={node_name}"
+        self._client = client
+        self._node_name = node_name
+
+    def read(self) -> Objects:
+        return {self._node_name: self._client.get(f"{NODES}/{self._node_name}")}
+
+    def concerns(self, stored: Json) -> bool:
+        return True
+
+    def inputs(self, snapshot: Snapshot) -> tuple[object, ...]:
+        return snapshot.offering, snapshot.plan, snapshot.ledger, snapshot.pods
+
+    def render(self, snapshot: Snapshot) -> dict[str, int] | None:
+        """Without the pods' requests the figures would come out too low, which can get running pods rejected."""
+        if snapshot.pods is None:
+            return None
+        return extended_resources(snapshot.plan, snapshot.ledger, snapshot.pods.values())
+
+    def content_of(self, stored: Json) -> object:
+        return _figures(stored)
+
+    def write(self, live: Objects, wanted: Mapping[str, int], sequence: int) -> Objects:
+        return self._patch(live, wanted, str(sequence))
+
+    def remove(self, live: Objects, sequence: int, *, in_doubt: bool) -> Objects:
+        node = live[self._node_name]
+        if not is_stamped(node) and not _figures(node):
+            if not in_doubt:
+                return live
+            live = self._patch(live, {}, str(sequence))  # removing nothing would not fence the lost write
+        return self._patch(live, {}, None)
+
+    def _patch(self, live: Objects, figures: Mapping[str, int], sequence: str | None) -> Objects:
+        amounts = {name: str(figures[name]) if name in figures else None for name in EXTENDED_RESOURCES}
+        patch = {
+            "metadata": preconditions(live[self._node_name]) | {"annotations": {SEQUENCE: sequence}},
+            "status": dict.fromkeys(_FIELDS, amounts),
+        }
+        return {self._node_name: self._client.patch(f"{NODES}/{self._node_name}/status", patch)}
+
+
+def _figures(node: Json) -> dict[tuple[str, str], str]:
+    return {
+        (field, name): amount
+        for field in _FIELDS
+        for name, amount in node.get("status", {}).get(field, {}).items()
+        if name in EXTENDED_RESOURCES
+    }

@@ -1,0 +1,167 @@
+"""Publishing the node's state, off the reply path.
+
+Each object has one writer, so its writes are never concurrent, and each writer has its own pace, so one that
+fails or hangs holds up no other. Stopping publishes nothing: the last figures stay true until the agent is back.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from http import HTTPStatus
+
+from numapin.backoff import Backoff
+from numapin.kube.client import ApiError, Json, KubeClient
+from numapin.kube.threads import in_thread
+from numapin.kube.watch import Watch
+from numapin.manager.ports import Snapshot
+from numapin.reporting.extended import ExtendedResourcesSubject
+from numapin.reporting.queue import SnapshotQueue
+from numapin.reporting.slices import SliceSubject
+from numapin.reporting.topology import TopologySubject
+from numapin.reporting.writer import Versions, Writer
+
+log = logging.getLogger(__name__)
+
+PAUSE_SECONDS = 0.25  # after each attempt; whatever changes meanwhile goes into the next one
+_LONGEST_BACKOFF_SECONDS = 3.0
+
+
+def make_writers(queue: SnapshotQueue, client: KubeClient, node_name: str) -> list[Writer]:
+    kinds = (TopologySubject, ExtendedResourcesSubject, SliceSubject)
+    return [Writer(queue, kind(client, node_name)) for kind in kinds]
+
+
+class Reporter:
+    """The manager's publisher."""
+
+    def __init__(self, client: KubeClient, node_name: str) -> None:
+        self._queue = SnapshotQueue()
+        self._progress = asyncio.Event()
+        self.lanes = [
+            Lane(client, writer, self._progress.set) for writer in make_writers(self._queue, client, node_name)
+        ]
+
+    def publish(self, snapshot: Snapshot) -> None:
+        self._queue.put(snapshot)
+        for lane in self.lanes:
+            lane.poke()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for lane in self.lanes:
+                tasks.create_task(lane.run())
+                tasks.create_task(lane.watch.run())
+
+    async def flush(self) -> None:
+        """Return once every object shows what has been queued so far. `troubles` says what is in the way."""
+        version = self.queued_version
+        while any(lane.writer.version < version or lane.trouble for lane in self.lanes):
+            self._progress.clear()
+            await self._progress.wait()
+
+    @property
+    def queued_version(self) -> int:
+        return self._queue.newest.version if self._queue.newest else 0
+
+    @property
+    def troubles(self) -> dict[str, str]:
+        return {lane.name: lane.trouble for lane in self.lanes if lane.trouble}
+
+
+class Lane:
+    """Paces one writer, and wakes it when its objects are changed from outside."""
+
+    def __init__(self, client: KubeClient, writer: Writer, on_progress: Callable[[], None]) -> None:
+        subject = writer.subject
+        self.name = subject.name
+        self.writer = writer
+        self.watch = Watch(
+            client,
+            subject.path,
+            subject.field_selector,
+            read=self._read,
+            on_list=self._listed,
+            on_change=self._changed,
+            on_delete=self._deleted,
+        )
+        self.failures = 0
+        self.trouble: str | None = None
+        self._waiting_since: float | None = None
+        """When the oldest change came that no attempt has taken up yet."""
+        self._unpublished_since: float | None = None
+        self._on_progress = on_progress
+        self._woken = asyncio.Event()
+        self._watched: Versions = {}
+        self._watch_has_news = False
+
+    @property
+    def lag(self) -> float:
+        """Seconds for which a change has been waiting to be published."""
+        since = self._unpublished_since or self._waiting_since
+        return time.monotonic() - since if since else 0.0
+
+    def poke(self) -> None:
+        if self._waiting_since is None and not self.writer.is_current():
+            self._waiting_since = time.monotonic()
+            self._woken.set()
+
+    async def run(self) -> None:
+        backoff = Backoff(2 * PAUSE_SECONDS, _LONGEST_BACKOFF_SECONDS)
+        while True:
+            self._woken.clear()
+            self._unpublished_since, self._waiting_since = self._unpublished_since or self._waiting_since, None
+            if self._watch_has_news:
+                self._watch_has_news = False
+                self.writer.saw(self._watched)
+            if self.writer.is_current():
+                self._succeeded()
+                await self._woken.wait()
+                continue
+            try:
+                await in_thread(self.writer.step)
+            except Exception as error:  # a fault in one report must stop neither the agent nor later reports
+                await asyncio.sleep(self._failed(error) + backoff.delay())
+            else:
+                backoff.reset()
+                self._succeeded()
+                await asyncio.sleep(PAUSE_SECONDS)
+
+    def _succeeded(self) -> None:
+        if self.trouble:
+            log.info("publishing again", extra={"object": self.name})
+        self.trouble = self._unpublished_since = None
+        self._on_progress()
+
+    def _failed(self, error: Exception) -> float:
+        """Returns the delay that the server asked for."""
+        self.failures += 1
+        refused = error if isinstance(error, ApiError) else None
+        if refused and refused.status == HTTPStatus.CONFLICT:
+            log.debug("the object has changed; reading it again", extra={"object": self.name})
+            return refused.retry_after
+        if self.trouble is None:
+            log.warning(
+                "cannot publish; retrying", extra={"object": self.name, "error": str(error)}, exc_info=not refused
+            )
+        self.trouble = str(error)
+        return refused.retry_after if refused else 0.0
+
+    def _read(self, stored: Json) -> Versions:
+        metadata = stored["metadata"]
+        return {metadata["name"]: metadata["resourceVersion"]} if self.writer.subject.concerns(stored) else {}
+
+    def _listed(self, found: list[Versions]) -> None:
+        self._saw({name: version for each in found for name, version in each.items()})
+
+    def _changed(self, found: Versions) -> None:
+        if found:
+            self._saw(self._watched | found)
+
+    def _deleted(self, found: Versions) -> None:
+        if found:
+            self._saw({name: version for name, version in self._watched.items() if name not in found})
+
+    def _saw(self, versions: Versions) -> None:
+        self._watched, self._watch_has_news = versions, True
+        self._woken.set()

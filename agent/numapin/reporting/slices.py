@@ -1,0 +1,115 @@
+"""The node's ResourceSlices: one pool for each driver name, named after the node."""
+
+import hashlib
+import logging
+from http import HTTPStatus
+
+from numapin.kube.client import ApiError, Json, KubeClient
+from numapin.manager.ports import Snapshot
+from numapin.policy.devices import COMPATIBLE_DRIVER, DRIVER, drivers
+from numapin.reporting.slice_devices import MAPPING_FIELDS, render_devices
+from numapin.reporting.stamps import NodeOwned, Objects, is_stamped
+
+log = logging.getLogger(__name__)
+
+_API_VERSION = "resource.k8s.io/v1"
+SLICES = f"/apis/{_API_VERSION}/resourceslices"
+_DEVICES_PER_SLICE = 128
+_LONGEST_NODE_PART = 200  # of the 253 characters that a name may have
+
+Pools = dict[str, list[Json]]
+"""Each driver's devices."""
+
+
+class SliceSubject:
+    name = "resourceslice"
+    path = SLICES
+
+    def __init__(self, client: KubeClient, node_name: str) -> None:
+        self.field_selector = f"spec.nodeName={node_name}"
+        self._client = client
+        self._node_name = node_name
+        self._objects = NodeOwned(client, node_name, SLICES)
+        self._generation = 0
+        self._divisible: bool | None = None
+        """Whether the server keeps consumable capacity; None until it has been asked."""
+        self._warned_of_mapping = False
+
+    def read(self) -> Objects:
+        listed = self._client.get(SLICES, fieldSelector=self.field_selector)["items"]
+        live = {stored["metadata"]["name"]: stored for stored in listed if self.concerns(stored)}
+        if not live:
+            self._divisible = None  # a restarted kubelet deletes the slices, so this follows each cluster upgrade
+        return live
+
+    def concerns(self, stored: Json) -> bool:
+        """Slices that dra-driver-cpu itself wrote are left alone."""
+        driver = stored["spec"]["driver"]
+        return driver == DRIVER or (driver == COMPATIBLE_DRIVER and is_stamped(stored))
+
+    def inputs(self, snapshot: Snapshot) -> tuple[object, ...]:
+        return snapshot.offering, snapshot.plan, snapshot.ledger, snapshot.shared_requests
+
+    def render(self, snapshot: Snapshot) -> Pools:
+        if self._divisible is None:
+            self._divisible = self._server_keeps_consumable_capacity()
+        return {
+            driver: render_devices(snapshot, driver, divisible=self._divisible)
+            for driver in drivers(snapshot.plan.config)
+        }
+
+    def content_of(self, stored: Json) -> object:
+        return stored["spec"]
+
+    def write(self, live: Objects, wanted: Pools, sequence: int) -> Objects:
+        # The scheduler reads only a pool's highest generation, so it never sees a mixture of two states.
+        self._generation = max([self._generation, *(each["spec"]["pool"]["generation"] for each in live.values())]) + 1
+        written = {}
+        for driver, devices in wanted.items():
+            starts = range(0, max(len(devices), 1), _DEVICES_PER_SLICE)
+            for index, start in enumerate(starts):
+                name = self._slice_name(driver, str(index))
+                body = self._body(driver, devices[start : start + _DEVICES_PER_SLICE], len(starts))
+                written[name] = self._objects.store(name, body, live.get(name), sequence)
+                self._check_kept(body, written[name])
+        for name in live.keys() - written.keys():
+            self._objects.delete(live[name])
+        return written
+
+    def remove(self, live: Objects, sequence: int, *, in_doubt: bool) -> Objects:
+        for stored in live.values():
+            self._objects.delete(stored)
+        return {}
+
+    def _body(self, driver: str, devices: list[Json], slice_count: int) -> Json:
+        pool = {"name": self._node_name, "generation": self._generation, "resourceSliceCount": slice_count}
+        spec = {"driver": driver, "nodeName": self._node_name, "pool": pool, "devices": devices}
+        return {"apiVersion": _API_VERSION, "kind": "ResourceSlice", "spec": spec}
+
+    def _slice_name(self, driver: str, suffix: str) -> str:
+        """Fixed, so that a create that is sent twice cannot make two slices."""
+        node = self._node_name
+        if len(node) > _LONGEST_NODE_PART:
+            node = hashlib.sha256(node.encode()).hexdigest()
+        return f"{node}-{driver}-{suffix}"
+
+    def _server_keeps_consumable_capacity(self) -> bool:
+        """A server drops the fields of a disabled feature without a word, so look at what a dry run returns."""
+        probe = self._body(DRIVER, [{"name": "probe", "allowMultipleAllocations": True}], 1)
+        probe["metadata"] = {"name": self._slice_name(DRIVER, "probe")}
+        kept = _has(self._client.create(SLICES, probe, dryRun="All"), "allowMultipleAllocations")
+        if not kept:
+            log.info("the API server has DRAConsumableCapacity off; offering one device per core")
+        return kept
+
+    def _check_kept(self, sent: Json, stored: Json) -> None:
+        if _has(sent, "allowMultipleAllocations") and not _has(stored, "allowMultipleAllocations"):
+            self._divisible = False
+            raise ApiError("the API server has stopped keeping consumable capacity", HTTPStatus.CONFLICT)
+        if _has(sent, *MAPPING_FIELDS) and not _has(stored, *MAPPING_FIELDS) and not self._warned_of_mapping:
+            self._warned_of_mapping = True
+            log.warning("dra.nodeAllocatable has no effect: the API server needs the gate DRANodeAllocatableResources")
+
+
+def _has(resource_slice: Json, *fields: str) -> bool:
+    return any(device.get(field) for device in resource_slice["spec"].get("devices", ()) for field in fields)

@@ -1,0 +1,117 @@
+"""The node's NodeResourceTopology, in the dialect that scheduler-plugins reads."""
+
+from collections.abc import Callable, Mapping
+from http import HTTPStatus
+
+from numapin.kube.client import ApiError, Json, KubeClient
+from numapin.manager.ports import Snapshot
+from numapin.policy import capacity
+from numapin.policy.guarantees import Level
+from numapin.policy.ledger import ORDINARY_PAGES
+from numapin.policy.plan import Plan
+from numapin.quantity import format_bytes
+from numapin.reporting import fingerprint
+from numapin.reporting.stamps import NodeOwned, Objects, is_stamped
+from numapin.topology.cpuset import format_cpulist
+
+_API_VERSION = "topology.node.k8s.io/v1alpha2"
+TOPOLOGIES = f"/apis/{_API_VERSION}/noderesourcetopologies"
+
+
+def render(snapshot: Snapshot, node_name: str) -> Json:
+    plan = snapshot.plan
+    attributes = {
+        "topologyManagerPolicy": "single-numa-node" if _should_filter(plan) else "best-effort",
+        "topologyManagerScope": "container",
+        "topologyManagerMaxNUMANodes": str(max(len(plan.machine.nodes), 8)),
+    }
+    if snapshot.pods is not None:
+        attributes["nodeTopologyPodsFingerprint"] = fingerprint.fingerprint(snapshot.pods.values())
+        attributes["nodeTopologyPodsFingerprintMethod"] = fingerprint.METHOD
+    return {
+        "apiVersion": _API_VERSION,
+        "kind": "NodeResourceTopology",
+        "metadata": {"name": node_name},
+        "attributes": _pairs(attributes),
+        "zones": [_zone(zone) for zone in capacity.zones(plan, snapshot.ledger)],
+    }
+
+
+def _should_filter(plan: Plan) -> bool:
+    """Where no zone lists memory, the scheduler's filter would reject every pod that requests any."""
+    memory_known = any(node.memory is not None for node in plan.machine.nodes)
+    return plan.config.single_numa_node is Level.REQUIRE and memory_known
+
+
+def _zone(zone: capacity.Zone) -> Json:
+    node = zone.node
+    resources = [_resource("cpu", zone.cpus, str)]
+    for page_size, amounts in zone.memory.items():
+        name = "memory" if page_size == ORDINARY_PAGES else f"hugepages-{format_bytes(page_size)}"
+        resources.append(_resource(name, amounts, format_bytes))
+    attributes = {
+        "shared cpuset": format_cpulist(zone.shared),
+        "exclusive cpuset": format_cpulist(zone.exclusive),
+        "reserved cpuset": format_cpulist(zone.reserved),
+        "isolated cpuset": format_cpulist(zone.isolated),
+        "memory set": "" if node.memory == 0 else str(node.id),
+    }
+    return {
+        "name": f"node-{node.id}",
+        "type": "Node",
+        "costs": _pairs({f"node-{other}": distance for other, distance in node.distances.items()}),
+        "attributes": _pairs(attributes),
+        "resources": resources,
+    }
+
+
+def _resource(name: str, amounts: capacity.Amounts, spell: Callable[[int], str]) -> Json:
+    return {"name": name} | {key: spell(amount) for key, amount in amounts._asdict().items()}
+
+
+def _pairs(values: Mapping[str, object]) -> list[Json]:
+    return [{"name": name, "value": value} for name, value in values.items()]
+
+
+class TopologySubject:
+    name = "noderesourcetopology"
+    path = TOPOLOGIES
+
+    def __init__(self, client: KubeClient, node_name: str) -> None:
+        self.field_selector = f"metadata.name={node_name}"
+        self._client = client
+        self._node_name = node_name
+        self._objects = NodeOwned(client, node_name, TOPOLOGIES)
+
+    def read(self) -> Objects:
+        stored = self._client.find(f"{TOPOLOGIES}/{self._node_name}")
+        return {self._node_name: stored} if stored else {}
+
+    def concerns(self, stored: Json) -> bool:
+        return True
+
+    def inputs(self, snapshot: Snapshot) -> tuple[object, ...]:
+        return snapshot.offering, snapshot.plan, snapshot.ledger, snapshot.pods
+
+    def render(self, snapshot: Snapshot) -> Json:
+        return render(snapshot, self._node_name)
+
+    def content_of(self, stored: Json) -> object:
+        return {key: value for key, value in stored.items() if key != "metadata"}
+
+    def write(self, live: Objects, wanted: Json, sequence: int) -> Objects:
+        try:
+            return {self._node_name: self._objects.store(self._node_name, wanted, live.get(self._node_name), sequence)}
+        except ApiError as error:
+            if live or error.status != HTTPStatus.NOT_FOUND:
+                raise
+            fix = "apply the chart's crds/ directory with kubectl"
+            raise ApiError(f"the cluster has no NodeResourceTopology CRD; {fix}", error.status) from error
+
+    def remove(self, live: Objects, sequence: int, *, in_doubt: bool) -> Objects:
+        """Another exporter's object stays: in observe mode that exporter may still be in charge."""
+        stored = live.get(self._node_name)
+        if stored and (is_stamped(stored) or in_doubt):
+            self._objects.delete(stored)
+            return {}
+        return live

@@ -1,0 +1,121 @@
+"""Bringing one published object up to date, so that it never goes back to an older state.
+
+A write that timed out can still be applied, any time later. Three rules make it harmless:
+
+1. Every write names the resourceVersion and uid that it replaces, so it fails once the object has changed.
+2. Every write raises a sequence annotation, so it does change the object.
+3. After a write with an unknown outcome, and once at start for the last process's sake, the object is written even
+   if it looks right. Until then the lost write is still valid.
+
+A writer has no thread and no clock: each `step` is one attempt, and the caller decides when to make the next.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from numapin.kube.client import ApiError, Json
+from numapin.manager.ports import Snapshot
+from numapin.reporting.queue import SnapshotQueue
+from numapin.reporting.stamps import Objects, sequence_of
+
+Versions = dict[str, str]
+"""Object name to resourceVersion."""
+
+
+class Subject(Protocol):
+    """What is published of one kind. Most kinds have one object; a pool of devices may need several."""
+
+    name: str
+    path: str
+    field_selector: str
+
+    def read(self) -> Objects: ...
+
+    def concerns(self, stored: Json) -> bool:
+        """Whether an object that the selector matches is one that `read` returns."""
+
+    def inputs(self, snapshot: Snapshot) -> tuple[object, ...]:
+        """The parts of a snapshot on which the objects depend."""
+
+    def render(self, snapshot: Snapshot) -> Any:
+        """What the objects should say, or None while that cannot be known."""
+
+    def content_of(self, stored: Json) -> object:
+        """The part of a stored object that nobody else should change."""
+
+    def write(self, live: Objects, wanted: Any, sequence: int) -> Objects:
+        """Replace exactly these objects, and return what the server stored."""
+
+    def remove(self, live: Objects, sequence: int, *, in_doubt: bool) -> Objects:
+        """Take back what was published, if anything, and return what remains."""
+
+
+class Writer:
+    def __init__(self, queue: SnapshotQueue, subject: Subject) -> None:
+        self.subject = subject
+        self._queue = queue
+        self._live: Objects | None = None
+        """The objects as last read or written; None when they must be read again."""
+        self._written: object = None
+        """What the last write asked for and what the server made of it, as it may drop or respell fields."""
+        self._in_doubt = False
+        self._sequence = 0
+        self._considered: tuple[object, ...] = ()
+        """The inputs of the last step."""
+        self._could_render = False
+        self.version = 0
+        """Of the newest snapshot that the objects are known to show."""
+        self.writes = 0
+
+    def is_current(self) -> bool:
+        """Whether a step would find nothing to do. Cheap: most snapshots differ in nothing that a report shows."""
+        newest = self._queue.newest
+        if newest is None:
+            return True
+        if self._live is None or self.subject.inputs(newest) != self._considered:
+            return False
+        if self._could_render:
+            self.version = newest.version
+        return True
+
+    def saw(self, versions: Versions) -> None:
+        """Take a watch's view. It may lag behind, so it is a reason to read again and never the basis of a write."""
+        if self._live is not None and versions != versions_of(self._live):
+            self._live = None
+
+    def step(self) -> None:
+        """Raises ApiError, and then needs another step."""
+        known, self._live = self._live, None
+        live = self.subject.read() if known is None else known
+        snapshot = self._queue.newest  # taken after the read, so that a fresh resourceVersion gets a fresh body
+        assert snapshot is not None
+        wanted = self.subject.render(snapshot) if snapshot.offering else None
+        if not snapshot.offering:
+            self._written = None
+            live = self._send(live, lambda sequence: self.subject.remove(live, sequence, in_doubt=self._in_doubt))
+        elif wanted is not None and (self._in_doubt or self._written != (wanted, self._content(live))):
+            live = self._send(live, lambda sequence: self.subject.write(live, wanted, sequence))
+            self._written = (wanted, self._content(live))
+        self._could_render = wanted is not None or not snapshot.offering
+        if self._could_render:
+            self.version = snapshot.version
+        self._considered = self.subject.inputs(snapshot)
+        self._live = live
+
+    def _send(self, live: Objects, request: Callable[[int], Objects]) -> Objects:
+        self._sequence = max([self._sequence, *map(sequence_of, live.values())]) + 1
+        try:
+            stored = request(self._sequence)
+        except ApiError as error:
+            self._in_doubt |= error.outcome_unknown
+            raise
+        self._in_doubt = False
+        self.writes += stored != live
+        return stored
+
+    def _content(self, objects: Objects) -> dict[str, object]:
+        return {name: self.subject.content_of(stored) for name, stored in objects.items()}
+
+
+def versions_of(objects: Objects) -> Versions:
+    return {name: stored["metadata"]["resourceVersion"] for name, stored in objects.items()}
