@@ -8,7 +8,7 @@ metadata:
     numapin.dev/isolated: require
     numapin.dev/whole-cores: require
     numapin.dev/single-numa-node: require
-    numapin.dev/near-device: require
+    # numapin.dev/near-device: require # once it asks for a NIC
 spec:
   containers:
     - name: pmd

@@ -1,6 +1,6 @@
 """What the control API answers, and what `-o json` prints. A key is never renamed, and a new one has a default."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cache
 from typing import Annotated, Any, Literal
 
@@ -38,6 +38,9 @@ class Settings(View):
     cpus: Mask
     mems: Mask
     quota: int
+
+    def is_met_by(self, actual: "Settings") -> bool:
+        return all(wanted in (0, has) for wanted, has in zip(astuple(self), astuple(actual), strict=True))
 
 
 @dataclass(frozen=True)
@@ -118,14 +121,24 @@ class Summary(View):
 
 
 @dataclass(frozen=True)
+class Advised(View):
+    """A move that the rebalancer would make, with the imbalance before and after."""
+
+    workload: str
+    source: str
+    target: str
+    before: float
+    after: float
+
+
+@dataclass(frozen=True)
 class Status(View):
     summary: Summary
     runtime: str
     topology: SavedTopology
     zones: tuple[ZoneView, ...]
     containers: tuple[ContainerView, ...]
-    advice: tuple[str, ...]
-    """The moves that the rebalancer would make."""
+    advice: tuple[Advised, ...]
 
 
 @dataclass(frozen=True)
@@ -144,6 +157,10 @@ class Explanation(View):
     namespace: str
     pod: str
     containers: tuple[ContainerView, ...]
+    refusals: dict[str, str]
+    """By container."""
+    complaints: tuple[str, ...]
+    """About its annotations."""
     claims: tuple[ClaimView, ...]
     events: tuple[Happening, ...]
     """Since the agent started."""

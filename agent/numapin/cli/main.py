@@ -21,7 +21,7 @@ _SECTIONS = {
     "Try it out": {
         "topology": "Show a machine's sockets, NUMA nodes, caches and cores.",
         "simulate": "Show which CPUs the pods of some manifests would get.",
-        "rank": "Rank zones for a workload by their usage.",
+        "rank": "Rank the nodes and zones where a pod fits aligned.",
     },
     "Operate": {
         "doctor": "Check whether a node is ready for numapin.",

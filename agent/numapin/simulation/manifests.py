@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from numapin.errors import InputError
+from numapin.errors import InputError, Refusal
+from numapin.kube.client import Json
 from numapin.simulation import schema
 from numapin.text import printable, quoted
 from numapin.validation import validated
@@ -24,6 +25,22 @@ class PodManifest:
     name: str
     template: schema.PodTemplate
 
+    @property
+    def claims(self) -> tuple[schema.PodClaim, ...]:
+        return self.template.spec.resource_claims
+
+    def claim_name(self, claim: schema.PodClaim) -> str:
+        return claim.resource_claim_name or f"{self.name}-{claim.name}"
+
+    def to_json(self, uid: str) -> Json:
+        """The Pod object, once its claims have been made."""
+        made = [{"name": claim.name, "resourceClaimName": self.claim_name(claim)} for claim in self.claims]
+        return {
+            "metadata": {"uid": uid, "namespace": self.namespace, "name": self.name},
+            "spec": self.template.spec.to_json(),
+            "status": {"phase": "Running", "resourceClaimStatuses": made},
+        }
+
 
 class Manifests:
     def __init__(self, default_namespace: str) -> None:
@@ -37,6 +54,17 @@ class Manifests:
         self.classes: dict[str, schema.DeviceClassSpec] = {}
         self.skipped: Counter[str] = Counter()
         """Objects that have no bearing on placement, by kind."""
+
+    @property
+    def has_objects(self) -> bool:
+        return bool(self._sources)
+
+    def claim_spec(self, namespace: str, name: str, template: str) -> schema.ClaimSpec:
+        spec = self.claim_templates.get((namespace, template)) if template else self.claims.get((namespace, name))
+        if spec is None:
+            missing = f"ResourceClaimTemplate {quoted(template)}" if template else f"ResourceClaim {quoted(name)}"
+            raise Refusal(f"the pod stays Pending: the manifests have no {missing} in the namespace {namespace}")
+        return spec
 
     def add(self, documents: Iterable[Any], source: str) -> None:
         for number, document in enumerate(documents, start=1):

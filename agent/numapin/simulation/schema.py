@@ -131,6 +131,12 @@ class PodSpec(Part):
     init_containers: tuple[ContainerSpec, ...] = ()
     resources: Resources | None = None
     resource_claims: tuple[PodClaim, ...] = ()
+    # The rest is for `numapin rank`, which looks at many nodes.
+    node_selector: dict[str, Text] = Field(default_factory=dict)
+    tolerations: tuple[dict[str, Text], ...] = ()
+    affinity: dict[str, Any] = Field(default_factory=dict)
+    topology_spread_constraints: tuple[dict[str, Any], ...] = ()
+    volumes: tuple[dict[str, Any], ...] = ()
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
@@ -228,11 +234,24 @@ class DeviceRequest(Part):
             raise InputError("set either exactly or firstAvailable")
         return self
 
+    @property
+    def alternatives(self) -> dict[str, Alternative]:
+        """By the names that an allocation gives them."""
+        if self.exactly:
+            return {self.name: self.exactly}
+        return {f"{self.name}/{each.name}": each for each in self.first_available}
+
 
 class Constraint(Part):
     requests: tuple[Text, ...] = ()
     match_attribute: str = ""
     distinct_attribute: str = ""
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if bool(self.match_attribute) == bool(self.distinct_attribute):
+            raise InputError("set either matchAttribute or distinctAttribute")
+        return self
 
 
 class Devices(Part):

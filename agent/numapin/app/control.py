@@ -1,0 +1,180 @@
+"""The control API, behind `numapin status`, `explain`, `snapshot` and `release`.
+
+It names pods and can release the node, so it listens only where no other pod can reach: on a socket in the state
+directory, and on the pod's own loopback address, which takes the right to port-forward to the pod.
+"""
+
+import asyncio
+import json
+import logging
+import socket
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from http import HTTPStatus
+from pathlib import Path
+
+from numapin import __version__
+from numapin.app import describing
+from numapin.app.http import HttpServer, Query, Response, listen_tcp, socket_address
+from numapin.app.journal import Entry
+from numapin.app.parts import Parts
+from numapin.app.releasing import release
+from numapin.app.views import (
+    SOCKET_NAME,
+    Advised,
+    ContainerView,
+    Explanation,
+    Happening,
+    Settings,
+    Status,
+    Summary,
+    View,
+)
+from numapin.errors import Refusal
+from numapin.host.cgroups import Cgroups
+from numapin.host.devices import DeviceLocator
+from numapin.kube.threads import in_thread
+from numapin.manager.roster import ContainerEntry
+from numapin.policy.workloads import Pinning
+
+log = logging.getLogger(__name__)
+
+
+class ControlServer:
+    def __init__(self, parts: Parts, port: int | None) -> None:
+        self._parts = parts
+        self._path = parts.paths.state_dir / SOCKET_NAME
+        self._loopback = None if port is None else listen_tcp("127.0.0.1", port)
+
+    async def run(self) -> None:
+        answers = {
+            ("GET", "/v1/summary"): self._summary,
+            ("GET", "/v1/status"): self._status,
+            ("GET", "/v1/explain"): self._explain,
+            ("GET", "/v1/snapshot"): self._snapshot,
+            ("POST", "/v1/release"): self._release,
+        }
+        server = HttpServer({route: _as_json(answer) for route, answer in answers.items()})
+        if self._loopback:
+            log.info("serving commands on the loopback address", extra={"port": self._loopback.getsockname()[1]})
+        listeners = filter(None, (self._loopback, _listen_privately(self._path)))
+        await asyncio.gather(*map(server.serve, listeners))
+
+    async def _summary(self, _query: Query) -> Summary:
+        parts, manager, balance = self._parts, self._parts.manager, self._parts.monitor.balance
+        return Summary(
+            node=parts.node_name,
+            version=__version__,
+            mode=describing.mode_of(manager),
+            ready=parts.is_ready,
+            problems=tuple(f"{check.name}: {check.trouble}" for check in parts.checks() if check.trouble),
+            pools=describing.pools_of(manager),
+            containers=len(manager.containers()),
+            claims=describing.claims_of(manager),
+            pending_updates=sum(entry.pending for entry in manager.containers()),
+            imbalance=balance.imbalance if balance else None,
+        )
+
+    async def _status(self, query: Query) -> Status:
+        parts, runtime, balance = self._parts, self._parts.nri.runtime, self._parts.monitor.balance
+        return Status(
+            summary=await self._summary(query),
+            runtime=f"{runtime.name} {runtime.version}" if runtime else "",
+            topology=parts.topology(),
+            zones=describing.zones_of(parts.manager, balance.cpu_loads if balance else {}),
+            containers=describing.containers_of(parts.manager),
+            advice=tuple(Advised(*proposal) for proposal in balance.advice) if balance else (),
+        )
+
+    async def _explain(self, query: Query) -> Explanation:
+        parts, manager = self._parts, self._parts.manager
+        namespace, name = wanted = query.get("namespace", ""), query.get("pod", "")
+        pods = [pod for pod in manager.pod_entries() if (pod.sandbox.namespace, pod.sandbox.name) == wanted]
+        claims = [
+            claim for claim in describing.claims_of(manager) if claim.namespace == namespace and name in claim.pods
+        ]
+        events = self._events(namespace, name)
+        if not (pods or claims or events):
+            raise Refusal(
+                f"the runtime of {parts.node_name} has no pod {namespace}/{name}: "
+                "it has not started, has ended, or is in another namespace"
+            )
+        entries = [entry for pod in pods for entry in pod.containers.values()]
+        running = [describing.container_view(manager, entry) for entry in entries]
+        idle = [grant for grant in describing.idle_grants(manager) if (grant.namespace, grant.pod) == wanted]
+        stopped = [describing.stopped_view(manager, grant) for grant in idle]
+        actual = await in_thread(lambda: _read_cgroups(parts.paths.cgroups, entries))
+        return Explanation(
+            node=parts.node_name,
+            mode=describing.mode_of(manager),
+            namespace=namespace,
+            pod=name,
+            containers=(*map(_compared, running, actual), *stopped),
+            refusals={container: why for pod in pods for container, why in pod.refusals.items()},
+            complaints=tuple(complaint for pod in pods for complaint in pod.complaints),
+            claims=tuple(claims),
+            events=events,
+        )
+
+    def _events(self, namespace: str, name: str) -> tuple[Happening, ...]:
+        """Of the pod and of its claims, which may be why it has not started."""
+        pods = [
+            pod for pod in (self._parts.manager.pods or {}).values() if (pod.namespace, pod.name) == (namespace, name)
+        ]
+        claims = {use.claim for pod in pods for spec in pod.containers.values() for use in spec.claims}
+        subjects = {("Pod", name), *(("ResourceClaim", claim) for claim in claims)}
+        return tuple(
+            _happening(entry)
+            for entry in self._parts.journal
+            if entry.notice.namespace == namespace and (entry.notice.subject, entry.notice.name) in subjects
+        )
+
+    async def _snapshot(self, _query: Query) -> View:
+        from numapin.app.snapshot import take_snapshot  # seldom used, and its classes would slow every start
+
+        parts = self._parts
+        locate = DeviceLocator(parts.paths.sys).named
+        return take_snapshot(parts.manager, parts.node_name, parts.node_labels(), parts.topology(), locate)
+
+    async def _release(self, query: Query) -> View:
+        return await release(self._parts, force=query.get("force") == "true")
+
+
+def _as_json(answer: Callable[[Query], Awaitable[View]]) -> Callable[[Query], Awaitable[Response]]:
+    async def respond(query: Query) -> Response:
+        return Response(HTTPStatus.OK, json.dumps((await answer(query)).to_json()).encode(), "application/json")
+
+    return respond
+
+
+def _listen_privately(path: Path) -> socket.socket | None:
+    """A full or read-only disk must not stop the agent."""
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        path.unlink(missing_ok=True)
+        with socket_address(path) as address:
+            listener.bind(address)
+        path.chmod(0o600)  # before it listens, so nobody gets in first
+    except OSError as error:
+        listener.close()
+        log.warning("cannot serve commands on the node", extra={"path": path, "cause": error.strerror})
+        return None
+    return listener
+
+
+def _read_cgroups(root: Path, entries: list[ContainerEntry]) -> list[Pinning | None]:
+    cgroups = Cgroups(root)
+    return [cgroups.pinning(entry.container.cgroups_path) for entry in entries]
+
+
+def _compared(view: ContainerView, found: Pinning | None) -> ContainerView:
+    if found is None:
+        return replace(view, actual=None)
+    actual = Settings(*found)
+    return replace(view, actual=actual, pending=not view.intended.is_met_by(actual))
+
+
+def _happening(entry: Entry) -> Happening:
+    notice, when = entry.notice, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(entry.last_time))
+    return Happening(when, notice.kind.value, notice.container, notice.message, entry.times)

@@ -1,0 +1,111 @@
+"""The agent's metrics, worked out when they are scraped. No label holds anything that a user wrote."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from numapin import __version__
+from numapin.app.describing import mode_of, pools_of
+from numapin.app.parts import Parts
+from numapin.app.views import Mode
+from numapin.manager.ports import NoticeKind
+from numapin.policy.eligibility import Pool
+
+_PREFIX = "numapin_"
+_NOTICE_COUNTERS = {
+    NoticeKind.PLACED: ("placements", "Containers given exclusive CPUs with every preference met."),
+    NoticeKind.COMPROMISE: ("compromises", "Placements that left a preference unmet."),
+    NoticeKind.REFUSED: ("refusals", "Containers, resizes and claims that were refused."),
+    NoticeKind.LATE: ("late_pins", "Containers that ran for a while without their CPUs."),
+    NoticeKind.MOVED: ("moves", "Running containers moved to other CPUs."),
+    NoticeKind.MISTYPED: ("invalid_annotations", "Annotations that could not be read."),
+    NoticeKind.DRIFT: ("drifts", "Cpusets found changed by someone else."),
+}
+
+
+class Metrics:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        for group in (self._health, self._pools, self._activity, self._reporting, self._balance):
+            yield from group()
+
+    def _health(self) -> Iterator[Metric]:
+        parts, mode = self._parts, mode_of(self._parts.manager)
+        yield _gauges("build_info", "Always 1.", "version", {__version__: 1})
+        yield _gauges("mode", "1 for the present mode.", "mode", {each: each == mode for each in get_args(Mode)})
+        yield _gauge("ready", "Whether /readyz succeeds.", parts.is_ready)
+        yield _gauge("nri_connected", "Whether the runtime consults the agent.", parts.nri.synchronized)
+        yield _gauge("dra_registered", "Whether the kubelet has registered the driver.", parts.dra.registered)
+        yield _gauge("config_valid", "0 while the newest configuration is refused.", not parts.config_trouble())
+        yield _gauge("store_healthy", "0 while the ledger cannot be written.", not parts.store_trouble())
+
+    def _pools(self) -> Iterator[Metric]:
+        manager = self._parts.manager
+        pools = pools_of(manager)
+        sizes = GaugeMetricFamily(_PREFIX + "pool_cpus", "CPUs in each pool.", labels=["pool", "numa_node"])
+        for pool, cpus in vars(pools).items():
+            for node in manager.plan.machine.cpu_nodes:
+                sizes.add_metric([pool, str(node.id)], (cpus & node.cpus).bit_count())
+        yield sizes
+        sharing = (entry.placement.tenant for entry in manager.containers() if entry.pool is not Pool.RESERVED)
+        spare = max(pools.shared.bit_count() * 1000 - sum(tenant.request for tenant in sharing if tenant), 0) // 1000
+        grantable = {"exclusive": spare, "isolated": pools.isolated.bit_count()}
+        yield _gauges("allocatable_cpus", "CPUs that could still be granted.", "pool", grantable)
+        running = Counter(entry.pool for entry in manager.containers())
+        yield _gauges("containers", "Running containers.", "pool", {pool: running[pool] for pool in Pool})
+        yield _gauge("claims", "Prepared claims.", len(manager.ledger.claims))
+        pending = sum(entry.pending for entry in manager.containers()) if manager.pinning_enabled else 0
+        yield _gauge("pending_updates", "Containers whose new settings have not reached the runtime.", pending)
+
+    def _activity(self) -> Iterator[Metric]:
+        yield self._parts.replies.family(_PREFIX + "nri_reply_duration_seconds", "Time taken to answer the runtime.")
+        for kind, (name, documentation) in _NOTICE_COUNTERS.items():
+            yield CounterMetricFamily(_PREFIX + name, documentation, self._parts.journal.counts[kind])
+
+    def _reporting(self) -> Iterator[Metric]:
+        if (reporter := self._parts.reporter) is None:
+            return
+        yield _gauge("report_queued_version", "Version of the newest state to publish.", reporter.queued_version)
+        published = {lane.name: lane.writer.version for lane in reporter.lanes}
+        yield _gauges("report_published_version", "Version of the state that each object shows.", "object", published)
+        lags = {lane.name: lane.lag for lane in reporter.lanes}
+        yield _gauges("report_lag_seconds", "Age of the oldest change that is not published.", "object", lags)
+        writes = {lane.name: lane.writer.writes for lane in reporter.lanes}
+        yield _counters("report_writes", "Times that an object was written.", "object", writes)
+        failures = {lane.name: lane.failures for lane in reporter.lanes}
+        yield _counters("report_failures", "Attempts to publish that failed.", "object", failures)
+
+    def _balance(self) -> Iterator[Metric]:
+        if balance := self._parts.monitor.balance:
+            loads = {str(node): load for node, load in balance.cpu_loads.items()}
+            yield _gauges("zone_cpu_usage_ratio", "Share of each NUMA node's CPU time in use.", "numa_node", loads)
+            yield _gauge("imbalance_ratio", "How unevenly the NUMA nodes are loaded; 0 is even.", balance.imbalance)
+
+
+def _gauge(name: str, documentation: str, value: float) -> Metric:
+    return GaugeMetricFamily(_PREFIX + name, documentation, value)
+
+
+def _gauges(name: str, documentation: str, label: str, values: Mapping[str, float]) -> Metric:
+    return _filled(GaugeMetricFamily(_PREFIX + name, documentation, labels=[label]), values)
+
+
+def _counters(name: str, documentation: str, label: str, values: Mapping[str, float]) -> Metric:
+    return _filled(CounterMetricFamily(_PREFIX + name, documentation, labels=[label]), values)
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[str, float]) -> Metric:
+    for label, value in values.items():
+        family.add_metric([label], value)
+    return family

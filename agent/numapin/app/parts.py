@@ -1,0 +1,56 @@
+"""The running parts of an agent, as its probes, metrics and control API look at them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from numapin.app.journal import Journal
+from numapin.app.monitor import Monitor
+from numapin.app.reply_times import ReplyTimes
+from numapin.dra.driver import DraDriver
+from numapin.host.paths import HostPaths
+from numapin.manager.manager import ResourceManager
+from numapin.nri.plugin import NriPlugin
+from numapin.reporting.reporter import Reporter
+from numapin.topology import Topology
+
+
+class Check(NamedTuple):
+    name: str
+    trouble: str | None
+    is_vital: bool = False
+    """Exclusive CPUs cannot be promised while it fails. Its trouble names no pod, so a probe may show it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Parts:
+    node_name: str
+    paths: HostPaths
+    manager: ResourceManager
+    nri: NriPlugin
+    dra: DraDriver
+    reporter: Reporter | None
+    monitor: Monitor
+    journal: Journal
+    replies: ReplyTimes
+    config_trouble: Callable[[], str | None]
+    kubelet_trouble: Callable[[], str | None]
+    store_trouble: Callable[[], str | None]
+    topology: Callable[[], Topology]
+    node_labels: Callable[[], Mapping[str, str]]
+
+    def checks(self) -> list[Check]:
+        unregistered = None if self.dra.registered else "the kubelet has not registered the driver"
+        return [
+            Check("nri", self.nri.trouble, is_vital=True),
+            Check("store", self.store_trouble(), is_vital=True),
+            Check("config", self.config_trouble()),
+            Check("kubelet", self.kubelet_trouble(), is_vital=self.manager.pinning_enabled),
+            # Without an API server there are no claims to prepare.
+            Check("dra", self.dra.trouble or (unregistered if self.reporter else None)),
+            *(Check(lane.name, lane.trouble) for lane in (self.reporter.lanes if self.reporter else ())),
+        ]
+
+    @property
+    def is_ready(self) -> bool:
+        return not any(check.trouble for check in self.checks() if check.is_vital)

@@ -1,0 +1,48 @@
+"""What any pod can reach: metrics and probes. They name no pod, and change nothing."""
+
+import asyncio
+import logging
+from http import HTTPStatus
+
+from numapin.app.http import HttpServer, Query, Response, listen_tcp
+from numapin.app.metrics import Metrics
+from numapin.app.parts import Check, Parts
+
+log = logging.getLogger(__name__)
+
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_SECONDS_BETWEEN_SCRAPES = 0.05  # so that a flood of them takes little of the loop's time
+
+
+class ProbeServer:
+    def __init__(self, parts: Parts, host: str, port: int) -> None:
+        self._parts = parts
+        self._metrics = Metrics(parts)
+        self._listener = listen_tcp(host, port)
+        self._scraping = asyncio.Lock()
+
+    async def run(self) -> None:
+        routes = {("GET", "/metrics"): self._scrape, ("GET", "/healthz"): self._live, ("GET", "/readyz"): self._ready}
+        log.info("serving metrics and probes", extra={"port": self._listener.getsockname()[1]})
+        await HttpServer(routes).serve(self._listener)
+
+    async def _scrape(self, _query: Query) -> Response:
+        await self._scraping.acquire()
+        asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_SCRAPES, self._scraping.release)
+        return Response(HTTPStatus.OK, self._metrics.render(), _METRICS_TYPE)
+
+    async def _live(self, _query: Query) -> Response:
+        """An answer shows that the loop runs. A restart would mend nothing else, and a part that dies ends the agent."""
+        return Response.text(HTTPStatus.OK, "ok")
+
+    async def _ready(self, _query: Query) -> Response:
+        status = HTTPStatus.OK if self._parts.is_ready else HTTPStatus.SERVICE_UNAVAILABLE
+        return Response.text(status, "\n".join(map(_describe, self._parts.checks())))
+
+
+def _describe(check: Check) -> str:
+    if not check.trouble:
+        return f"[+]{check.name} ok"
+    if check.is_vital:
+        return f"[-]{check.name} failed: {check.trouble}"
+    return f"[!]{check.name} degraded: `numapin status` says why"

@@ -1,0 +1,197 @@
+"""A node as `numapin snapshot` saves it: all that a manager needs to reach the same state, and no secret."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from numapin import __version__
+from numapin.app.views import Mask, SavedTopology, Settings, View
+from numapin.errors import InputError
+from numapin.manager.books import Locate
+from numapin.manager.manager import ResourceManager
+from numapin.manager.roster import ContainerEntry, PodEntry
+from numapin.policy.annotations import DOMAIN
+from numapin.policy.ledger import ClaimGrant, Grant, Ledger
+from numapin.policy.peer_annotations import PEER_DOMAIN
+from numapin.policy.records import from_record, to_record
+from numapin.policy.workloads import ClaimUse, Container, Demand, Pinning, Pod, PodContainer, Qos, Role, Sandbox
+from numapin.topology import Topology
+from numapin.topology.cpuset import format_cpulist
+
+
+@dataclass(frozen=True)
+class SavedDemand(View):
+    cpu_request: NonNegativeInt
+    cpu_limit: NonNegativeInt
+    memory_limit: NonNegativeInt
+    hugepages: dict[PositiveInt, NonNegativeInt]
+
+    @classmethod
+    def of(cls, demand: Demand) -> Self:
+        return cls(demand.cpu_request, demand.cpu_limit, demand.memory_limit, dict(demand.hugepages))
+
+    def restored(self) -> Demand:
+        return Demand(self.cpu_request, self.cpu_limit, self.memory_limit, self.hugepages)
+
+
+@dataclass(frozen=True)
+class SavedContainer(View):
+    name: str
+    demand: SavedDemand
+    settings: Settings
+    claim_uids: tuple[str, ...]
+    announced_cpus: Mask
+    has_devices: bool
+    device_nodes: Mask
+
+    @classmethod
+    def of(cls, entry: ContainerEntry, device_nodes: Mapping[tuple[str, str, str], int]) -> Self:
+        container, sandbox = entry.container, entry.sandbox
+        return cls(
+            name=container.name,
+            demand=SavedDemand.of(container.demand),
+            settings=Settings(*entry.sent),
+            claim_uids=tuple(claim.uid for claim in entry.placement.claims),
+            announced_cpus=container.announced_cpus,
+            has_devices=container.has_devices,
+            device_nodes=container.device_nodes
+            | device_nodes.get((sandbox.namespace, sandbox.name, container.name), 0),
+        )
+
+    def restored(self, sandbox_id: str) -> Container:
+        return Container(
+            id=f"{sandbox_id}/{self.name}",
+            sandbox_id=sandbox_id,
+            name=self.name,
+            demand=self.demand.restored(),
+            current=Pinning(self.settings.cpus, self.settings.mems, self.settings.quota),
+            started=True,
+            claim_tokens=self.claim_uids,
+            announced_cpus=self.announced_cpus,
+            has_devices=self.has_devices,
+            device_nodes=self.device_nodes,
+        )
+
+
+@dataclass(frozen=True)
+class SavedSandbox(View):
+    """A pod as the runtime showed it."""
+
+    id: str
+    uid: str
+    namespace: str
+    name: str
+    qos: Qos
+    cpu_request: NonNegativeInt
+    labels: dict[str, str]
+    annotations: dict[str, str]
+    """Only those that numapin reads. Others, such as kubectl's copy of the manifest, may hold secrets."""
+    containers: tuple[SavedContainer, ...]
+
+    @classmethod
+    def of(cls, pod: PodEntry, device_nodes: Mapping[tuple[str, str, str], int]) -> Self:
+        box = pod.sandbox
+        ours = {key: value for key, value in box.annotations.items() if DOMAIN in key or PEER_DOMAIN in key}
+        containers = tuple(SavedContainer.of(entry, device_nodes) for entry in pod.containers.values())
+        return cls(
+            box.id, box.uid, box.namespace, box.name, box.qos, pod.cpu_budget, dict(box.labels), ours, containers
+        )
+
+    def restored(self) -> Sandbox:
+        identity = self.id, self.uid, self.namespace, self.name
+        return Sandbox(*identity, self.qos, self.cpu_request, self.labels, self.annotations)
+
+
+@dataclass(frozen=True)
+class SavedSpec(View):
+    name: str
+    role: Role
+    demand: SavedDemand
+    requests: dict[str, NonNegativeInt]
+    claims: tuple[ClaimUse, ...]
+    finished: bool
+
+    @classmethod
+    def of(cls, name: str, spec: PodContainer) -> Self:
+        return cls(name, spec.role, SavedDemand.of(spec.demand), dict(spec.requests), spec.claims, spec.finished)
+
+    def restored(self) -> PodContainer:
+        return PodContainer(self.role, self.demand.restored(), self.requests, self.claims, self.finished)
+
+
+@dataclass(frozen=True)
+class SavedPod(View):
+    """A pod as the API server showed it."""
+
+    uid: str
+    namespace: str
+    name: str
+    qos: Qos
+    phase: str
+    containers: tuple[SavedSpec, ...]
+    own_demand: SavedDemand | None
+
+    @classmethod
+    def of(cls, pod: Pod) -> Self:
+        specs = tuple(SavedSpec.of(name, spec) for name, spec in pod.containers.items())
+        own_demand = SavedDemand.of(pod.own_demand) if pod.own_demand else None
+        return cls(pod.uid, pod.namespace, pod.name, pod.qos, pod.phase, specs, own_demand)
+
+    def restored(self) -> Pod:
+        specs = {spec.name: spec.restored() for spec in self.containers}
+        own_demand = self.own_demand.restored() if self.own_demand else None
+        return Pod(self.uid, self.namespace, self.name, self.qos, self.phase, specs, own_demand)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeSnapshot(View):
+    kind: Literal["NodeSnapshot"]
+    format: Literal[1] = 1
+    version: str = __version__
+    node: str
+    labels: dict[str, str] = field(default_factory=dict)
+    topology: SavedTopology
+    config: dict[str, Any] = field(default_factory=dict)
+    grants: tuple[dict[str, Any], ...] = ()
+    sandboxes: tuple[SavedSandbox, ...] = ()
+    pods: tuple[SavedPod, ...] = ()
+    agent_pod_uid: str = ""
+    devices: dict[str, Mask] = field(default_factory=dict)
+    """The NUMA nodes of those that annotations name."""
+
+    def ledger(self) -> Ledger:
+        ledger = Ledger()
+        for grant in map(from_record, self.grants):
+            if twice := grant.cpus & ledger.exclusive:
+                raise InputError(f"grants: CPUs {format_cpulist(twice)} are granted twice")
+            ledger = ledger.changed(add=[grant])
+        return ledger
+
+    def containers(self) -> Iterator[Container]:
+        return (container.restored(sandbox.id) for sandbox in self.sandboxes for container in sandbox.containers)
+
+
+def take_snapshot(
+    manager: ResourceManager, node: str, labels: Mapping[str, str], topology: Topology, locate: Locate
+) -> NodeSnapshot:
+    own = manager.container(manager.own_container_id or "")
+    named = {entry.options.device for entry in manager.containers()}
+    return NodeSnapshot(
+        kind="NodeSnapshot",
+        node=node,
+        labels=dict(labels),
+        topology=topology,
+        config=manager.plan.config.to_json(),
+        grants=tuple(to_record(_without_secret(grant)) for grant in manager.ledger),
+        sandboxes=tuple(SavedSandbox.of(pod, manager.device_nodes) for pod in manager.pod_entries()),
+        pods=tuple(map(SavedPod.of, (manager.pods or {}).values())),
+        agent_pod_uid=own.sandbox.uid if own else "",
+        devices={name: nodes for name in named if name and (nodes := locate(name)) is not None},
+    )
+
+
+def _without_secret(grant: Grant) -> Grant:
+    """In a replay, the claim's uid does the token's job."""
+    return replace(grant, token=grant.uid) if isinstance(grant, ClaimGrant) else grant

@@ -1,0 +1,187 @@
+"""Finds running agents and asks them: on the node by their socket, from elsewhere through the API server."""
+
+import functools
+import json
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlencode
+
+import click
+
+from numapin.app.http import socket_address
+from numapin.app.views import SOCKET_NAME, Summary
+from numapin.cli import options, tunnel
+from numapin.cli.output import progress
+from numapin.errors import InputError, NumapinError
+from numapin.host.paths import HostPaths
+from numapin.kube.client import ApiError, Json, KubeClient, connect
+from numapin.text import quoted, suggestion
+from numapin.validation import validated
+
+AGENT_LABELS = "app.kubernetes.io/name=numapin,app.kubernetes.io/component=agent"
+CONTROL_PORT_NAME = "control"
+TIMEOUT = 15.0
+_ASKED_AT_ONCE = 16
+
+_Answer = TypeVar("_Answer")
+
+
+@dataclass(frozen=True)
+class Agent:
+    node: str
+    """Empty for the agent of this machine, whose answers tell its name."""
+    exchange: Callable[[bytes, float], bytes]
+
+    def get(self, view: type[_Answer], path: str, **query: str) -> _Answer:
+        return self._ask(view, f"GET {path}?{urlencode(query)}", TIMEOUT)
+
+    def post(self, view: type[_Answer], path: str, patience: float, **query: str) -> _Answer:
+        return self._ask(view, f"POST {path}?{urlencode(query)}", patience + TIMEOUT)
+
+    def _ask(self, view: type[_Answer], request: str, timeout: float) -> _Answer:
+        response = self.exchange(f"{request} HTTP/1.1\r\nHost: numapin\r\n\r\n".encode(), timeout)
+        head, _, body = response.partition(b"\r\n\r\n")
+        if not head.startswith(b"HTTP/1.1 200 "):
+            raise NumapinError(body.decode(errors="replace").strip() or "the agent hung up without an answer")
+        try:
+            return validated(view, json.loads(body), "its answer")
+        except ValueError as error:
+            raise NumapinError(f"cannot understand the agent ({error}); use the same version as it") from None
+
+
+@dataclass(frozen=True)
+class Finder:
+    """Where the command line says that the agents are."""
+
+    host_root: Path | None
+    state_dir: Path | None
+    kubeconfig: Path | None
+    context: str | None
+    agent_namespace: str | None
+
+    @property
+    def is_local(self) -> bool:
+        return bool(self.host_root or self.state_dir)
+
+    @functools.cached_property
+    def client(self) -> KubeClient:
+        return connect(self.kubeconfig, self.context, TIMEOUT)
+
+    def agent(self, node: str | None) -> Agent:
+        if self.is_local:
+            return self._local_agent(node)
+        if not node:
+            raise InputError("name a node, or pass --host-root / on the node itself")
+        if found := self._agents_in_cluster(fieldSelector=f"spec.nodeName={node}"):
+            return found[0]
+        nodes = [agent.node for agent in self._agents_in_cluster()]
+        if not nodes:
+            raise NumapinError("no numapin agent runs in this cluster; check --context, or install the chart")
+        hint = suggestion(node, nodes) if len(nodes) <= 20 else "`numapin status` lists those that have one"
+        raise NumapinError(f"the node {quoted(node)} has no numapin agent; {hint}")
+
+    def agents(self) -> list[Agent]:
+        return [self._local_agent(None)] if self.is_local else self._agents_in_cluster()
+
+    def _local_agent(self, node: str | None) -> Agent:
+        state_dir = HostPaths.under(self.host_root or Path("/"), state_dir=self.state_dir).state_dir
+        agent = Agent("", functools.partial(_exchange_locally, state_dir / SOCKET_NAME))
+        if node and (name := agent.get(Summary, "/v1/summary").node) != node:
+            raise InputError(f"the agent here serves {quoted(name)}, not {quoted(node)}; leave the node's name out")
+        return agent
+
+    def _agents_in_cluster(self, **query: str) -> list[Agent]:
+        scope = f"namespaces/{self.agent_namespace}/" if self.agent_namespace else ""
+        try:
+            listed = self.client.list(f"/api/v1/{scope}pods", labelSelector=AGENT_LABELS, **query)
+            pods = [pod for pod in listed if pod["spec"].get("nodeName")]
+        except ApiError as error:
+            if error.status == HTTPStatus.FORBIDDEN and not scope:
+                raise NumapinError("you may not list pods in all namespaces; pass --agent-namespace") from None
+            raise
+        if len(namespaces := sorted({pod["metadata"]["namespace"] for pod in pods})) > 1:
+            # Anybody can put the agent's labels on a pod.
+            raise NumapinError(f"pods in {', '.join(namespaces)} are labelled as agents; choose with --agent-namespace")
+        by_node = {pod["spec"]["nodeName"]: pod for pod in sorted(pods, key=_is_serving)}
+        return [Agent(node, _exchange_with_pod(self.client, by_node[node])) for node in sorted(by_node)]
+
+
+def finder_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives the command a `Finder`, as `finder`."""
+
+    @options.kubeconfig
+    @options.context
+    @click.option(
+        "--agent-namespace",
+        metavar="NAME",
+        envvar="NUMAPIN_NAMESPACE",
+        show_envvar=True,
+        type=options.NAME,
+        help="Where the agents run; by default every namespace is searched.",
+    )
+    @click.option("--host-root", type=options.DIRECTORY, metavar="DIR", help="Ask the agent of this machine instead.")
+    @click.option("--state-dir", type=options.DIRECTORY, metavar="DIR", help="Likewise, if it runs with --state-dir.")
+    @functools.wraps(command)
+    def with_finder(**given: Any) -> None:
+        finder = Finder(**{name: given.pop(name) for name in Finder.__dataclass_fields__})
+        command(finder=finder, **given)
+
+    return with_finder
+
+
+def ask_each(
+    agents: Sequence[Agent], doing: str, ask: Callable[[Agent], _Answer]
+) -> Iterator[tuple[Agent, _Answer | NumapinError]]:
+    """An agent that fails gives its error instead of an answer."""
+
+    def attempt(agent: Agent) -> _Answer | NumapinError:
+        try:
+            return ask(agent)
+        except NumapinError as error:
+            return error
+
+    with progress(doing) as report, ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:
+        for done, answer in enumerate(pool.map(attempt, agents)):
+            report(f"{doing}: {done + 1} of {len(agents)}")
+            yield agents[done], answer
+
+
+def _is_serving(pod: Json) -> tuple[bool, bool]:
+    return pod["status"].get("phase") == "Running", "deletionTimestamp" not in pod["metadata"]
+
+
+def _exchange_with_pod(client: KubeClient, pod: Json) -> Callable[[bytes, float], bytes]:
+    namespace, name, phase = pod["metadata"]["namespace"], pod["metadata"]["name"], pod["status"].get("phase")
+    ports = {
+        port.get("name"): port["containerPort"]
+        for container in pod["spec"]["containers"]
+        for port in container.get("ports", ())
+    }
+
+    def exchange(request: bytes, timeout: float) -> bytes:
+        if phase != "Running":
+            raise NumapinError(f"the agent's pod {namespace}/{name} is {phase}; see `kubectl describe pod`")
+        if CONTROL_PORT_NAME not in ports:
+            raise NumapinError(f'the agent\'s pod {namespace}/{name} has no port named "{CONTROL_PORT_NAME}"')
+        return tunnel.exchange(client, namespace, name, ports[CONTROL_PORT_NAME], request, timeout)
+
+    return exchange
+
+
+def _exchange_locally(path: Path, request: bytes, timeout: float) -> bytes:
+    try:
+        with socket.socket(socket.AF_UNIX) as connection, socket_address(path) as address:
+            connection.settimeout(timeout)
+            connection.connect(address)
+            connection.sendall(request)
+            with connection.makefile("rb") as response:
+                return response.read()
+    except PermissionError:
+        raise NumapinError(f"only the agent's user may open {path}; use sudo") from None
+    except OSError as error:
+        raise NumapinError(f"no agent answers at {path} ({error.strerror or error}); is it running?") from None

@@ -1,0 +1,123 @@
+"""`numapin explain`."""
+
+from collections.abc import Iterable, Iterator
+
+import click
+from rich.table import Table
+from rich.text import Text
+
+from numapin.app.views import ClaimView, ContainerView, Explanation, Reasoning, Settings
+from numapin.cli import options
+from numapin.cli.agents import Finder, finder_options
+from numapin.cli.node_report import MODE_WORDS, cpulist, describe_change
+from numapin.cli.output import Part, print_data, show, table
+from numapin.errors import NumapinError
+from numapin.kube.credentials import default_namespace
+from numapin.policy.workloads import NO_QUOTA
+from numapin.text import printable
+from numapin.topology.cpuset import format_cpulist, mask_of
+
+Field = tuple[str, str | Text]
+
+
+@click.command()
+@click.argument("pod")
+@options.namespace
+@options.output
+@finder_options
+def command(pod: str, namespace: str | None, output: str | None, finder: Finder) -> None:
+    """Show why the containers of POD got their CPUs, and whether their cgroups agree.
+
+    \b
+      numapin explain postgres-0 -n shop
+    """
+    name = options.NAME.convert(pod.removeprefix("pod/").removeprefix("pods/"), None, None)
+    if finder.is_local:
+        namespace, node = namespace or "default", None
+    else:
+        namespace = namespace or default_namespace(finder.kubeconfig, finder.context)
+        node = _node_of(finder, namespace, name)
+    explanation = finder.agent(node).get(Explanation, "/v1/explain", namespace=namespace, pod=name)
+    if output:
+        print_data(explanation.to_json(), output)
+    else:
+        show(*describe_pod(explanation))
+
+
+def _node_of(finder: Finder, namespace: str, name: str) -> str:
+    pod = finder.client.find(f"/api/v1/namespaces/{namespace}/pods/{name}")
+    if pod is None:
+        raise NumapinError(f"there is no pod {name} in the namespace {namespace}; name another with -n")
+    if node := pod["spec"].get("nodeName"):
+        return str(node)
+    conditions = pod["status"].get("conditions", ())
+    verdict = next((each.get("message") for each in conditions if each["type"] == "PodScheduled"), None)
+    raise NumapinError(f"{namespace}/{name} is on no node yet: {verdict or 'the scheduler has not looked at it'}")
+
+
+def describe_pod(explanation: Explanation) -> Iterator[Part]:
+    name = printable(f"{explanation.namespace}/{explanation.pod}")
+    yield Text.assemble((name, "bold"), f" on {printable(explanation.node)} ({MODE_WORDS[explanation.mode]})")
+    for complaint in explanation.complaints:
+        yield Text(printable(f"Annotation: {complaint}"), "yellow")
+    for container_name, why in explanation.refusals.items():
+        yield from _section(f"Container {container_name}", [("Refused", Text(printable(why), "red"))])
+    for container in explanation.containers:
+        yield from _section(f"Container {container.container}", _container_fields(container, explanation))
+    for claim in explanation.claims:
+        yield from _section(f"Claim {claim.name}", _claim_fields(claim))
+    if explanation.events:
+        rows = (
+            map(printable, (event.time, event.reason, str(event.count), event.container or "-", event.message))
+            for event in explanation.events
+        )
+        yield from ("", table(("LAST SEEN", "REASON", "COUNT", "CONTAINER", "MESSAGE"), rows))
+
+
+def _section(title: str, fields: Iterable[Field]) -> Iterator[Part]:
+    grid = Table.grid(padding=(0, 2, 0, 0))
+    grid.add_column(min_width=len("  Passed over:"), no_wrap=True)
+    grid.add_column(overflow="fold")
+    for label, value in fields:
+        grid.add_row(f"  {label}:", printable(value) if isinstance(value, str) else value)
+    yield from ("", Text(printable(title), "bold"), grid)
+
+
+def _container_fields(container: ContainerView, explanation: Explanation) -> Iterator[Field]:
+    yield "Pool", container.pool
+    if container.claims:
+        yield "Claims", ", ".join(container.claims)
+    yield from _reasoning_fields(container.reasoning)
+    yield "Intended", _describe_settings(container.intended)
+    if container.actual is None:
+        yield "Actual", "unknown: its cgroup cannot be read" if container.running else "it is not running"
+        return
+    yield "Actual", _describe_settings(container.actual)
+    if container.pending:
+        label = "Would change" if explanation.mode == "observe" else "Differs"
+        yield label, Text(describe_change(container.actual, container.intended), "yellow")
+
+
+def _claim_fields(claim: ClaimView) -> Iterator[Field]:
+    yield "CPUs", cpulist(claim.cpus)
+    yield from _reasoning_fields(claim.reasoning)
+
+
+def _reasoning_fields(reasoning: Reasoning) -> Iterator[Field]:
+    yield "Rule", reasoning.rule
+    for unmet in reasoning.unmet:
+        yield "Unmet", Text(printable(unmet), "yellow")
+    for why in dict.fromkeys(reasoning.passed_over.values()):
+        nodes = mask_of(node for node, its_why in reasoning.passed_over.items() if its_why == why)
+        yield "Passed over", f"NUMA {'node' if nodes.bit_count() == 1 else 'nodes'} {format_cpulist(nodes)}: {why}"
+
+
+def _describe_settings(settings: Settings) -> str:
+    parts = [
+        f"{name} {format_cpulist(mask)}"
+        for name, mask in (("CPUs", settings.cpus), ("memory nodes", settings.mems))
+        if mask
+    ]
+    if settings.quota:
+        parts.append("no quota" if settings.quota == NO_QUOTA else f"quota {settings.quota} us")
+    return ", ".join(parts) or "left as it is"

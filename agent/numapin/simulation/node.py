@@ -1,0 +1,198 @@
+"""The real manager, with the scheduler, the kubelet and the runtime played in the order in which they act."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from numapin.app.describing import container_view, containers_of
+from numapin.app.snapshot import NodeSnapshot
+from numapin.app.views import ContainerView
+from numapin.dra.claims import read_claim
+from numapin.errors import NumapinError, Refusal
+from numapin.kube.client import Json
+from numapin.kube.pods import read_pod
+from numapin.manager.books import Locate
+from numapin.manager.manager import ResourceManager
+from numapin.manager.ports import Notice, NoticeKind, Snapshot
+from numapin.policy.config import Config
+from numapin.policy.config_file import read_config
+from numapin.policy.ledger import ClaimGrant, Ledger
+from numapin.policy.plan import make_plan
+from numapin.policy.workloads import Container, Pinning, Pod, PodContainer, Role, Sandbox
+from numapin.reporting.topology import render
+from numapin.simulation.allocator import Allocator
+from numapin.simulation.fit import Bookings
+from numapin.simulation.manifests import Manifests, PodManifest
+from numapin.text import quoted
+
+_QUOTA_PER_MILLICORE = 100  # at the kubelet's default period
+
+
+class Outcome(NamedTuple):
+    namespace: str
+    pod: str
+    container: str
+    view: ContainerView | None
+    error: str | None = None
+
+
+class _Outside:
+    """A store that keeps nothing, and a publisher that keeps the newest."""
+
+    newest: Snapshot
+
+    def save(self, ledger: Ledger) -> None:
+        pass
+
+    def save_config(self, config: Config) -> None:
+        pass
+
+    def publish(self, snapshot: Snapshot) -> None:
+        self.newest = snapshot
+
+
+class SimulatedNode:
+    def __init__(self, saved: NodeSnapshot, locate: Locate | None = None) -> None:
+        self._name = saved.node
+        self._outside = _Outside()
+        self._outcomes: list[Outcome | str] = []
+        """A running container is kept by its id, as later pods may still change its CPUs."""
+        self._bookings = Bookings()
+        self.warnings: list[str] = []
+        plan = make_plan(saved.topology.layout(), read_config(saved.config, "config"))
+        locate = locate or saved.devices.get
+        self.manager = ResourceManager(
+            plan, saved.ledger(), self._outside, self._outside, self._hear, saved.agent_pod_uid, locate=locate
+        )
+        pods = [pod.restored() for pod in saved.pods]
+        for pod in pods:
+            self._bookings.add(pod)
+        self.manager.pods_listed(pods)
+        self.manager.synchronize([sandbox.restored() for sandbox in saved.sandboxes], saved.containers())
+        self.manager.take_updates()
+        self._outcomes += (entry.container.id for entry in self.manager.containers())
+
+    def enforce(self, config: Config) -> list[ContainerView]:
+        """Returns the containers that this changes. In observe mode nothing would, so the mode is passed over."""
+        self.manager.reconfigure(config.model_copy(update={"mode": "enforce"}))
+        changed = [view for view in containers_of(self.manager) if view.pending]
+        self.manager.take_updates()
+        return changed
+
+    def run(self, manifests: Manifests) -> None:
+        for manifest in manifests.pods:
+            self._run_pod(manifest, manifests)
+        used = {(pod.namespace, claim.resource_claim_name) for pod in manifests.pods for claim in pod.claims}
+        for namespace, name in [key for key in manifests.claims if key not in used]:
+            self._prepare_unused(namespace, name, manifests)
+
+    def outcomes(self) -> Iterator[Outcome]:
+        return (self._outcome_of(each) if isinstance(each, str) else each for each in self._outcomes)
+
+    def node_resource_topology(self) -> Json:
+        return render(self._outside.newest, self._name)
+
+    def _outcome_of(self, container_id: str, running: bool = True) -> Outcome:
+        entry = self.manager.container(container_id)
+        assert entry, "only init containers stop, and theirs is taken before"
+        view = replace(container_view(self.manager, entry), running=running)
+        return Outcome(view.namespace, view.pod, view.container, view)
+
+    def _hear(self, notice: Notice) -> None:
+        if notice.kind is NoticeKind.MISTYPED:
+            self.warnings.append(f"pod {notice.namespace}/{notice.name}: {notice.message}")
+
+    def _run_pod(self, manifest: PodManifest, manifests: Manifests) -> None:
+        pod = read_pod(manifest.to_json(uid=f"simulated-{len(self._outcomes)}"))
+        try:
+            self._bookings.check(pod, self._outside.newest)
+            grants = self._prepare_claims(manifest, manifests)
+        except NumapinError as error:
+            self._outcomes += (Outcome(pod.namespace, pod.name, name, None, str(error)) for name in pod.containers)
+            return
+        self._bookings.add(pod)
+        self.manager.pod_changed(pod)
+        metadata = manifest.template.metadata
+        identity = pod.uid, pod.uid, pod.namespace, pod.name
+        sandbox = Sandbox(*identity, pod.qos, pod.request("cpu"), metadata.labels, metadata.annotations)
+        self.manager.sandbox_started(sandbox)
+        self._run_containers(pod, sandbox, grants)
+
+    def _run_containers(self, pod: Pod, sandbox: Sandbox, grants: dict[str, ClaimGrant]) -> None:
+        held_up = None
+        for name, spec in pod.containers.items():
+            container = _as_the_runtime_shows(pod, name, spec, grants)
+            error = held_up or self._start(sandbox, container)
+            if error:
+                self._outcomes.append(Outcome(pod.namespace, pod.name, name, None, error))
+                held_up = held_up or (None if spec.role is Role.APP else f"waits for the init container {name}")
+            elif spec.role is Role.INIT:
+                self._outcomes.append(self._outcome_of(container.id, running=False))
+                self.manager.container_stopped(container.id)
+                pod = replace(pod, containers={**pod.containers, name: replace(spec, finished=True)})
+                self.manager.pod_changed(pod)
+            else:
+                self._outcomes.append(container.id)
+
+    def _start(self, sandbox: Sandbox, container: Container) -> str | None:
+        """Returns the refusal, if there is one."""
+        try:
+            self.manager.container_created(sandbox, container)
+        except Refusal as refusal:
+            return str(refusal)
+        self.manager.container_progressed(container.id, started=True)
+        self.manager.take_updates()
+        return None
+
+    def _prepare_claims(self, manifest: PodManifest, manifests: Manifests) -> dict[str, ClaimGrant]:
+        """By name. The scheduler allocates all of a pod's claims or none."""
+        before = self.manager.ledger.claims
+        grants = {}
+        try:
+            for claim in manifest.claims:
+                name = manifest.claim_name(claim)
+                if grant := self._prepare(manifest.namespace, name, manifests, claim.resource_claim_template_name):
+                    grants[name] = grant
+        except NumapinError:
+            for uid in self.manager.ledger.claims.keys() - before.keys():
+                self.manager.claim_released(uid)
+            raise
+        return grants
+
+    def _prepare(self, namespace: str, name: str, manifests: Manifests, template: str = "") -> ClaimGrant | None:
+        """None for a claim on other drivers' devices."""
+        for grant in self.manager.ledger.claims.values():
+            if (grant.namespace, grant.name) == (namespace, name):
+                return grant
+        spec = manifests.claim_spec(namespace, name, template)
+        try:
+            allocation = Allocator(self._outside.newest, manifests.classes, self._name).allocate(spec)
+            if allocation is None:
+                return None
+            metadata = {"uid": f"{namespace}/{name}", "namespace": namespace, "name": name}
+            document = {"metadata": metadata, "status": {"allocation": allocation}}
+            return self.manager.claim_allocated(read_claim(document, self.manager.plan))
+        except NumapinError as error:
+            raise Refusal(f"claim {quoted(name)}: {error}") from None
+
+    def _prepare_unused(self, namespace: str, name: str, manifests: Manifests) -> None:
+        try:
+            if self._prepare(namespace, name, manifests):
+                self.warnings.append(f"no pod uses the claim {namespace}/{name}; it is allocated as if one did")
+        except Refusal as refusal:
+            self.warnings.append(str(refusal))
+
+
+def _as_the_runtime_shows(pod: Pod, name: str, spec: PodContainer, grants: dict[str, ClaimGrant]) -> Container:
+    demand = spec.demand
+    if whole := pod.own_demand:
+        cpu_limit, memory_limit = demand.cpu_limit or whole.cpu_limit, demand.memory_limit or whole.memory_limit
+        demand = demand._replace(cpu_limit=cpu_limit, memory_limit=memory_limit)
+    tokens = tuple(
+        grant.token
+        for use in spec.claims
+        if (grant := grants.get(use.claim))
+        and (not use.request or any(use.request == request.partition("/")[0] for request in grant.requests))
+    )
+    current = Pinning(quota=demand.cpu_limit * _QUOTA_PER_MILLICORE)
+    return Container(f"{pod.uid}/{name}", pod.uid, name, demand, current, claim_tokens=tokens)

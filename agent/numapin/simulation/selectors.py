@@ -1,0 +1,80 @@
+"""The devices of a ResourceSlice, and the CEL selectors that choose among them."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, Self
+
+from numapin.errors import InputError, Refusal
+from numapin.kube.client import Json
+from numapin.quantity import parse_millis
+from numapin.text import printable, quoted
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    driver: str
+    name: str
+    capacity_name: str
+    cpus: int
+    default_cpus: int
+    """What a request gets that names no amount."""
+    attributes: Json = field(compare=False)
+    """By names that have their domain. They follow from the device's name."""
+
+    @classmethod
+    def from_slice(cls, driver: str, entry: Json) -> Self:
+        [(capacity_name, capacity)] = entry["capacity"].items()
+        default = capacity.get("requestPolicy", {}).get("default", capacity["value"])
+        attributes = {qualified(key, driver): next(iter(value.values())) for key, value in entry["attributes"].items()}
+        return cls(driver, entry["name"], capacity_name, int(capacity["value"]), int(default), attributes)
+
+
+def qualified(name: str, driver: str) -> str:
+    return name if "/" in name else f"{driver}/{name}"
+
+
+@lru_cache(maxsize=4096)
+def selects(expression: str, device: Device) -> bool:
+    """As in the scheduler, an expression that fails on one device fails the claim."""
+    import celpy  # takes half a second, which manifests without selectors are spared
+
+    variable = {
+        "driver": device.driver,
+        "attributes": _by_domain(device.attributes),
+        "capacity": _by_domain({qualified(device.capacity_name, device.driver): device.cpus * 1000}),
+        "allowMultipleAllocations": True,
+    }
+    try:
+        result = _program(expression).evaluate({"device": celpy.json_to_cel(variable)})
+    except celpy.CELParseError as error:
+        raise Refusal(f"the selector {quoted(expression)} is not valid CEL, at column {error.column}") from None
+    except (celpy.CELEvalError, RecursionError, InputError) as error:
+        cause = printable(str(error.args[0]).partition(" (in activation")[0][:200])
+        raise Refusal(f"the selector {quoted(expression)} fails on {device.name}: {cause}") from None
+    if not isinstance(result, celpy.celtypes.BoolType):
+        raise Refusal(f"the selector {quoted(expression)} gives neither true nor false")
+    return bool(result)
+
+
+@lru_cache
+def _program(expression: str) -> Any:
+    import celpy
+    from celpy.celtypes import BoolType, IntType
+
+    quantities_in_thousandths: dict[str, Any] = {
+        "quantity": lambda text: IntType(parse_millis(str(text))),
+        "compareTo": lambda left, right: IntType((left > right) - (left < right)),
+        "isGreaterThan": lambda left, right: BoolType(left > right),
+        "isLessThan": lambda left, right: BoolType(left < right),
+    }
+    environment = celpy.Environment()
+    return environment.program(environment.compile(expression), quantities_in_thousandths)
+
+
+def _by_domain(values: Json) -> dict[str, Json]:
+    domains: dict[str, Json] = defaultdict(dict)
+    for name, value in values.items():
+        domain, _, key = name.partition("/")
+        domains[domain][key] = value
+    return domains
