@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from numapin.errors import Refusal
 from numapin.host.devices import DeviceLocator
 from numapin.manager.manager import ResourceManager
+from numapin.manager.updates import Batch
 from numapin.nri import reading, replies, ttrpc
 from numapin.nri.connection import CallFailed
 from numapin.nri.wire import nri_pb2 as wire
-from numapin.policy.workloads import Container, Pinning, Sandbox
+from numapin.policy.eligibility import is_listed
+from numapin.policy.workloads import Container, Sandbox
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +20,7 @@ EventMessage = wire.EventRequest | wire.StateChangeRequest
 _ROOM_FOR_UPDATES = ttrpc.LARGEST_SENT - 128 * 1024  # the rest is for the adjustment
 
 
-def take_updates(manager: ResourceManager, field: int) -> tuple[Sequence[tuple[str, Pinning]], bytes]:
+def take_updates(manager: ResourceManager, field: int) -> tuple[Batch, bytes]:
     """The pending updates that fit into one message, and their bytes. Any others stay pending."""
     batch = manager.take_updates()
     while len(encoded := replies.updates(field, batch)) > _ROOM_FOR_UPDATES:
@@ -122,8 +124,7 @@ class Events:
         """Only a container that may be counting on CPUs of its own is held back. Any other gets the shared pool."""
         if name not in ("CreateContainer", "UpdateContainer") or not self._manager.pinning_enabled:
             return b""
-        if event.pod.namespace in self._manager.plan.config.untouched_namespaces:
-            return b""
-        if reading.may_want_own_cpus(event.pod, event.container):
+        is_system = is_listed(event.pod.namespace, self._manager.plan.config.reserved_namespaces)
+        if not is_system and reading.may_want_own_cpus(event.pod, event.container):
             raise CallFailed(f"numapin could not place the container: {fault}. The agent's log has the details")
         return replies.adjustment(self._manager.fallback_pinning()) if name == "CreateContainer" else b""

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numapin.backoff import Backoff
 from numapin.host.devices import DeviceLocator
@@ -73,7 +73,6 @@ class NriPlugin:
             finally:
                 self._active = None
                 connection.close("the agent hung up")
-                self._manager.runtime_lost()
             self._report(f"{trouble}; connecting again. Containers start unpinned meanwhile")
             await asyncio.sleep(backoff.delay())
 
@@ -98,9 +97,7 @@ class NriPlugin:
         try:
             while not (session.handshake.done() or connection.closed.done()):  # no deadline: see `trouble`
                 session.still_listening()
-                await asyncio.wait(
-                    [session.handshake, connection.closed], timeout=_LISTENING_INTERVAL, return_when="FIRST_COMPLETED"
-                )
+                await _either(session.handshake, connection.closed, _LISTENING_INTERVAL)
         finally:
             registration.cancel()
         return session.handshake.result() if session.handshake.done() else connection.closed.result()
@@ -113,7 +110,7 @@ class NriPlugin:
         log.info("synchronized with %s %s", told.runtime_name, told.runtime_version, extra={"updates": pusher.way})
         pushing = asyncio.create_task(pusher.run())
         try:
-            await asyncio.wait([pushing, connection.closed], return_when="FIRST_COMPLETED")
+            await _either(pushing, connection.closed)
         finally:
             pushing.cancel()
         if connection.closed.done():
@@ -125,6 +122,10 @@ class NriPlugin:
         if trouble != self.trouble:
             log.warning("%s", trouble)
         self.trouble = trouble
+
+
+async def _either(one: asyncio.Future[Any], other: asyncio.Future[Any], timeout: float | None = None) -> None:
+    await asyncio.wait([one, other], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
 
 
 async def _register(connection: Connection) -> None:

@@ -85,8 +85,9 @@ class Pusher:
         request = UpdateContainerResourcesRequest(container_id=self._manager.own_container_id, linux={})
         options = [("grpc.default_authority", "localhost"), ("grpc.use_local_subchannel_pool", 1)]
         async with grpc.aio.insecure_channel(f"unix:{self._cri_socket}", options) as channel:
+            update: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_PROMPT_METHOD)
             try:
-                await channel.unary_unary(_PROMPT_METHOD)(request.SerializeToString(), timeout=_PROMPT_TIMEOUT)
+                await update(request.SerializeToString(), timeout=_PROMPT_TIMEOUT)
             except grpc.aio.AioRpcError as error:
                 raise CallFailed(f"the CRI socket {self._cri_socket} answers: {error.details()}") from error
         if self._manager.has_pending and not self._woken.is_set():
