@@ -1,10 +1,16 @@
 """What must hold for any input to each parser. Raising anything is a finding."""
 
+import json
 from collections.abc import Callable
 from typing import NamedTuple
 
 from numapin.errors import InputError
 from numapin.nri import mux, ttrpc
+from numapin.policy.affinity import RuleBook, read_rules
+from numapin.policy.annotations import read_annotations
+from numapin.policy.claim_parameters import read_parameters
+from numapin.policy.options import READERS
+from numapin.policy.peer_annotations import PEER_DOMAIN, PEER_READERS
 from numapin.topology.cpuset import HIGHEST_CPU, format_cpulist, parse_cpulist
 
 
@@ -55,6 +61,34 @@ def check_cpulist(data: bytes) -> None:
         assert parse_cpulist(format_cpulist(cpus)) == cpus
 
 
+def check_annotations(data: bytes) -> None:
+    """Each line is `key=value`. Whatever a pod writes costs it only complaints."""
+    annotations = dict(line.partition("=")[::2] for line in data.decode(errors="replace").split("\n"))
+    nodes = 0b1011
+    rules, complaints = read_rules("default", {}, annotations, (), nodes)
+    for complaint in (*complaints, *read_annotations(annotations).complaints):
+        _check_message(complaint)
+    book = RuleBook(nodes)
+    for uid in ("placed", "new"):
+        book.add("default", uid, rules)
+    if advice := book.advise("new", lambda uid: int(uid == "placed")):
+        assert not advice.allowed & ~nodes
+
+
+def check_claim_parameters(data: bytes) -> None:
+    """Each line is a layer: JSON, or else pairs such as `key=value key=value`, which mutate more fruitfully."""
+    layers = []
+    for line in data.decode(errors="replace").split("\n"):
+        try:
+            layers.append(json.loads(line))
+        except (ValueError, RecursionError):
+            layers.append(dict(pair.partition("=")[::2] for pair in line.split(" ")))
+    try:
+        read_parameters(layers)
+    except InputError as error:
+        _check_message(str(error))
+
+
 def _cut(data: bytes) -> list[bytes]:
     size = data[-1] + 1 if data else 1
     return [data[start : start + size] for start in range(0, len(data), size)]
@@ -72,4 +106,20 @@ TARGETS = {
     "multiplexer": Target(check_multiplexer, [mux.frame(1, _CALL) + mux.frame(2, ttrpc.response(1, b""))]),
     "ttrpc": Target(check_ttrpc, [_CALL * 2, ttrpc.error_response(3, 2, "no") + ttrpc.response(5, b"yes")]),
     "cpulist": Target(check_cpulist, [b"0-3,8, 10 - 12,\n", b"0-99999999999"]),
+    "annotations": Target(
+        check_annotations,
+        [
+            b"numapin.dev/zones=1=2,0=1:strict\nnumapin.dev/together=db:soft\nnumapin.dev/apart=db:strict",
+            b"numapin.dev/spread=2\nnumapin.dev/memory-types=dram,hbm\nnumapin.dev/memory-nodes=0-1",
+            *(f"numapin.dev/{key}=require\n{key}.numapin.dev/app=true".encode() for key in READERS),
+            *(f"{key}.{PEER_DOMAIN}/container.app=true\n{key}.{PEER_DOMAIN}=low".encode() for key in PEER_READERS),
+        ],
+    ),
+    "claim-parameters": Target(
+        check_claim_parameters,
+        [
+            b'{"wholeCores": "require", "oneThreadPerCore": true, "kind": [{}, null, 1.5]}',
+            b"singleNUMANode=prefer singleCache=require\ncoreKind=efficiency apiVersion=v1",
+        ],
+    ),
 }
