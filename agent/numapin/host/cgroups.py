@@ -3,6 +3,7 @@
 A cgroup can vanish at any moment, so a read that fails gives None.
 """
 
+import errno
 import os
 import re
 from functools import lru_cache
@@ -90,7 +91,7 @@ class Cgroups:
         """Keeps the period. Raises OSError."""
         file = self._file(path, self._quota_file)
         if file is None:
-            raise FileNotFoundError(path)
+            raise FileNotFoundError(errno.ENOENT, "the runtime gave no path")
         value = "max" if self._unified and quota == NO_QUOTA else str(quota)
         period = (self._read(path, self._quota_file) or "").split()[1:]
         with open(os.open(file, os.O_WRONLY | os.O_TRUNC), "w") as opened:

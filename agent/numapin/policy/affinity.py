@@ -12,7 +12,7 @@ from functools import cache
 from numapin.policy.pod_rules import PodRule, PodRules, read_rules
 from numapin.scheduling import ApartRule, CompiledRules, Rule, RuleCache, TogetherRule, ZoneRule
 from numapin.scheduling.compiler import UNLISTED
-from numapin.scheduling.selection import standings
+from numapin.scheduling.selection import Standing, standings
 from numapin.topology.cpuset import format_cpulist, members, union
 
 __all__ = ["Advice", "PodRules", "RuleBook", "read_rules"]
@@ -49,6 +49,7 @@ class Advice:
     partners: frozenset[str]
     """The uids of the pods that this one is to be together with."""
     _verdicts: Sequence[_Verdict]
+    _standings: Sequence[Mapping[int, Standing]]
 
     def why_not(self, node: int) -> str:
         """The strict rules that rule the node out."""
@@ -57,6 +58,14 @@ class Advice:
     def broken(self, nodes: int) -> list[str]:
         """The soft rules that running on these nodes leaves unmet."""
         return [each.reason() for each in self._verdicts if not each.rule.strict and nodes & ~each.nodes]
+
+    def allows_move(self, source: int, target: int) -> bool:
+        """Whether a move with all its partners keeps the strict rules and makes no soft one worse."""
+        strict = (each for each in self._verdicts if each.rule.strict and each.rule.type != "together")
+        return all(each.nodes >> target & 1 for each in strict) and all(
+            layer[target].priority >= layer[source].priority and layer[target].rivals <= layer[source].rivals
+            for layer in self._standings
+        )
 
 
 class RuleBook:
@@ -95,14 +104,20 @@ class RuleBook:
         nodes_of = cache(nodes_of)
         layers = [layer for layer in self._layers[self._namespace_of[uid]] if uid in layer.rules_of]
         verdicts = [verdict for layer in layers for verdict in layer.verdicts(uid, nodes_of)]
-        rankings = [layer.rank(uid, nodes_of) for layer in layers]
+        by_layer = [layer.standings(uid, nodes_of) for layer in layers]
         return Advice(
             allowed=self._node_ids & ~union(~verdict.nodes for verdict in verdicts if verdict.rule.strict),
-            rank={node: sum((ranking[node] for ranking in rankings), ()) for node in members(self._node_ids)},
+            rank={node: sum((_rank(layer[node]) for layer in by_layer), ()) for node in members(self._node_ids)},
             dropped=[message for layer in layers for message in layer.dropped(uid)],
             partners=frozenset(partner for layer in layers for partner in layer.compiled.together.get(uid, ())),
             _verdicts=verdicts,
+            _standings=by_layer,
         )
+
+
+def _rank(standing: Standing) -> tuple[int, ...]:
+    """Listed nodes first, then the fewest rivals, the most partners and the highest priority."""
+    return int(standing.priority == UNLISTED), standing.rivals, -standing.partners, -standing.priority
 
 
 class _Layer:
@@ -145,18 +160,12 @@ class _Layer:
             others = union(nodes_of(other) for other in self._pods_in[rule.id] if other != uid)
             yield _Verdict(rule, self._node_ids & ~others if rule.type == "apart" else others or self._node_ids)
 
-    def rank(self, uid: str, nodes_of: NodesOf) -> dict[int, tuple[int, ...]]:
-        """Listed nodes first, then the fewest rivals, the most partners and the highest priority."""
-
+    def standings(self, uid: str, nodes_of: NodesOf) -> dict[int, Standing]:
         def zones_of(other: str) -> Iterator[str]:
             return map(str, members(nodes_of(other)))
 
-        return {
-            int(zone): (int(priority == UNLISTED), rivals, -partners, -priority)
-            for zone, (priority, rivals, partners) in standings(
-                uid, self.compiled, self._zones, zones_of, zones_of
-            ).items()
-        }
+        by_zone = standings(uid, self.compiled, self._zones, zones_of, zones_of)
+        return {int(zone): standing for zone, standing in by_zone.items()}
 
     def dropped(self, uid: str) -> Iterator[str]:
         for rule in self.rules_of[uid]:

@@ -1,0 +1,70 @@
+"""Notices a cpuset or quota that someone else has changed.
+
+The runtime applies an update some time after it is sent, and never says when. So a difference counts at once only if
+the cgroup has already shown what was last sent. Otherwise it has to last for several checks.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from numapin.host.cgroups import Cgroups
+from numapin.host.paths import HostPaths
+from numapin.manager.manager import ResourceManager
+from numapin.manager.roster import ContainerEntry
+from numapin.policy.workloads import NO_QUOTA, Pinning
+
+CHECKS_FOR_AN_UPDATE = 3
+
+
+@dataclass(slots=True)
+class _Expectation:
+    entry: ContainerEntry
+    sent: Pinning
+    wanted: Pinning
+    patience: int = CHECKS_FOR_AN_UPDATE
+    """How many more differences are put down to an update on its way."""
+
+    @property
+    def is_current(self) -> bool:
+        """By identity: after a change and its reversal the value is the same, but two updates are on their way."""
+        return self.entry.sent is self.sent and self.entry.wanted == self.wanted
+
+    def is_met_by(self, actual: Pinning) -> bool:
+        wanted = self.wanted
+        mems_differ = wanted.mems and actual.mems and wanted.mems != actual.mems
+        return actual.cpus == wanted.cpus and not mems_differ and actual.quota <= 0
+
+
+class DriftWatch:
+    def __init__(self, manager: ResourceManager, paths: HostPaths) -> None:
+        self._manager = manager
+        self._paths = paths
+        self._expected: dict[ContainerEntry, _Expectation] = {}
+
+    async def check(self) -> None:
+        earlier, self._expected = self._expected, {}
+        for entry in self._manager.containers():
+            if entry in earlier and earlier[entry].is_current:
+                self._expected[entry] = earlier[entry]
+            elif entry.settled and entry.wanted.cpus:
+                self._expected[entry] = _Expectation(entry, entry.sent, entry.wanted)
+        expected = list(self._expected.values())
+        for expectation, actual in zip(expected, await asyncio.to_thread(self._read, expected), strict=True):
+            if actual is None:
+                continue
+            if expectation.is_met_by(actual):
+                expectation.patience = 0
+            elif expectation.patience:
+                expectation.patience -= 1
+            elif expectation.is_current:
+                del self._expected[expectation.entry]
+                self._manager.drift_seen(expectation.entry.container.id, actual)
+
+    def _read(self, expected: Sequence[_Expectation]) -> list[Pinning | None]:
+        """A quota is read only where it should have been lifted."""
+        cgroups = Cgroups(self._paths.cgroups)
+        return [
+            cgroups.pinning(each.entry.container.cgroups_path, with_quota=each.wanted.quota == NO_QUOTA)
+            for each in expected
+        ]

@@ -1,0 +1,86 @@
+"""Measurements of containers and of nodes' memory, turned into the load of each NUMA node."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from numapin.manager.roster import ContainerEntry
+from numapin.policy.eligibility import Pool
+from numapin.policy.ledger import ORDINARY_PAGES
+from numapin.policy.memory import capacity
+from numapin.policy.plan import Plan
+from numapin.scheduling import ZoneStats
+
+_UNKNOWN_MEMORY = 1 << 60
+
+
+class Measurement(NamedTuple):
+    """What could not be read is absent. All but `node_memory` go by container id."""
+
+    cores: Mapping[str, float]
+    """In use since the last measurement."""
+    node_memory: Mapping[int, int]
+    """Bytes in use."""
+    mapped_memory: Mapping[str, Mapping[int, int]]
+    """Bytes by node, of the containers whose memory would follow a move."""
+    cpus: Mapping[str, int]
+    """What the cgroups of the moving containers show."""
+
+
+class Transit(NamedTuple):
+    source: int
+    target: int
+
+
+class NodeLoad(NamedTuple):
+    stats: ZoneStats
+    shared_cores: float
+    """The part of the use that falls on its shared CPUs."""
+
+    @property
+    def cpu_share(self) -> float:
+        return self.stats.cpu / self.stats.maxcpu
+
+    @property
+    def highest_share(self) -> float:
+        return max(self.cpu_share, self.stats.mem / self.stats.maxmem)
+
+
+def node_loads(
+    plan: Plan, entries: Iterable[ContainerEntry], measured: Measurement, moving: Mapping[str, Transit]
+) -> dict[int, NodeLoad]:
+    """For each node with CPUs for workloads. A container's use is spread evenly over the CPUs that it may run on."""
+    machine = plan.machine
+    by_cpuset: dict[tuple[int, bool], float] = defaultdict(float)
+    usable = plan.ordinary
+    for entry in entries:
+        usable |= entry.own_cpus & plan.isolated
+        cpusets = [entry.sent.cpus or entry.wanted.cpus or machine.online]
+        if transit := moving.get(entry.container.id):
+            cpusets = [machine.cpus_of(1 << node) & ~plan.reserved for node in transit]
+        for cpus in filter(None, cpusets):
+            by_cpuset[cpus, entry.pool is Pool.SHARED] += measured.cores.get(entry.container.id, 0)
+
+    loads = {}
+    for node in machine.cpu_nodes:
+        here, cores, shared_cores = node.cpus & usable, 0.0, 0.0
+        for (cpus, is_shared), used in by_cpuset.items():
+            share = used * (cpus & here).bit_count() / cpus.bit_count()
+            cores += share
+            shared_cores += share if is_shared else 0
+        memory = capacity(node, ORDINARY_PAGES) if node.memory else 0
+        used_memory = measured.node_memory.get(node.id, 0) if memory else 0
+        if here:
+            stats = ZoneStats(zone_name(node.id), cores, here.bit_count(), used_memory, memory or _UNKNOWN_MEMORY)
+            loads[node.id] = NodeLoad(stats, shared_cores)
+    return loads
+
+
+def zone_name(node: int) -> str:
+    return f"node-{node}"
+
+
+def memory_follows(plan: Plan, entry: ContainerEntry) -> bool:
+    """Whether moving the container would change its memory nodes, and so make the kernel move its pages."""
+    confined = entry.wanted.mems not in (0, plan.machine.memory_nodes)
+    return confined and (entry.pool is Pool.SHARED or entry.options.movable)
