@@ -32,7 +32,7 @@ class ProbeServer:
         return Response(HTTPStatus.OK, self._metrics.render(), _METRICS_TYPE)
 
     async def _live(self, _query: Query) -> Response:
-        """An answer shows that the loop runs. A restart would mend nothing else, and a part that dies ends the agent."""
+        """An answer shows that the loop runs. A restart would mend nothing else, and a dying part ends the agent."""
         return Response.text(HTTPStatus.OK, "ok")
 
     async def _ready(self, _query: Query) -> Response:

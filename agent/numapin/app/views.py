@@ -23,11 +23,12 @@ class View:
     __pydantic_config__ = ConfigDict(alias_generator=to_camel)
 
     def to_json(self) -> Any:
-        return _adapter(type(self)).dump_python(self, mode="json", by_alias=True)
+        view: type = type(self)
+        return _adapter(view).dump_python(self, mode="json", by_alias=True)
 
 
 @cache
-def _adapter(view: type[View]) -> TypeAdapter[View]:
+def _adapter(view: type) -> TypeAdapter[View]:
     return TypeAdapter(view)
 
 

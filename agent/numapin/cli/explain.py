@@ -31,7 +31,7 @@ def command(pod: str, namespace: str | None, output: str | None, finder: Finder)
     \b
       numapin explain postgres-0 -n shop
     """
-    name = options.NAME.convert(pod.removeprefix("pod/").removeprefix("pods/"), None, None)
+    name = options.name(pod.removeprefix("pod/").removeprefix("pods/"))
     if finder.is_local:
         namespace, node = namespace or "default", None
     else:

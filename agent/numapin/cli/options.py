@@ -7,18 +7,14 @@ import click
 from numapin.text import OBJECT_NAME, quoted
 
 
-class _Name(click.ParamType):
+def name(text: str) -> str:
     """Of a Kubernetes object. It ends up in a URL."""
-
-    name = "name"
-
-    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        if not OBJECT_NAME.fullmatch(value):
-            self.fail(f'{quoted(value)} is not a name; use lower-case letters, digits, "-" and "."', param, ctx)
-        return value
+    if not OBJECT_NAME.fullmatch(text):
+        raise click.BadParameter(f'{quoted(text)} is not a name; use lower-case letters, digits, "-" and "."')
+    return text
 
 
-NAME = _Name()
+NAME = click.types.convert_type(name)
 FILE = click.Path(path_type=Path, dir_okay=False, allow_dash=True, readable=False)
 DIRECTORY = click.Path(path_type=Path, file_okay=False, exists=True)
 

@@ -37,7 +37,11 @@ def qualified(name: str, driver: str) -> str:
 @lru_cache(maxsize=4096)
 def selects(expression: str, device: Device) -> bool:
     """As in the scheduler, an expression that fails on one device fails the claim."""
-    import celpy  # takes half a second, which manifests without selectors are spared
+    # The library takes half a second to load, which manifests without selectors are spared.
+    from celpy.adapter import json_to_cel
+    from celpy.celparser import CELParseError
+    from celpy.celtypes import BoolType
+    from celpy.evaluation import CELEvalError
 
     variable = {
         "driver": device.driver,
@@ -46,13 +50,13 @@ def selects(expression: str, device: Device) -> bool:
         "allowMultipleAllocations": True,
     }
     try:
-        result = _program(expression).evaluate({"device": celpy.json_to_cel(variable)})
-    except celpy.CELParseError as error:
+        result = _program(expression).evaluate({"device": json_to_cel(variable)})
+    except CELParseError as error:
         raise Refusal(f"the selector {quoted(expression)} is not valid CEL, at column {error.column}") from None
-    except (celpy.CELEvalError, RecursionError, InputError) as error:
+    except (CELEvalError, RecursionError, InputError) as error:
         cause = printable(str(error.args[0]).partition(" (in activation")[0][:200])
         raise Refusal(f"the selector {quoted(expression)} fails on {device.name}: {cause}") from None
-    if not isinstance(result, celpy.celtypes.BoolType):
+    if not isinstance(result, BoolType):
         raise Refusal(f"the selector {quoted(expression)} gives neither true nor false")
     return bool(result)
 
