@@ -26,7 +26,7 @@ from tests.support import cgroup_values
 from tests.support.cgroup_values import BEST_EFFORT, BURSTABLE, GUARANTEED
 from tests.support.plugin_socket import PluginGone, PluginSocket, Refused
 
-__all__ = ["BEST_EFFORT", "BURSTABLE", "GUARANTEED", "NEW_NRI", "OLD_NRI", "FakeRuntime", "Refused"]
+__all__ = ["BEST_EFFORT", "BURSTABLE", "GUARANTEED", "NEW_NRI", "OLD_NRI", "FakeContainer", "FakeRuntime", "Refused"]
 
 NEW_NRI = "v0.12.1"
 OLD_NRI = ""  # such a runtime tells no version, and sends most events as StateChange
@@ -70,7 +70,8 @@ class FakeRuntime:
         self.plugin = None
         self.connections = self.synchronizations = self.unsolicited = self.prompts = 0
         self.sync_parts = 1
-        self.stated_sync_timeouts = []  # what the next Synchronize requests claim to have left, in seconds
+        self.before_synchronize = None
+        self.stated_sync_timeouts = []  # seconds, for the next Synchronize requests, whose answers then count as late
         self.unsolicited_errors = []  # the answers to the next unsolicited updates
         self.lock = threading.Condition()  # held across each event, as the node-wide lock of a real runtime is
         self._with_cri = cri
@@ -184,10 +185,9 @@ class FakeRuntime:
 
     def update_container(self, container, requested):
         """`requested` is what `cgroup_values.resources` returns, or a part of it."""
-        resources = ParseDict(requested, wire.LinuxResources())
         with self.lock:
-            reply = wire.ContainerUpdates.FromString(self.send("UpdateContainer", container.pod, container, resources))
-            container.change(resources)
+            reply = wire.ContainerUpdates.FromString(self.send("UpdateContainer", container.pod, container, requested))
+            container.change(ParseDict(requested, wire.LinuxResources()))
             self._apply(reply.update)
             self.send("PostUpdateContainer", container.pod, container)
 
@@ -251,6 +251,8 @@ class FakeRuntime:
         reply = plugin.call("Configure", configure.SerializeToString(), PATIENCE)
         events = wire.ConfigureResponse.FromString(reply).events
         assert 0 < events <= 0x7FF, "only these bits are valid everywhere"
+        if self.before_synchronize:
+            self.before_synchronize()
         stated = self.stated_sync_timeouts.pop(0) if self.stated_sync_timeouts else None
         pods = [ParseDict(pod, wire.PodSandbox()) for pod in self.pods.values()]
         specs, parts = [container.spec for container in self.running()], self.sync_parts
