@@ -1,0 +1,86 @@
+import contextlib
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("e2e.harness")
+
+from e2e.harness import residents  # noqa: E402
+from e2e.harness.agent import Agent  # noqa: E402
+from e2e.harness.cluster import Cluster  # noqa: E402
+from e2e.harness.images import build_images  # noqa: E402
+from e2e.harness.shell import CommandError  # noqa: E402
+from e2e.harness.workloads import Workloads  # noqa: E402
+
+KEEP = bool(os.environ.get("NUMAPIN_E2E_KEEP"))
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.timeout(1800))  # the first also builds and boots the node
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Shows the cluster as it was at a failure, before any fixture tidies it."""
+    report = yield
+    if report.failed and (cluster := item.funcargs.get("cluster")):
+        for title, look in {
+            "Pods": lambda: cluster.kubectl("get", "pods", "--all-namespaces"),
+            "Warnings": lambda: cluster.kubectl("events", "--all-namespaces", "--types=Warning")[-4000:],
+            "The agent's log": lambda: Agent(cluster).log("--tail=40"),
+        }.items():
+            with contextlib.suppress(CommandError):
+                report.sections.append((title, look()))
+    return report
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    if os.geteuid() != 0:
+        pytest.exit("the end-to-end tests need root, for a network namespace and for building images", returncode=1)
+    cluster = Cluster()
+    try:
+        if KEEP and cluster.node.is_up:
+            _refresh_agent(cluster)
+        else:
+            cluster.start()
+        yield cluster
+    finally:
+        if not KEEP:
+            cluster.stop()
+
+
+def _refresh_agent(cluster):
+    agent = Agent(cluster)
+    if cluster.node.import_images(build_images()) and agent.is_installed:
+        agent.delete_pod()
+
+
+@pytest.fixture(scope="module")
+def agent(cluster):
+    """numapin, installed on a node that runs only the residents."""
+    agent = Agent(cluster)
+    if not agent.is_installed:
+        residents.move_in(cluster)
+        agent.install()
+    return agent
+
+
+@pytest.fixture
+def pods(cluster):
+    """Makes pods and claims that last for one scenario."""
+    yield from _workloads(cluster)
+
+
+@pytest.fixture(scope="module")
+def lasting_pods(cluster):
+    """Makes pods and claims that last for a file of scenarios."""
+    yield from _workloads(cluster)
+
+
+def _workloads(cluster):
+    workloads = Workloads(cluster)
+    yield workloads
+    workloads.delete_all()

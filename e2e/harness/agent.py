@@ -1,0 +1,113 @@
+"""numapin as the chart installs it, and what it publishes."""
+
+import json
+import time
+from contextlib import contextmanager
+
+from e2e.harness import node
+from e2e.harness.cache import CHECKOUT
+from e2e.harness.images import AGENT
+from e2e.harness.shell import PATIENCE, eventually
+from e2e.harness.workloads import numbers
+
+CHART = CHECKOUT / "deploy" / "helm" / "numapin"
+NAMESPACE = "numapin"
+CONFIG = {"isolatedNamespaces": ["default"]}
+
+
+class Agent:
+    def __init__(self, cluster):
+        self._cluster = cluster
+
+    @property
+    def is_installed(self):
+        return bool(self._kubectl("get", "daemonset", "numapin", "--ignore-not-found"))
+
+    def install(self, config=None):
+        repository, tag = AGENT.split(":")
+        values = {
+            "image": {"repository": repository, "tag": tag, "pullPolicy": "Never"},
+            "host": {"writableCgroups": True},
+            "config": CONFIG | (config or {}),
+        }
+        self._helm("install", "--create-namespace", "numapin", CHART, "-f-", stdin=json.dumps(values))
+        self.await_ready()
+
+    def upgrade(self, **changes):
+        values = json.loads(self._helm("get", "values", "numapin", "--output=json")) | changes
+        self._helm("upgrade", "numapin", CHART, "-f-", stdin=json.dumps(values))
+
+    def configure(self, **config):
+        """Replace the configuration with a different one, and wait until that is in force."""
+        before = self.snapshot()["config"]
+        self.upgrade(config=CONFIG | config)
+        for attempt in eventually():
+            with attempt:
+                # The kubelet refreshes a pod's ConfigMap once a minute, or when the pod changes.
+                self._kubectl("annotate", "--overwrite", "pod", self.pod_name(), f"refreshed={time.time()}")
+                time.sleep(3)
+                assert self.snapshot()["config"] != before
+
+    @contextmanager
+    def configured(self, **config):
+        self.configure(**config)
+        try:
+            yield
+        finally:
+            self.configure()
+
+    def uninstall(self):
+        self._helm("uninstall", "numapin", f"--timeout={PATIENCE}s")
+        self._kubectl("wait", "--for=delete", f"--timeout={PATIENCE}s", "pods", "--all")
+
+    def delete_pod(self):
+        self._kubectl("delete", f"--timeout={PATIENCE}s", "pod", self.pod_name())
+        self.await_ready()
+
+    def await_ready(self):
+        self._kubectl("rollout", "status", "daemonset/numapin", f"--timeout={PATIENCE}s")
+        for attempt in eventually():
+            with attempt:
+                assert self.container()["ready"]
+                assert self.status()["summary"]["ready"]
+
+    def pod(self):
+        pods = self._cluster.get("pods", f"--namespace={NAMESPACE}", "--selector=app.kubernetes.io/component=agent")
+        assert len(pods["items"]) == 1
+        return pods["items"][0]
+
+    def pod_name(self):
+        return self.pod()["metadata"]["name"]
+
+    def container(self):
+        return self.pod()["status"]["containerStatuses"][0]
+
+    def status(self):
+        return json.loads(self._cluster.numapin("status", node.NAME, "--output=json"))
+
+    def snapshot(self):
+        return json.loads(self._cluster.numapin("snapshot", node.NAME))
+
+    def log(self, *options):
+        return self._kubectl("logs", "daemonset/numapin", *options)
+
+    def cpuset(self, zone, pool):
+        """A zone's `shared cpuset`, `exclusive cpuset` and so on, from `kubectl get nrt`."""
+        zones = {each["name"]: each for each in self._cluster.get("nrt", node.NAME)["zones"]}
+        attributes = {each["name"]: each["value"] for each in zones[f"node-{zone}"]["attributes"]}
+        return numbers(attributes[f"{pool} cpuset"])
+
+    def exclusive_cpus(self):
+        return int(self._cluster.get("node", node.NAME)["status"]["allocatable"]["numapin.dev/exclusive-cpus"])
+
+    def slices(self):
+        return self._cluster.get("resourceslices", "--field-selector=spec.driver=cpu.numapin.dev")["items"]
+
+    def devices(self):
+        return {device["name"]: device for each in self.slices() for device in each["spec"]["devices"]}
+
+    def _kubectl(self, *arguments):
+        return self._cluster.kubectl(f"--namespace={NAMESPACE}", *arguments)
+
+    def _helm(self, *arguments, stdin=""):
+        return self._cluster.helm(f"--namespace={NAMESPACE}", *arguments, stdin=stdin)

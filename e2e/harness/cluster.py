@@ -1,0 +1,89 @@
+"""The whole cluster, and the commands that an operator runs against it."""
+
+import json
+import os
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from e2e.harness import debian, node
+from e2e.harness.cache import CACHE
+from e2e.harness.control_plane import ControlPlane
+from e2e.harness.disk import node_disk
+from e2e.harness.images import build_images
+from e2e.harness.network import Network
+from e2e.harness.shell import eventually
+from tests.support.tools import tool
+
+WORTH_PRIMING = 10 << 20  # bytes of new layers; the base image and the dependencies take minutes to unpack
+
+
+class Cluster:
+    def __init__(self):
+        debian.install_host_packages()
+        self.directory = CACHE / "run"
+        self._network = Network(self.directory)
+        self.control_plane = ControlPlane(self._network)
+        self.node = node.Node(self._network, node_disk())
+
+    def start(self):
+        self.stop()
+        shutil.rmtree(self.directory, ignore_errors=True)
+        self.directory.mkdir(parents=True)
+        self._network.create()
+        self.node.power_on()
+        with ThreadPoolExecutor() as pool:
+            images = pool.submit(build_images)
+            self.control_plane.start(_gates(consumable_capacity=True))
+            self.node.await_runtime()
+            if self.node.import_images(images.result()) > WORTH_PRIMING:
+                self.node.prime()
+        self.restart_kubelet()
+        for attempt in eventually():
+            with attempt:
+                self.kubectl("wait", "--for=condition=Ready", "node", node.NAME)
+                self.get("serviceaccount", "default")
+
+    def stop(self):
+        self._network.destroy()
+
+    def restart_kubelet(self, **settings):
+        defaults = {"featureGates": {"DRAConsumableCapacity": True}}
+        self.node.start_kubelet(self.control_plane.kubeconfig, **(defaults | settings))
+
+    def switch_cpu_manager(self, policy, **settings):
+        self.node.sh("systemctl stop kubelet; rm /var/lib/kubelet/cpu_manager_state")
+        self.restart_kubelet(cpuManagerPolicy=policy, **settings)
+        for attempt in eventually():
+            with attempt:
+                in_force = json.loads(self.kubectl("get", f"--raw=/api/v1/nodes/{node.NAME}/proxy/configz"))
+                assert in_force["kubeletconfig"]["cpuManagerPolicy"] == policy
+
+    def set_consumable_capacity(self, enabled):
+        """Restart everything that knows the feature gate."""
+        self.control_plane.restart(_gates(consumable_capacity=enabled))
+        self.restart_kubelet(featureGates={"DRAConsumableCapacity": enabled})
+
+    def kubectl(self, *arguments, stdin=""):
+        return self._run(tool("kubectl"), f"--cache-dir={self.directory / 'kubectl'}", *arguments, stdin=stdin)
+
+    def helm(self, *arguments, stdin=""):
+        return self._run(tool("helm"), *arguments, stdin=stdin)
+
+    def numapin(self, *arguments):
+        """The command line, as run from a workstation."""
+        return self._run(sys.executable, "-m", "numapin", *arguments)
+
+    def get(self, *arguments):
+        return json.loads(self.kubectl("get", *arguments, "--output=json"))
+
+    def apply(self, *objects):
+        self.kubectl("apply", "--validate=false", "-f-", stdin="\n".join(map(json.dumps, objects)))
+
+    def _run(self, *command, stdin=""):
+        environment = os.environ | {"KUBECONFIG": str(self.control_plane.kubeconfig), "COLUMNS": "200"}
+        return self._network.run(*command, stdin=stdin, env=environment)
+
+
+def _gates(consumable_capacity):
+    return f"DRAConsumableCapacity={str(consumable_capacity).lower()}"

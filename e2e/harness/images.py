@@ -1,0 +1,55 @@
+"""Container images, built with buildah and no registry."""
+
+import shutil
+from pathlib import Path
+
+from e2e.harness import debian
+from e2e.harness.cache import CHECKOUT, cached
+from e2e.harness.shell import run
+
+AGENT = "localhost/numapin:e2e"
+BUSYBOX = "localhost/busybox:e2e"
+BASE = "localhost/python:e2e"
+
+# pip in the build reaches the index that pip on this machine reaches.
+PIP_SETTINGS = (Path("/etc/pip.conf"), Path("/etc/ssl/certs/ca-certificates.crt"))
+
+
+def build_images():
+    """Build the agent from the checkout. Returns an OCI layout that holds it and the tests' busybox."""
+    directory = cached("images", _build_bases, Path(__file__), Path(debian.__file__))
+    mounts = [f"--volume={path}:{path}:ro" for path in PIP_SETTINGS if path.exists()]
+    options = ["--layers", "--isolation=chroot", "--pull-never", f"--build-arg=BASE_IMAGE={BASE}", f"--tag={AGENT}"]
+    _buildah(directory, "build", *options, *mounts, CHECKOUT)
+
+    layout = directory / "layout"
+    shutil.rmtree(layout, ignore_errors=True)
+    for image in (AGENT, BUSYBOX):
+        _buildah(directory, "push", image, f"oci:{layout}:{image}")
+    return layout
+
+
+def _build_bases(directory):
+    python = directory / "python.tar"
+    debian.bootstrap(python, ["python3", "python3-venv", "ca-certificates"])
+    _commit(directory, python, BASE, "python3")
+    python.unlink()
+
+    busybox = directory / "busybox"
+    (busybox / "bin").mkdir(parents=True)
+    shutil.copy("/bin/busybox", busybox / "bin")
+    run("chroot", busybox, "/bin/busybox", "--install", "-s", "/bin")
+    # As process 1, sleep would ignore SIGTERM. The image also serves as every pod's sandbox.
+    _commit(directory, busybox, BUSYBOX, """["sh", "-c", "trap 'exit 0' TERM; sleep 1d & wait"]""")
+    shutil.rmtree(busybox)
+
+
+def _commit(directory, root, image, command):
+    container = _buildah(directory, "from", "scratch").strip()
+    _buildah(directory, "add", container, root, "/")
+    _buildah(directory, "config", "--env=PATH=/usr/local/bin:/usr/bin:/bin", f"--cmd={command}", container)
+    _buildah(directory, "commit", "--rm", container, image)
+
+
+def _buildah(directory, *arguments):
+    return run("buildah", f"--root={directory / 'storage'}", f"--runroot={directory / 'run'}", *arguments)

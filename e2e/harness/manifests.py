@@ -1,0 +1,53 @@
+"""The objects that scenarios create."""
+
+from e2e.harness.images import BUSYBOX
+
+
+def pod(name, resources=None, *, script=None, annotations=None, **container):
+    main = {"name": "main", "image": BUSYBOX, "resources": resources or {}, **container}
+    if script:
+        main["command"] = ["sh", "-c", script]
+    spec = {
+        "containers": [main],
+        "terminationGracePeriodSeconds": 1,
+        # No scenario needs these, and they are slow to set up under emulation.
+        "automountServiceAccountToken": False,
+        "hostNetwork": True,
+    }
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name, "annotations": annotations or {}},
+        "spec": spec,
+    }
+
+
+def guaranteed(name, cpus, **options):
+    return pod(name, {"limits": {"cpu": cpus, "memory": "96Mi"}}, **options)
+
+
+def burstable(name, limit=None, **options):
+    return pod(name, {"requests": {"cpu": "10m"}, "limits": {"cpu": limit} if limit else {}}, **options)
+
+
+def claim(name, zone, **amount):
+    """A ResourceClaim on one NUMA node, for `capacity=...` or `count=...`."""
+    on_zone = {"cel": {"expression": f'device.attributes["resource.kubernetes.io"].numaNode == {zone}'}}
+    request = {"name": "cpus", "exactly": {"deviceClassName": "cpu.numapin.dev", "selectors": [on_zone], **amount}}
+    return {
+        "apiVersion": "resource.k8s.io/v1",
+        "kind": "ResourceClaim",
+        "metadata": {"name": name},
+        "spec": {"devices": {"requests": [request]}},
+    }
+
+
+def cpu_claim(name, zone, cpus):
+    return claim(name, zone, capacity={"requests": {"cpu": cpus}})
+
+
+def claimant(name, **options):
+    """A pod that uses the claim of the same name."""
+    manifest = pod(name, {"claims": [{"name": "cpus"}]}, **options)
+    manifest["spec"]["resourceClaims"] = [{"name": "cpus", "resourceClaimName": name}]
+    return manifest

@@ -1,0 +1,94 @@
+"""Pods in the default namespace, and what the node's kernel says about them."""
+
+import re
+from dataclasses import dataclass
+
+from e2e.harness.node import zone_of
+from e2e.harness.shell import PATIENCE, eventually
+
+FILES = ("cpuset.cpus.effective", "cpuset.mems.effective", "cpu.max", "../cpu.max")
+
+
+@dataclass(frozen=True)
+class Cgroup:
+    cpus: set[int]
+    mems: set[int]
+    quota: str
+    pod_quota: str
+
+
+def numbers(text):
+    """The members of a list such as `0-3,8`. The harness shares no parser with what it checks."""
+    spans = (part.split("-") for part in text.strip().split(",") if part)
+    return {number for span in spans for number in range(int(span[0]), int(span[-1]) + 1)}
+
+
+class Workloads:
+    def __init__(self, cluster):
+        self._cluster = cluster
+        self._created = []
+
+    def create(self, *objects):
+        self._cluster.apply(*objects)
+        self._created += [f"{each['kind']}/{each['metadata']['name']}" for each in objects]
+
+    def start(self, *objects):
+        """Create them together, and wait until the pods among them run."""
+        self.create(*objects)
+        pods = [each["metadata"]["name"] for each in objects if each["kind"] == "Pod"]
+        self._cluster.kubectl("wait", "--for=condition=Ready", f"--timeout={PATIENCE}s", "pod", *pods)
+
+    def delete(self, *pods):
+        self._cluster.kubectl("delete", f"--timeout={PATIENCE}s", "pod", *pods)
+
+    def delete_all(self):
+        if self._created:
+            self._cluster.kubectl("delete", "--ignore-not-found", f"--timeout={PATIENCE}s", *self._created)
+
+    def status(self, pod):
+        return self._cluster.get("pod", pod)["status"]
+
+    def await_unschedulable(self, pod):
+        """The scheduler's reason."""
+        for attempt in eventually():
+            with attempt:
+                conditions = {each["type"]: each for each in self.status(pod)["conditions"]}
+                assert conditions["PodScheduled"]["reason"] == "Unschedulable"
+        return conditions["PodScheduled"]["message"]
+
+    def cgroup(self, pod):
+        cpus, mems, quota, pod_quota = self.in_cgroup(pod, f"cat {' '.join(FILES)}").splitlines()
+        return Cgroup(numbers(cpus), numbers(mems), quota.split()[0], pod_quota.split()[0])
+
+    def zone(self, pod):
+        return zone_of(self.cgroup(pod).cpus)
+
+    def memory_by_zone(self, pod, file, row):
+        """The bytes in a row of one of the cgroup's numa_stat files, for the NUMA nodes that hold any."""
+        line = self.in_cgroup(pod, f"grep -w ^{row} {file}")
+        return {int(zone): int(amount) for zone, amount in re.findall(r"N(\d+)=([1-9]\d*)", line)}
+
+    def environment(self, pod):
+        variables = self.in_cgroup(pod, "read pid <cgroup.procs; cat /proc/$pid/environ").strip("\0").split("\0")
+        return dict(variable.split("=", 1) for variable in variables)
+
+    def signal(self, pod, name, namespace="default"):
+        self.in_cgroup(pod, f"kill -{name} $(sort -n cgroup.procs | head -1)", namespace)
+
+    def in_cgroup(self, pod, script, namespace="default"):
+        """Run a script on the node, in the cgroup directory of the pod's one container."""
+        found = self._cluster.get("pod", pod, f"--namespace={namespace}")
+        (container,) = found["status"]["containerStatuses"]
+        qos = found["status"]["qosClass"].lower()
+        parent = "kubepods.slice" if qos == "guaranteed" else f"kubepods.slice/kubepods-{qos}.slice"
+        scope = f"cri-containerd-{container['containerID'].removeprefix('containerd://')}.scope"
+        return self._cluster.node.sh(f"cd /sys/fs/cgroup/{parent}/*/{scope}\n{script}")
+
+    def events(self, pod):
+        """numapin's Events about the pod, as messages by reason."""
+        uid = self._cluster.get("pod", pod)["metadata"]["uid"]
+        events = self._cluster.get("events", f"--field-selector=involvedObject.uid={uid},reportingComponent=numapin")
+        by_reason = {}
+        for event in events["items"]:
+            by_reason.setdefault(event["reason"], []).append(event["message"])
+        return by_reason

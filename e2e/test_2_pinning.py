@@ -1,0 +1,69 @@
+"""Plain pods and claims draw on the same CPUs, and the cluster hears what is left."""
+
+from e2e.harness import node
+from e2e.harness.manifests import claimant, cpu_claim, guaranteed
+from e2e.harness.residents import SHARED
+from e2e.harness.shell import eventually
+from e2e.harness.workloads import numbers
+
+
+def test_a_guaranteed_pod_gets_a_whole_core_and_a_burstable_pod_leaves_it(agent, pods):
+    for attempt in eventually():
+        with attempt:
+            assert pods.cgroup("web").cpus == SHARED
+
+    pods.start(guaranteed("app", 2))
+
+    app = pods.cgroup("app")
+    zone = node.zone_of(app.cpus)
+    assert app.cpus in node.CORES
+    assert app.mems == {zone}
+    assert numbers(pods.environment("app")["NUMAPIN_CPUS"]) == app.cpus
+    assert app.cpus < SHARED
+    assert pods.cgroup("web").cpus == SHARED - app.cpus
+    for attempt in eventually():
+        with attempt:
+            assert agent.cpuset(zone, "exclusive") == app.cpus
+
+
+def test_a_claim_takes_cpus_from_its_zone_and_its_release_gives_them_back(agent, pods):
+    for attempt in eventually():
+        with attempt:
+            assert agent.cpuset(1, "shared") == node.ZONES[1]
+            assert agent.exclusive_cpus() == len(SHARED)
+
+    pods.start(cpu_claim("worker", zone=1, cpus=2), claimant("worker"))
+
+    claimed = pods.cgroup("worker").cpus
+    assert len(claimed) == 2
+    assert claimed < node.ZONES[1]
+    assert pods.cgroup("web").cpus == SHARED - claimed
+    for attempt in eventually():
+        with attempt:
+            assert agent.cpuset(1, "shared") == node.ZONES[1] - claimed
+            assert agent.exclusive_cpus() == len(SHARED) - 2
+
+    # The kubelet unprepares a claim after the pod has stopped, and nothing else starts or stops on this node.
+    pods.delete("worker")
+
+    for attempt in eventually():
+        with attempt:
+            assert agent.cpuset(1, "shared") == node.ZONES[1]
+            assert agent.exclusive_cpus() == len(SHARED)
+            assert pods.cgroup("web").cpus == SHARED
+
+
+def test_a_claim_for_a_whole_zone_leaves_nothing_there(agent, pods):
+    pods.start(cpu_claim("greedy", zone=1, cpus=4), claimant("greedy"))
+
+    assert pods.cgroup("greedy").cpus == node.ZONES[1]
+    assert pods.cgroup("web").cpus == node.ZONES[2]
+    for attempt in eventually():
+        with attempt:
+            assert agent.cpuset(1, "shared") == set()
+
+    pods.create(cpu_claim("late", zone=1, cpus=1), claimant("late"))
+
+    assert "cannot allocate all claims" in pods.await_unschedulable("late")
+    assert pods.status("late")["phase"] == "Pending"
+    pods.delete("late")  # or it would start as soon as the first claim ends

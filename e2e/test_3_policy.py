@@ -1,0 +1,77 @@
+"""What DPDK and database pods need."""
+
+import copy
+import json
+
+import yaml
+
+from e2e.harness import node
+from e2e.harness.cache import CHECKOUT
+from e2e.harness.images import BUSYBOX
+from e2e.harness.manifests import guaranteed
+from e2e.harness.residents import DB_CPUS, SHARED
+from e2e.harness.shell import eventually
+
+DPDK_EXAMPLE = CHECKOUT / "examples" / "dpdk.yaml"
+TAKE_HUGEPAGES = "fallocate -l 67108864 /dev/hugepages/pool; trap 'exit 0' TERM; sleep 1d & wait"
+
+
+def test_the_dpdk_example_is_fully_aligned_or_pending(cluster, agent, pods):
+    assert len(DPDK_EXAMPLE.read_text().splitlines()) < 30
+    example = yaml.safe_load(DPDK_EXAMPLE.read_text())
+    example["spec"]["containers"][0] |= {"image": BUSYBOX, "command": ["sh", "-c", TAKE_HUGEPAGES]}
+
+    pods.start(example)
+
+    dpdk = pods.cgroup("dpdk")
+    assert dpdk.cpus in node.CORES
+    assert dpdk.cpus < node.ISOLATED
+    assert dpdk.mems == {node.zone_of(dpdk.cpus)}
+    for attempt in eventually():
+        with attempt:
+            assert (pods.cgroup("dpdk").quota, pods.cgroup("dpdk").pod_quota) == ("max", "max")
+            assert pods.memory_by_zone("dpdk", "hugetlb.2MB.numa_stat", "total") == {3: 64 << 20}
+
+    too_big = copy.deepcopy(example)
+    too_big["metadata"]["name"] = "too-big"
+    too_big["spec"]["containers"][0]["resources"]["limits"] |= {"cpu": 4, "numapin.dev/isolated-cpus": 4}
+    pods.create(too_big)
+
+    assert "Insufficient numapin.dev/isolated-cpus" in pods.await_unschedulable("too-big")
+    pods.delete("too-big")
+
+
+def test_a_running_pod_grows_around_its_cpus_and_shrinks_back_to_them(cluster, agent, pods):
+    def resize(cpus):
+        resources = {"requests": {"cpu": cpus}, "limits": {"cpu": cpus}}
+        patch = {"spec": {"containers": [{"name": "main", "resources": resources}]}}
+        cluster.kubectl("patch", "pod", "elastic", "--subresource=resize", "--patch", json.dumps(patch))
+
+    pods.start(guaranteed("elastic", 2))
+    first = pods.cgroup("elastic").cpus
+    whole_zone = node.ZONES[node.zone_of(first)]
+
+    for cpus in (whole_zone, first):
+        resize(len(cpus))
+        for attempt in eventually():
+            with attempt:
+                elastic = pods.cgroup("elastic")
+                assert (elastic.cpus, elastic.quota, elastic.pod_quota) == (cpus, "max", "max")
+                assert pods.cgroup("web").cpus == SHARED - cpus
+    assert pods.status("elastic")["containerStatuses"][0]["restartCount"] == 0
+
+
+def test_a_new_configuration_applies_without_a_restart(agent, pods):
+    same_agent = agent.container()["containerID"]
+
+    with agent.configured(reservedCPUs="0-1,10-11"):
+        for attempt in eventually():
+            with attempt:
+                assert agent.cpuset(2, "reserved") == {10, 11}
+                assert pods.cgroup("web").cpus == SHARED - {10, 11}
+        assert pods.cgroup("db").cpus == DB_CPUS
+
+    for attempt in eventually():
+        with attempt:
+            assert pods.cgroup("web").cpus == SHARED
+    assert agent.container()["containerID"] == same_agent

@@ -1,0 +1,83 @@
+"""Affinity rules and the rebalancer. Only NUMA nodes 1 and 2 have CPUs to give."""
+
+import time
+
+import pytest
+
+from e2e.harness import node
+from e2e.harness.manifests import burstable, guaranteed
+from e2e.harness.shell import eventually
+
+REBALANCE = {
+    "mode": "auto",
+    "intervalSeconds": 3,
+    "hold": 2,
+    "threshold": 0.2,
+    "margin": 0.05,
+    "loadFloor": 0.1,
+    "cooldownSeconds": 0,  # so that only the balance itself keeps a pod from moving back
+}
+SPIN_ON_SIGNAL = "trap 'while :; do :; done' USR1; sleep 1d & wait"
+HELD_BYTES = 32 << 20
+HOLD_MEMORY = f"dd if=/dev/zero bs={HELD_BYTES} count=1 | sleep 1d &"  # dd fills its buffer, then blocks on the pipe
+
+
+@pytest.fixture(scope="module")
+def rebalancing(agent):
+    with agent.configured(rebalance=REBALANCE):
+        yield
+
+
+def test_apart_pods_part_and_together_pods_meet(agent, pods):
+    # Each rule goes against the default, which packs exclusive pods and spreads shared ones.
+    pods.start(
+        *(guaranteed(name, 2, annotations={"numapin.dev/apart": "replicas"}) for name in ("primary", "standby")),
+        *(burstable(name, limit=1, annotations={"numapin.dev/together": "chat"}) for name in ("producer", "consumer")),
+    )
+
+    assert pods.zone("primary") != pods.zone("standby")
+    assert pods.zone("producer") == pods.zone("consumer")
+
+
+def test_one_of_two_busy_neighbours_moves_and_stays_moved(rebalancing, pods):
+    names = ("first", "second", "third")
+    pods.start(*(burstable(name, limit="500m", script=SPIN_ON_SIGNAL) for name in names))
+    homes = {name: pods.zone(name) for name in names}
+    crowded = max(homes.values(), key=list(homes.values()).count)
+    busy = [name for name in names if homes[name] == crowded][:2]
+
+    for name in busy:
+        pods.signal(name, "USR1")
+
+    for attempt in eventually():
+        with attempt:
+            (moved,) = [name for name in busy if pods.zone(name) != crowded]
+    settled = {name: pods.zone(name) for name in busy}
+    time.sleep(3 * REBALANCE["intervalSeconds"] * REBALANCE["hold"])
+    assert {name: pods.zone(name) for name in busy} == settled
+    assert len(pods.events(moved)["PinningMoved"]) == 1
+
+
+def test_a_movable_pod_takes_its_memory_along(rebalancing, pods):
+    movable = {"numapin.dev/movable": "true"}
+    pods.start(
+        guaranteed("anchored", 2, script=SPIN_ON_SIGNAL),
+        guaranteed("nomad", 2, script=f"{HOLD_MEMORY} {SPIN_ON_SIGNAL}", annotations=movable),
+    )
+    anchored, home = pods.cgroup("anchored").cpus, pods.zone("nomad")
+    assert node.zone_of(anchored) == home
+    for attempt in eventually():
+        with attempt:
+            assert pods.memory_by_zone("nomad", "memory.numa_stat", "anon")[home] >= HELD_BYTES
+
+    for name in ("anchored", "nomad"):
+        pods.signal(name, "USR1")
+
+    for attempt in eventually():
+        with attempt:
+            away = pods.zone("nomad")
+            assert away != home
+            assert pods.cgroup("nomad").mems == {away}
+            assert pods.memory_by_zone("nomad", "memory.numa_stat", "anon")[away] >= HELD_BYTES
+    assert pods.cgroup("nomad").cpus in node.CORES
+    assert pods.cgroup("anchored").cpus == anchored

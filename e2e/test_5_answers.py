@@ -1,0 +1,70 @@
+"""Why did this pod get these CPUs? An operator asks from a workstation, with no shell on the node."""
+
+import json
+
+import pytest
+
+from e2e.harness import node
+from e2e.harness.manifests import burstable, guaranteed
+from e2e.harness.residents import DB_CPUS
+from e2e.harness.shell import eventually
+from e2e.harness.workloads import numbers
+
+
+@pytest.fixture(scope="module")
+def odd(agent, lasting_pods):
+    """The CPUs of a pod that cannot have whole cores, and that mistypes an annotation."""
+    lasting_pods.start(guaranteed("odd", 3, annotations={"numapin.dev/whole-core": "require"}))
+    return lasting_pods.cgroup("odd").cpus
+
+
+def test_describe_shows_the_cpus_the_compromise_and_the_mistake(cluster, odd, pods):
+    for attempt in eventually():
+        with attempt:
+            described = cluster.kubectl("describe", "pod", "odd")
+            assert "not on whole cores" in described
+            assert "numapin.dev/whole-cores" in described
+    assert numbers(described.split("exclusive CPUs ")[1].split(", ")[0]) == odd
+
+
+def test_explain_gives_the_reasoning_and_the_real_cgroup(cluster, odd):
+    (container,) = json.loads(cluster.numapin("explain", "odd", "--output=json"))["containers"]
+
+    assert numbers(container["intended"]["cpus"]) == numbers(container["actual"]["cpus"]) == odd
+    assert "Guaranteed" in container["reasoning"]["rule"]
+    assert "0" in container["reasoning"]["passedOver"]
+    assert "not on whole cores" in cluster.numapin("explain", "odd")
+
+
+def test_status_shows_the_owners(cluster, agent, odd):
+    pools = {name: numbers(cpus) for name, cpus in agent.status()["summary"]["pools"].items()}
+
+    assert (pools["reserved"], pools["exclusive"], pools["isolated"]) == (node.RESERVED, DB_CPUS | odd, node.ISOLATED)
+    assert "default/odd" in cluster.numapin("status", node.NAME)
+    assert node.NAME in cluster.numapin("status")
+
+
+def test_a_snapshot_replays_to_the_same_cpus(cluster, agent, odd, tmp_path):
+    saved = tmp_path / "snapshot.json"
+    saved.write_text(json.dumps(agent.snapshot()))
+
+    replayed = json.loads(cluster.numapin("simulate", "--from", saved, "--output=json"))
+
+    cpus = {each["pod"]: numbers(each["cpus"]) for each in replayed["containers"]}
+    assert (cpus["odd"], cpus["db"]) == (odd, DB_CPUS)
+
+
+def test_another_pod_reaches_the_metrics_but_no_names_and_no_command(cluster, agent, odd, pods):
+    address = agent.pod()["status"]["podIP"]
+    fetches = (f"wget -O- {address}:{place}" for place in ("9842/metrics", "9842/v1/status", "9843/v1/status"))
+
+    pods.start(burstable("neighbour", script=f"{'; '.join(fetches)}; echo finished; sleep 1d"))
+
+    for attempt in eventually():
+        with attempt:
+            seen = cluster.kubectl("logs", "neighbour")
+            assert "finished" in seen
+    assert "numapin_ready 1" in seen
+    assert "404 Not Found" in seen
+    assert "Connection refused" in seen
+    assert "odd" not in seen

@@ -1,0 +1,172 @@
+"""Exclusive CPUs stay put, and stay their owner's, whatever restarts."""
+
+import json
+
+import pytest
+
+from e2e.harness import node
+from e2e.harness.agent import NAMESPACE
+from e2e.harness.manifests import burstable, claimant, cpu_claim, guaranteed
+from e2e.harness.residents import DB_CPUS, SHARED
+from e2e.harness.shell import CommandError, eventually
+from e2e.harness.workloads import numbers
+
+# Logs the container's CPUs and memory nodes, and again whenever they change, so that a passing move shows too.
+WATCH_CPUSET = """
+cd /sys/fs/cgroup
+while :; do
+    read cpus <cpuset.cpus.effective; read mems <cpuset.mems.effective
+    [ "$cpus $mems" = "$last" ] || echo "$cpus $mems"
+    last="$cpus $mems"; sleep 1
+done
+"""
+
+
+class Owners:
+    """A plain pod and a claim's pod, with exclusive CPUs."""
+
+    def __init__(self, cluster, agent, pods):
+        self._cluster, self._agent, self._pods = cluster, agent, pods
+        twins = ("one", "other")
+        pods.start(
+            *(
+                guaranteed(name, 2, script=WATCH_CPUSET, annotations={"numapin.dev/zones": "1:strict"})
+                for name in twins
+            ),
+            cpu_claim("claimant", zone=2, cpus=2),
+            claimant("claimant", script=WATCH_CPUSET),
+        )
+        # Freeing the lower core leaves a pod where a placement made afresh would not put it.
+        lower, self.plain = sorted(twins, key=lambda name: min(pods.cgroup(name).cpus))
+        pods.delete(lower)
+        self.cgroups = {name: pods.cgroup(name) for name in (self.plain, "claimant")}
+        self.cpus = {cpu for cgroup in self.cgroups.values() for cpu in cgroup.cpus}
+
+    def assert_unmoved(self):
+        self._agent.await_ready()
+        assert numbers(self._agent.status()["summary"]["pools"]["exclusive"]) == self.cpus | DB_CPUS
+        assert self._pods.cgroup("web").cpus == SHARED - self.cpus
+        for name, before in self.cgroups.items():
+            now = self._pods.cgroup(name)
+            assert (now.cpus, now.mems) == (before.cpus, before.mems)
+            logged = self._cluster.kubectl("logs", name).split()
+            assert list(map(numbers, logged)) == [before.cpus, before.mems]
+
+
+@pytest.fixture(scope="module")
+def owners(cluster, agent, lasting_pods):
+    return Owners(cluster, agent, lasting_pods)
+
+
+def test_deleting_the_agents_pod_moves_nothing_and_loses_no_reasoning(cluster, agent, owners):
+    def reasoning():
+        return json.loads(cluster.numapin("explain", owners.plain, "--output=json"))["containers"][0]["reasoning"]
+
+    before = reasoning()
+
+    agent.delete_pod()
+
+    owners.assert_unmoved()
+    assert reasoning() == before
+
+
+def test_killing_the_agent_moves_nothing(agent, owners, pods):
+    restarts = agent.container()["restartCount"]
+
+    pods.signal(agent.pod_name(), "KILL", NAMESPACE)
+
+    for attempt in eventually():
+        with attempt:
+            assert agent.container()["restartCount"] == restarts + 1
+    owners.assert_unmoved()
+
+
+def test_a_pod_that_forges_the_claim_variable_gets_nothing(owners, pods):
+    variables = pods.environment("claimant")
+    (claim_variable,) = (name for name in variables if name.startswith("NUMAPIN_CLAIM_"))
+    claim_uid = claim_variable.removeprefix("NUMAPIN_CLAIM_").replace("_", "-")
+    # Everything that someone who can read the claim could know.
+    forged = {claim_variable: claim_uid, "NUMAPIN_CLAIM_x": variables["NUMAPIN_CPUS"], "NUMAPIN_CPUS": "8-9"}
+
+    pods.start(burstable("forger", env=[{"name": name, "value": value} for name, value in forged.items()]))
+
+    assert pods.cgroup("forger").cpus == SHARED - owners.cpus
+    owners.assert_unmoved()
+
+
+def test_a_helm_upgrade_moves_nothing(agent, owners):
+    old_pod = agent.pod_name()
+
+    agent.upgrade(podAnnotations={"replaces": old_pod})
+
+    owners.assert_unmoved()
+    assert agent.pod_name() != old_pod
+
+
+def test_restarting_containerd_moves_nothing(cluster, agent, owners):
+    same_agent = agent.container()["containerID"]
+
+    cluster.node.sh("systemctl restart containerd")
+
+    owners.assert_unmoved()
+    assert agent.container()["containerID"] == same_agent
+
+
+def test_a_cpuset_changed_by_someone_else_is_reported_and_put_back(owners, pods):
+    pods.in_cgroup("web", "echo 0-11 >cpuset.cpus")
+
+    for attempt in eventually():
+        with attempt:
+            assert pods.cgroup("web").cpus == SHARED - owners.cpus
+            assert "PinningDrifted" in pods.events("web")
+
+
+def test_restarting_the_kubelet_moves_nothing_and_the_slice_returns(cluster, agent, owners):
+    (deleted,) = agent.slices()
+
+    cluster.restart_kubelet()
+
+    for attempt in eventually():
+        with attempt:
+            (returned,) = agent.slices()
+            assert returned["metadata"]["uid"] != deleted["metadata"]["uid"]
+            assert returned["spec"]["devices"] == deleted["spec"]["devices"]
+    owners.assert_unmoved()
+
+
+def test_the_agents_token_cannot_write_another_nodes_objects(cluster, agent, pods):
+    uid = agent.pod()["metadata"]["uid"]
+    token = cluster.node.sh(f"cat /var/lib/kubelet/pods/{uid}/volumes/*projected/*/token")
+    as_agent = (f"--token={token}", "--dry-run=server")
+    pods.create({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "node2"}})
+    capacity = json.dumps({"status": {"capacity": {"numapin.dev/exclusive-cpus": "1"}}})
+    patch = ("patch", *as_agent, "--subresource=status", "--type=merge", f"--patch={capacity}", "node")
+
+    cluster.kubectl(*patch, node.NAME)
+    with pytest.raises(CommandError, match="its own node"):
+        cluster.kubectl(*patch, "node2")
+    for own in (cluster.get("nrt", node.NAME), *agent.slices()):
+        theirs = json.dumps(own | {"metadata": {"name": "node2"}}).replace(node.NAME, "node2")
+        with pytest.raises(CommandError, match="its own node"):
+            cluster.kubectl("create", *as_agent, "--validate=false", "-f-", stdin=theirs)
+
+
+def test_a_claim_has_its_cpus_again_after_a_reboot(cluster, agent, owners, pods):
+    def restarts(pod):
+        return pods.status(pod)["containerStatuses"][0]["restartCount"]
+
+    before = restarts("claimant")
+
+    cluster.node.reboot()
+
+    for attempt in eventually():
+        with attempt:
+            assert restarts("claimant") > before
+            assert pods.cgroup("claimant").cpus == owners.cgroups["claimant"].cpus
+    # Plain pods have new sandboxes, so they may have other CPUs than before.
+    for attempt in eventually():
+        with attempt:
+            exclusive = [pods.cgroup(name).cpus for name in ("claimant", owners.plain, "db")]
+            assert all(cpus in node.CORES for cpus in exclusive)
+            assert len(set.union(*exclusive)) == 6
+            assert pods.cgroup("web").cpus == (SHARED | DB_CPUS).difference(*exclusive)
