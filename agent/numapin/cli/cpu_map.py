@@ -3,6 +3,7 @@
 Marks carry the meaning and colours only repeat it, so the map reads the same without them.
 """
 
+import math
 import string
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import cycle, zip_longest
@@ -17,7 +18,7 @@ from numapin.topology.machine import Machine, NumaNode
 
 _MOST_NUMBERED_CPUS = 64  # above this, a CPU is one character
 _NUMBERED_CORES_PER_ROW = 8
-_COMPACT_ROW_WIDTH = 52
+_COMPACT_ROW_WIDTH = 54
 _LOAD_BAR_WIDTH = 10
 _OWNER_COLOURS = ("green", "cyan", "magenta", "yellow", "blue", "red")
 
@@ -102,7 +103,6 @@ class CpuMap:
         """A word for each core, and a bar between caches. Each line is labelled with its CPUs."""
         threads = max(core.bit_count() for core in self._machine.cores)
         per_row = max(_COMPACT_ROW_WIDTH // (threads + 1), 1)
-        per_row -= per_row % 8 if per_row > 8 else 0
         rows: list[list[Sequence[int]]] = []
         for _, cores in self._cores_by_cache(node):
             for part in _chunks(cores, per_row):
@@ -137,5 +137,7 @@ def _brief_cpulist(cpus: int) -> str:
     return ",".join(ranges if len(ranges) <= 4 else [*ranges[:2], "...", ranges[-1]])
 
 
-def _chunks(cores: Sequence[int], size: int) -> Iterator[Sequence[int]]:
+def _chunks(cores: Sequence[int], most: int) -> Iterator[Sequence[int]]:
+    """As few as possible, and of even size."""
+    size = math.ceil(len(cores) / math.ceil(len(cores) / most))
     return (cores[first : first + size] for first in range(0, len(cores), size))

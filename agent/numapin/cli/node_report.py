@@ -1,7 +1,7 @@
 """A node's status as text: the map of its CPUs, then who is on them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.text import Text
 
@@ -13,8 +13,6 @@ from numapin.text import counted, printable
 from numapin.topology.cpuset import format_cpulist, lowest, union
 
 MODE_WORDS = {"enforce": "enforcing", "observe": "observing", "released": "released"}
-
-_NAMES_PER_GROUP = 3
 
 
 def describe_node(status: Status) -> Iterator[Part]:
@@ -74,7 +72,7 @@ def _exclusive_rows(status: Status, marks: dict[int, Mark]) -> Iterator[list[str
 
 def _claim_cells(claim: ClaimView, containers: Iterable[ContainerView]) -> list[str | Text]:
     users = [each for each in containers if each.namespace == claim.namespace and claim.name in each.claims]
-    used_by = _some([f"{user.pod}/{user.container}" for user in users]) or "no container"
+    used_by = _first_of([f"{user.pod}/{user.container}" for user in users] or ["no container"])
     owner = with_unmet(f"{claim.namespace}/{claim.name} for {used_by}", claim.reasoning)
     return ["claim", cpulist(claim.cpus), cpulist(union(user.intended.mems for user in users)), owner]
 
@@ -84,30 +82,25 @@ def with_unmet(name: str, reasoning: Reasoning) -> Text:
 
 
 def _pooled_rows(containers: Iterable[ContainerView]) -> Iterator[list[str | Text]]:
-    pooled = (each for each in containers if not each.own_cpus and not each.claims)
-    groups = _grouped(pooled, lambda each: (each.pool, cpulist(each.intended.cpus), cpulist(each.intended.mems)))
-    return (["", *cells, names] for cells, names in groups)
-
-
-def _describe_pending(status: Status) -> Iterator[Part]:
-    if pending := [container for container in status.containers if container.pending]:
-        title = "Would change" if status.summary.mode == "observe" else "Waiting for the runtime"
-        yield from ("", Text(f"{title}: {counted(len(pending), 'container')}", "bold"))
-        groups = _grouped(pending, lambda each: (describe_change(each.actual, each.intended),))
-        yield table(("CHANGE", "CONTAINERS"), ([*cells, names] for cells, names in groups))
-
-
-def _grouped(
-    containers: Iterable[ContainerView], cells_of: Callable[[ContainerView], tuple[str, ...]]
-) -> list[tuple[tuple[str, ...], str]]:
     """A node has hundreds of containers but few distinct cpusets."""
     groups = defaultdict(list)
     for container in containers:
-        groups[cells_of(container)].append(container.name)
-    return [(tuple(map(printable, cells)), _some(groups[cells], "\n")) for cells in sorted(groups)]
+        if not container.own_cpus and not container.claims:
+            groups[container.pool, container.intended.cpus, container.intended.mems].append(container.name)
+    for (pool, cpus, mems), names in sorted(groups.items()):
+        yield ["", printable(pool), cpulist(cpus), cpulist(mems), _first_of(names)]
 
 
-def _some(names: Sequence[str], separator: str = ", ") -> str:
-    if len(names) > _NAMES_PER_GROUP + 1:
-        names = [*names[:_NAMES_PER_GROUP], f"and {len(names) - _NAMES_PER_GROUP} more"]
-    return separator.join(map(printable, names))
+def _describe_pending(status: Status) -> Iterator[Part]:
+    groups = defaultdict(list)
+    for container in status.containers:
+        if container.pending:
+            groups[describe_change(container.actual, container.intended)].append(container.name)
+    if groups:
+        title = "Would change" if status.summary.mode == "observe" else "Waiting for the runtime"
+        yield from ("", Text(f"{title}: {counted(sum(map(len, groups.values())), 'container')}", "bold"))
+        yield table(("CHANGE", "CONTAINERS"), ((change, _first_of(names)) for change, names in groups.items()))
+
+
+def _first_of(names: Sequence[str]) -> str:
+    return printable(names[0]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
