@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Collection, Mapping
+from time import monotonic
 
 from numapin.host.cgroups import Cgroups
 from numapin.host.meminfo import read_memory_used
@@ -42,7 +42,7 @@ class LoadWatch:
 
     async def rebalance(self) -> None:
         measured = await self._measure() if self._manager.plan.config.rebalance.mode != "off" else None
-        self.balance = measured and self._rebalancer.round(measured, time.monotonic())
+        self.balance = measured and self._rebalancer.round(measured, monotonic())
         self._tell_manager()
 
     def _tell_manager(self) -> None:
@@ -70,7 +70,7 @@ class LoadWatch:
         for name, path in paths.items():
             if (seconds := cgroups.cpu_seconds(path)) is None:
                 continue
-            now = time.monotonic()
+            now = monotonic()
             readings[name] = now, seconds
             then, used_then = self._cpu_readings.get(name, readings[name])
             if now > then and seconds >= used_then:

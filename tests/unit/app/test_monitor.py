@@ -1,0 +1,213 @@
+import asyncio
+import errno
+from dataclasses import replace
+
+import pytest
+
+from numapin.app.monitor import Monitor
+from numapin.app.monitor.drift import CHECKS_FOR_AN_UPDATE, DriftWatch
+from numapin.app.monitor.load import LoadWatch
+from numapin.app.monitor.pod_quotas import PodQuotas
+from numapin.host.cgroups import Cgroups
+from numapin.host.paths import HostPaths
+from numapin.manager.ports import NoticeKind
+from numapin.policy.workloads import NO_QUOTA, Qos
+from tests.support.builders import GIB, Node, demand, sandbox
+from tests.support.cgroups import CgroupTree, write_meminfo
+
+
+class Host(Node):
+    def __init__(self, root, version):
+        super().__init__()
+        self.paths, self.tree = HostPaths.under(root), CgroupTree(root, version)
+
+    def start(self, name, cpu, qos=Qos.GUARANTEED, annotations=None):
+        pod = sandbox(name, qos, cpu, annotations=annotations)
+        pod = replace(pod, cgroup_parent=f"/kubepods/{name}", quota=cpu * 100_000)
+        self.sandboxes[pod.id] = pod
+        self.tree.set_quota(pod.cgroup_parent, pod.quota)
+        running = self.create(pod, "main", demand(cpu), cgroups_path=f"{pod.cgroup_parent}/main")
+        self.show(running)
+        return running
+
+    def show(self, running):
+        self.tree.set_cpuset(running.container.cgroups_path, running.cpus, running.mems)
+        self.tree.set_quota(running.container.cgroups_path, running.cgroup.quota)
+
+    def pod_quota(self, running):
+        return Cgroups(self.paths.cgroups).quota(running.sandbox.cgroup_parent)
+
+    def quotas(self):
+        return PodQuotas(self.manager, self.paths, self.notices.append)
+
+
+@pytest.fixture(params=[1, 2], ids=["v1", "v2"])
+def host(request, tmp_path):
+    return Host(tmp_path, request.param)
+
+
+async def checks(watch, count):
+    for _ in range(count):
+        await watch.check()
+
+
+@pytest.mark.parametrize(
+    ("tamper", "told"),
+    [
+        (lambda tree, path: tree.set_cpuset(path, "0-15", "0"), "CPUs 0-15 instead of 1,9"),
+        (lambda tree, path: tree.set_cpuset(path, "1,9", "1"), "memory nodes 1 instead of 0"),
+        (lambda tree, path: tree.set_quota(path, 200_000), "a CFS quota"),
+    ],
+)
+async def test_drift_is_reported_and_put_back(host, tamper, told):
+    running, watch = host.start("db", 2), DriftWatch(host.manager, host.paths)
+    await watch.check()
+
+    tamper(host.tree, running.container.cgroups_path)
+    await watch.check()
+
+    [message] = host.told(NoticeKind.DRIFT)
+    assert told in message
+    assert host.manager.take_updates() == [(running.id, running.cgroup)]
+
+
+async def test_an_update_on_its_way_is_no_drift_but_one_that_never_lands_is(host):
+    web, watch = host.start("web", 0, Qos.BEST_EFFORT), DriftWatch(host.manager, host.paths)
+    await watch.check()
+    host.start("db", 2)
+
+    await checks(watch, CHECKS_FOR_AN_UPDATE)
+    assert not host.told(NoticeKind.DRIFT)
+
+    await watch.check()
+    assert [notice.name for notice in host.notices if notice.kind is NoticeKind.DRIFT] == [web.sandbox.name]
+
+
+async def test_a_change_and_its_reversal_between_two_checks_is_no_drift(host):
+    web, watch = host.start("web", 0, Qos.BEST_EFFORT), DriftWatch(host.manager, host.paths)
+    await watch.check()
+    db = host.start("db", 2)
+    host.show(web)
+    host.delete(db)
+
+    await watch.check()
+
+    assert not host.told(NoticeKind.DRIFT)
+
+
+async def test_an_unsent_update_and_a_vanished_cgroup_are_no_drift(host):
+    host.start("web", 0, Qos.BEST_EFFORT)
+    db, other = host.start("db", 2), host.start("other", 2)
+    host.tree.remove(other.container.cgroups_path)
+    host.manager.sandbox_stopped(db.sandbox.id)
+
+    await checks(DriftWatch(host.manager, host.paths), CHECKS_FOR_AN_UPDATE + 2)
+
+    assert not host.told(NoticeKind.DRIFT)
+
+
+async def test_only_the_quota_of_a_pod_on_exclusive_cpus_is_lifted_and_it_stays_lifted(host):
+    db, web, kept = (
+        host.start("db", 2),
+        host.start("web", 1, Qos.BURSTABLE),
+        host.start("kept", 1, annotations={"quota": "keep"}),
+    )
+    quotas = host.quotas()
+
+    await quotas.follow_changes()
+    assert [host.pod_quota(each) for each in (db, web, kept)] == [NO_QUOTA, 100_000, 100_000]
+
+    host.tree.set_quota(db.sandbox.cgroup_parent, 300_000)  # as the kubelet does on a resize
+    await quotas.check()
+    assert host.pod_quota(db) == NO_QUOTA
+
+    assert await quotas.restore() == []
+    assert host.pod_quota(db) == 300_000
+
+
+async def test_a_pod_s_quota_comes_back_with_its_container_s_even_after_a_restart(host):
+    db = host.start("db", 2)
+    await host.quotas().follow_changes()
+    host.restart()
+    quotas = host.quotas()
+    await quotas.follow_changes()
+
+    host.reconfigure(liftQuota=False)
+    await quotas.follow_changes()
+
+    assert host.pod_quota(db) == 200_000
+
+
+async def test_observe_mode_lifts_nothing(host):
+    host.reconfigure(mode="observe")
+    db, quotas = host.start("db", 2), host.quotas()
+
+    await quotas.follow_changes()
+    await quotas.check()
+
+    assert host.pod_quota(db) == 200_000
+
+
+async def test_a_quota_that_cannot_be_lifted_is_reported_once(host, monkeypatch):
+    def read_only(*_):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr(Cgroups, "set_quota", read_only)
+    host.start("db", 2)
+    host.tree.remove(host.start("ended", 2).sandbox.cgroup_parent)
+    quotas = host.quotas()
+
+    await quotas.follow_changes()
+    await checks(quotas, 2)
+
+    [message] = host.told(NoticeKind.COMPROMISE)
+    assert "can still throttle" in message
+    assert "Read-only file system" in message
+
+
+async def test_load_is_cpu_time_over_time_passed(host, monkeypatch):
+    web, watch = host.start("web", 4, Qos.BURSTABLE, {"zones": "1"}), LoadWatch(host.manager, host.paths)
+    write_meminfo(host.paths.root, 1, total=16 * GIB, free=12 * GIB)
+    await watch.watch_memory()
+    balances = []
+    for now, used in ((100, 50), (110, 80), (120, 1)):
+        monkeypatch.setattr("numapin.app.monitor.load.monotonic", lambda now=now: now)
+        host.tree.set_cpu_seconds(web.container.cgroups_path, used)
+        await watch.rebalance()
+        balances.append(watch.balance)
+
+    first, second, after_reset = balances
+    assert (first, after_reset) == (None, None)
+    assert second.cpu_loads == {0: 0, 1: 3 / 8}
+    assert second.loads[1].stats.mem == 4 * GIB
+
+
+async def test_a_node_that_runs_out_of_memory_widens_its_containers(host):
+    db, watch = host.start("db", 2), LoadWatch(host.manager, host.paths)
+    for page_cache, mems in ((4 * GIB, "0"), (0, "0-1")):
+        write_meminfo(host.paths.root, 0, total=16 * GIB, free=GIB // 2, page_cache=page_cache)
+
+        await watch.watch_memory()
+        host.deliver()
+
+        assert db.mems == mems
+
+
+async def test_a_pod_whose_cgroup_is_gone_gives_up_its_cpus_although_another_part_fails(host, monkeypatch):
+    async def fail(_):
+        raise RuntimeError
+
+    monkeypatch.setattr(DriftWatch, "check", fail)
+    host.reconfigure(rebalance={"intervalSeconds": 0.1})
+    gone, restarting = host.start("gone", 2), host.start("restarting", 2)
+    host.stop(gone)
+    host.stop(restarting)
+    host.tree.remove(gone.sandbox.cgroup_parent)
+
+    monitor = asyncio.create_task(Monitor(host.manager, host.paths, host.notices.append).run())
+    async with asyncio.timeout(30):
+        while len(host.manager.ledger.containers) == 2:
+            await asyncio.sleep(0.01)
+    monitor.cancel()
+
+    assert host.manager.ledger.exclusive == restarting.cgroup.cpus

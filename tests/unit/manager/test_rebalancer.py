@@ -1,0 +1,264 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from numapin.manager.loads import Measurement
+from numapin.manager.ports import NoticeKind
+from numapin.manager.rebalancer import Rebalancer
+from numapin.topology.cpuset import lowest
+from numapin.topology.example import synthetic
+from tests.support.builders import GIB, Node, demand
+
+MOVABLE = {"movable": "true"}
+
+
+class Rig:
+    """Node 0 has 6 CPUs for workloads and node 1 has 8. Rounds are 10 s apart, under steady load."""
+
+    def __init__(self, topology=None, **rebalance):
+        self.node = Node(topology, rebalance={"mode": "auto", "hold": 1, **rebalance})
+        self.rebalancer = Rebalancer(self.node.manager)
+        self.cores, self.memory, self.now = {}, {}, 0
+
+    def busy(self, cores, running, on=0):
+        if self.home(running) != on:
+            self.node.manager.move([running.id], on)
+            self.node.deliver()
+        self.node.notices.clear()
+        self.cores[running.id] = cores
+        return running
+
+    def shared(self, cores, on=0, **fields):
+        return self.busy(cores, self.node.burstable(limit=3, **fields), on)
+
+    def home(self, running):
+        return lowest(self.node.machine.nodes_of(running.cgroup.cpus))
+
+    def rounds(self, count=1, deliver=True):
+        for _ in range(count):
+            self.now += 10
+            shown = {name: running.cgroup.cpus for name, running in self.node.running.items()}
+            balance = self.rebalancer.round(Measurement(self.cores, {}, self.memory, shown), self.now)
+            if deliver:
+                self.node.deliver()
+        return balance
+
+    @property
+    def moves(self):
+        return len(self.node.told(NoticeKind.MOVED))
+
+
+def test_a_crowded_container_moves_after_the_hold_and_does_not_move_back():
+    rig = Rig(hold=3, cooldownSeconds=0)
+    light, heavy = rig.shared(2), rig.shared(3)
+
+    rig.rounds(2)
+    assert rig.moves == 0
+    rig.rounds()
+    assert (light.cpus, heavy.cpus) == ("1-3,9-11", "4-7,12-15")
+    assert rig.rounds(50).imbalance == pytest.approx(1 / 17)
+    assert rig.moves == 1
+
+
+def test_by_default_it_only_advises():
+    rig = Rig(mode="advise")
+    rig.shared(2)
+    heavy = rig.shared(3)
+
+    balance = rig.rounds(5)
+
+    assert rig.moves == 0
+    assert balance.cpu_loads == {0: pytest.approx(5 / 6), 1: 0}
+    assert str(balance.advice[0]) == (
+        f"move default/{heavy.sandbox.name}/main from node-0 to node-1: the imbalance falls from 1.00 to 0.06"
+    )
+
+
+@pytest.mark.parametrize("limit", [{"threshold": 1}, {"margin": 0.95}, {"loadFloor": 0.9}])
+def test_each_limit_holds_a_move_back(limit):
+    rig = Rig(**limit)
+    rig.shared(2), rig.shared(3)
+
+    assert rig.rounds(5).advice == ()
+    assert rig.moves == 0
+
+
+def test_observe_mode_moves_nothing():
+    rig = Rig()
+    rig.shared(2), rig.shared(3)
+    rig.node.reconfigure(mode="observe", rebalance={"mode": "auto", "hold": 1})
+
+    rig.rounds(3)
+
+    assert not any(entry.pending for entry in rig.node.manager.containers())
+
+
+def test_a_moving_container_counts_on_both_nodes_until_its_cgroup_shows_the_move():
+    rig = Rig()
+    rig.shared(2)
+    heavy = rig.shared(3)
+    rig.rounds(deliver=False)
+    [(_, sent)] = rig.node.manager.take_updates()
+
+    assert rig.rounds(5, deliver=False).cpu_loads == pytest.approx({0: 5 / 6, 1: 3 / 8})
+    assert rig.moves == 1
+    heavy.cgroup = sent
+    assert rig.rounds().cpu_loads == pytest.approx({0: 2 / 6, 1: 3 / 8})
+
+
+def test_a_container_that_stops_on_its_way_holds_up_nothing():
+    rig = Rig()
+    rig.shared(2)
+    heavy = rig.shared(3)
+    rig.rounds(deliver=False)
+
+    rig.node.delete(heavy)
+    rig.rounds()
+
+    assert not rig.rebalancer.moving
+
+
+def test_a_moved_container_rests_for_the_cooldown():
+    rig = Rig(cooldownSeconds=100)
+    first, mover = rig.shared(2), rig.shared(3)
+    rig.rounds(2)
+    rig.cores[first.id] = 0
+    rig.shared(3, on=1, annotations={"zones": "1"})
+
+    rig.rounds(8)
+    assert rig.home(mover) == 1
+    rig.rounds()
+    assert rig.home(mover) == 0
+
+
+def test_a_movable_exclusive_container_takes_its_memory_along():
+    rig = Rig()
+    fixed, movable = rig.busy(2, rig.node.guaranteed(2)), rig.busy(2, rig.node.guaranteed(2, MOVABLE))
+
+    rig.rounds(5)
+
+    assert (rig.home(fixed), rig.home(movable), movable.mems) == (0, 1, "1")
+    assert rig.node.store.ledger.exclusive == fixed.cgroup.cpus | movable.cgroup.cpus
+
+
+@pytest.mark.parametrize(("mapped", "limit", "moves"), [(GIB, 8, 1), (3 * GIB, 8, 0), (None, 8, 0), (None, 1, 1)])
+def test_the_memory_moved_is_capped(mapped, limit, moves):
+    rig = Rig(maxMemoryMoved="2Gi")
+    rig.busy(2, rig.node.guaranteed(2))
+    movable = rig.busy(2, rig.node.guaranteed(2, MOVABLE, memory=limit * GIB))
+    rig.memory = {movable.id: {0: mapped}} if mapped else {}
+
+    rig.rounds(3)
+
+    assert rig.moves == moves
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        lambda node: node.guaranteed(2),
+        lambda node: node.guaranteed(2, MOVABLE, has_devices=True),
+        lambda node: node.guaranteed(2, MOVABLE, claim_tokens=(node.claim("cpus", {0: 2}).token,)),
+        lambda node: node.guaranteed(2, MOVABLE, hugepages={2 << 20: 2 << 20}),
+    ],
+    ids=["exclusive", "device", "claim", "hugepages"],
+)
+def test_what_never_moves(start):
+    rig = Rig(synthetic(2, 1, 4, 2, hugepages_per_node={2 << 20: GIB}))
+    rig.busy(2, rig.node.guaranteed(2))
+    rig.busy(2, start(rig.node))
+
+    assert rig.rounds(3).imbalance == 1
+    assert rig.moves == 0
+
+
+def test_a_shared_container_with_a_device_stays():
+    rig = Rig()
+    pinned = rig.node.burstable(limit=3, has_devices=True)
+    rig.busy(3, pinned, on=rig.home(pinned))
+    other = rig.shared(2, on=rig.home(pinned))
+
+    rig.rounds(3)
+
+    assert [notice.name for notice in rig.node.notices if notice.kind is NoticeKind.MOVED] == [other.sandbox.name]
+
+
+@pytest.mark.parametrize("zones", ["0", "0:strict", "0=2,1=1"])
+def test_no_move_goes_against_a_zones_rule(zones):
+    rig = Rig()
+    for cores in (2, 3):
+        rig.shared(cores, annotations={"zones": zones})
+
+    rig.rounds(3)
+
+    assert rig.moves == 0
+
+
+def test_no_move_joins_a_pod_that_is_to_be_apart():
+    rig = Rig()
+    rig.shared(0, on=1, annotations={"apart": "db", "zones": "1"})
+    db, other = rig.shared(3, annotations={"apart": "db"}), rig.shared(2)
+
+    rig.rounds(3)
+
+    assert (rig.home(db), rig.home(other)) == (0, 1)
+
+
+@pytest.mark.parametrize("together", ["shop", "shop:strict"])
+def test_pods_that_are_together_move_together(together):
+    rig = Rig()
+    rig.busy(2, rig.node.guaranteed(2))
+    exclusive = rig.busy(1, rig.node.guaranteed(1, {"together": together, **MOVABLE}))
+    shared = rig.shared(1, annotations={"together": together})
+
+    rig.rounds(3)
+
+    assert (rig.home(exclusive), rig.home(shared)) == (1, 1)
+
+
+def test_a_partner_that_cannot_move_keeps_the_others():
+    rig = Rig()
+    rig.busy(2, rig.node.guaranteed(2, {"together": "shop"}))
+    rig.shared(2, annotations={"together": "shop"})
+
+    rig.rounds(3)
+
+    assert rig.moves == 0
+
+
+def test_the_containers_of_a_same_node_pod_stay_together():
+    rig = Rig()
+    pod = rig.node.pod("pair", cpu=4, annotations={"same-node": "require", **MOVABLE})
+    for name in "ab":
+        rig.busy(2, rig.node.create(pod, name, demand(2)))
+
+    rig.rounds(3)
+
+    assert rig.moves == 0
+
+
+def test_idle_exclusive_cpus_do_not_attract_shared_containers():
+    rig = Rig()
+    rig.busy(0, rig.node.guaranteed(5, {"zones": "1"}), on=1)
+    rig.shared(1.5, on=1, annotations={"zones": "1"})
+    rig.shared(3), rig.shared(3)
+
+    assert rig.rounds(3).imbalance > 0.3
+    assert rig.moves == 0
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=25)
+@given(
+    st.lists(st.tuples(st.integers(0, 15), st.integers(0, 1)), min_size=1, max_size=12),
+    st.sampled_from(["bruteforce", "topsis"]),
+)
+def test_under_steady_load_it_stops_moving(containers, method):
+    rig = Rig(synthetic(2, 2, 4, 2), threshold=0, margin=0, loadFloor=0, cooldownSeconds=0, method=method)
+    for tenths, home in containers:
+        rig.shared(tenths / 10, on=home)
+
+    imbalances = [rig.rounds().imbalance for _ in range(40)]
+
+    assert imbalances == sorted(imbalances, reverse=True)
+    assert rig.moves <= 3 * len(containers)
+    assert len(set(imbalances[-5:])) == 1
