@@ -1,0 +1,133 @@
+"""`numapin rank`."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import click
+
+from numapin.cli import options
+from numapin.cli.output import Part, print_data, progress, show, table, warn
+from numapin.cluster.fit import Misfit
+from numapin.cluster.needs import CPU, PodNeeds, read_needs
+from numapin.cluster.ranking import RankedNode, rank_nodes
+from numapin.cluster.survey import survey
+from numapin.cluster.usage_file import read_usage
+from numapin.documents import read_documents, source_name
+from numapin.errors import InputError, NumapinError
+from numapin.kube.client import Json, connect
+from numapin.quantity import format_millis
+from numapin.scheduling import rank_zones
+from numapin.simulation.manifests import Manifests
+from numapin.text import counted, printable, quoted
+
+_TIMEOUT = 60.0
+_EXAMPLES = 3
+
+
+@click.command()
+@click.argument("manifest", metavar="[POD.yaml]", required=False, type=options.FILE)
+@click.option("--usage", type=options.FILE, metavar="FILE", help="Rank the zones of this file, with no cluster.")
+@click.option("--limit", type=click.IntRange(1), default=10, show_default=True, help="Nodes to show as text.")
+@options.output
+@options.kubeconfig
+@options.context
+def command(
+    manifest: Path | None,
+    usage: Path | None,
+    limit: int,
+    output: str | None,
+    kubeconfig: Path | None,
+    context: str | None,
+) -> None:
+    """Rank the nodes and zones where a pod would fit aligned, and say why the others do not.
+
+    Nothing in the cluster changes. The exit status is 1 if no node fits.
+
+    \b
+      numapin rank pod.yaml
+      numapin rank --usage usage.yaml -o json
+    """
+    if usage and not manifest:
+        _rank_offline(usage, output)
+        return
+    if usage or not manifest:
+        raise click.UsageError("give either a pod's manifest or --usage FILE")
+    pod = _read_pod(manifest)
+    with progress("Listing the cluster") as report:
+        found = survey(connect(kubeconfig, context, _TIMEOUT), report)
+    for warning in (*pod.complaints, *(f"the ranking ignores {each}" for each in pod.unchecked), *found.warnings):
+        warn(warning)
+    ranked, misfits = rank_nodes(pod.needs, found.nodes)
+    misfits = dict(sorted((misfits | {name: Misfit(why) for name, why in found.unusable.items()}).items()))
+    if output:
+        print_data(_as_data(ranked, misfits), output)
+    else:
+        show(*_describe_ranked(ranked, limit), *_describe_misfits(misfits))
+    if not ranked:
+        raise NumapinError("the pod fits aligned on no node")
+
+
+def _rank_offline(path: Path, output: str | None) -> None:
+    zones, workload = read_usage(path)
+    for zone in zones:
+        if not zone.has_capacity:
+            warn(f"the zone {quoted(zone.name)} has a maxcpu or maxmem of 0, so it comes last")
+    ranked = rank_zones(zones, workload)
+    if output:
+        print_data([zone._asdict() for zone in ranked], output)
+    else:
+        show(table(("ZONE", "SCORE"), ((printable(name), f"{score:.3f}") for name, score in ranked)))
+
+
+def _read_pod(path: Path) -> PodNeeds:
+    manifests, source = Manifests("default"), source_name(path)
+    documents = read_documents(path)
+    if any(isinstance(document, dict) and "workload" in document for document in documents):
+        raise InputError(f"{source} lists zones and a workload; pass it with --usage")
+    manifests.add(documents, source)
+    if not manifests.pods:
+        raise InputError(f"{source} has no pod, and no controller with at least one replica")
+    pod = manifests.pods[0]
+    for other in manifests.pods:
+        if other.template != pod.template:
+            raise InputError(f"{source} has different pods, such as {pod.name} and {other.name}; rank one at a time")
+    document = pod.template.to_json()
+    document["metadata"] |= {"namespace": pod.namespace, "name": pod.name}
+    try:
+        return read_needs(document)
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+
+
+def _as_data(ranked: Sequence[RankedNode], misfits: Mapping[str, Misfit]) -> Json:
+    return {
+        "nodes": [
+            {"name": node.name, "score": score, "zones": [zone._asdict() for zone in zones], "split": split}
+            for node, score, zones, split in ranked
+        ],
+        "unfit": [{"name": name, **misfit._asdict()} for name, misfit in misfits.items()],
+    }
+
+
+def _describe_ranked(ranked: Sequence[RankedNode], limit: int) -> Iterator[Part]:
+    rows = []
+    for node, score, zones, split in ranked[:limit]:
+        free = {zone.name: format_millis(zone.available[CPU]) for zone in node.zones}
+        listed = (" + " if split else ", ").join(f"{zone.name} ({free[zone.name]})" for zone in zones)
+        rows.append((node.name, f"{score:.3f}", f"{node.stats.load:.0%}", listed))
+    if rows:
+        yield table(("NODE", "SCORE", "BOOKED", "ZONES (FREE CPUS)"), rows)
+    if len(ranked) > limit:
+        yield f"and {len(ranked) - limit} more; raise --limit to see them"
+
+
+def _describe_misfits(misfits: Mapping[str, Misfit]) -> Iterator[Part]:
+    by_reason = defaultdict(list)
+    for name, (reason, detail) in misfits.items():
+        by_reason[reason].append(f"{name} ({detail})" if detail else name)
+    if by_reason:
+        yield f"\nIt does not fit on {counted(len(misfits), 'node')}:"
+    for reason, names in sorted(by_reason.items(), key=lambda entry: -len(entry[1])):
+        rest = f" and {len(names) - _EXAMPLES} more" if len(names) > _EXAMPLES else ""
+        yield f"  {', '.join(names[:_EXAMPLES])}{rest}: {reason}"

@@ -1,0 +1,76 @@
+"""`numapin rebalance`."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+import click
+
+from numapin.app.views import Status
+from numapin.cli import options
+from numapin.cli.agents import Finder, finder_options
+from numapin.cli.output import print_data, progress, show, table, warn
+from numapin.cluster.moves import Step, moves_between_nodes, moves_between_zones
+from numapin.cluster.survey import survey
+from numapin.errors import InputError, NumapinError
+from numapin.scheduling import Method, imbalance
+from numapin.text import printable
+
+
+@click.command()
+@click.argument("node", required=False, type=options.NAME)
+@click.option("--limit", type=click.IntRange(1), default=10, show_default=True, help="The most moves to list.")
+@click.option(
+    "--method",
+    type=click.Choice([method.value for method in Method]),
+    default=Method.BRUTEFORCE.value,
+    show_default=True,
+    help="How moves are scored. An agent uses its configured method.",
+)
+@options.output
+@finder_options
+def command(node: str | None, limit: int, method: str, output: str | None, finder: Finder) -> None:
+    """List the best moves between nodes, or between the NUMA nodes of NODE. Nothing is moved.
+
+    \b
+      numapin rebalance              # by what pods request
+      numapin rebalance worker-1     # by the use that its agent measures
+    """
+    if node or finder.is_local:
+        try:
+            status = finder.agent(node).get(Status, "/v1/status")
+        except NumapinError as error:
+            if finder.is_local or isinstance(error, InputError):
+                raise
+            warn(f"going by the node's NodeResourceTopology, since its agent cannot be asked: {error}")
+        else:
+            steps = [Step(each.workload, each.source, each.target, each.before, each.after) for each in status.advice]
+            _print("measured", status.summary.imbalance, steps[:limit], output)
+            return
+    with progress("Listing the cluster") as report:
+        found = survey(finder.client, report, node)
+        report("Planning moves")
+        if node and not found.nodes:
+            raise NumapinError(f"{node}: {found.unusable[node]}")
+        if node:
+            zones = [zone.stats for zone in found.nodes[0].zones]
+            steps = moves_between_zones(found.nodes[0], Method(method))
+        else:
+            zones = [each.stats for each in found.nodes]
+            steps = list(islice(moves_between_nodes(found.nodes, Method(method)), limit))
+    for warning in found.warnings:
+        warn(warning)
+    _print("booked", imbalance(zones), steps, output)
+
+
+def _print(basis: str, now: float | None, steps: Sequence[Step], output: str | None) -> None:
+    if output:
+        print_data({"basis": basis, "imbalance": now, "moves": [step._asdict() for step in steps]}, output)
+    elif now is None:
+        show("The agent has not measured the load yet, or its rebalance.mode is off.")
+    elif not steps:
+        show(f"The imbalance of the {basis} load is {now:.4f}. No move is advised.")
+    else:
+        rows = ([*map(printable, step[:3]), f"{step.before:.4f}", f"{step.after:.4f}"] for step in steps)
+        show(
+            f"The imbalance of the {basis} load is {now:.4f}.\n", table(("MOVE", "FROM", "TO", "BEFORE", "AFTER"), rows)
+        )

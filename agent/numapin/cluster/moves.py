@@ -1,0 +1,100 @@
+"""Moves that would even out what is booked: between a cluster's nodes, or between one node's zones."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import islice
+from typing import NamedTuple
+
+from numapin.cluster.fit import Fit, Misfit, fit
+from numapin.cluster.needs import CPU, MEMORY, Needs, PodNeeds
+from numapin.cluster.nodes import Node, workload_stats
+from numapin.cluster.ranking import WEIGHTS
+from numapin.scheduling import Method, Move, ZoneStats, best_moves, imbalance
+from numapin.scheduling.balancer import gains
+
+# Every pod to every node would be tens of millions of moves, and the best are nearly always between the extremes.
+_MOST_SOURCES = 20
+_MOST_TARGETS = 20
+_RUNNERS_UP = 100  # TOPSIS may put moves first that do not lower the imbalance
+
+
+class Step(NamedTuple):
+    workload: str
+    source: str
+    target: str
+    before: float
+    after: float
+
+
+def moves_between_nodes(nodes: Iterable[Node], method: Method) -> Iterator[Step]:
+    """A plan, best move first. Each assumes that the earlier ones were made, and no pod moves twice."""
+    by_name = {node.name: node for node in nodes if node.stats.has_capacity}
+    known_fit = cache(fit)
+    while True:
+        stats = {name: node.stats for name, node in by_name.items()}
+        coolest_first = sorted(by_name.values(), key=lambda node: (stats[node.name].load, node.name))
+        offers = (
+            list(_offers(coolest_first[index], coolest_first[:index], known_fit))
+            for index in reversed(range(len(coolest_first)))
+        )
+        moves = [move for offer in islice(filter(None, offers), _MOST_SOURCES) for move in offer]
+        step = _best_step(list(stats.values()), moves, method)
+        if step is None:
+            return
+        source, target = by_name[step.source], by_name[step.target]
+        pod = next(pod for pod in source.replaceable if pod.name == step.workload)
+        by_name[source.name], by_name[target.name] = _without(pod, source), _with(pod, target)
+        yield step
+
+
+def moves_between_zones(node: Node, method: Method) -> list[Step]:
+    """The best move of a movable pod. Pods' zones are not published, so one counts only if its zone can be told."""
+    moves = []
+    for pod in node.movable:
+        taken = sum((Counter(dict(container.takes)) for container in pod.needs.containers), Counter[str]())
+        homes = [zone for zone in node.zones if zone.held.get(CPU, 0) >= taken[CPU]]
+        if len(homes) != 1 or pod.unchecked or dict(pod.needs.requests).keys() - {CPU, MEMORY}:
+            continue
+        zones = tuple(zone for zone in node.zones if zone is not homes[0] and zone.stats.has_capacity)
+        outcome = fit(pod.needs, replace(node, zones=zones, booked={}, labels=None, taints=()))
+        if isinstance(outcome, Fit) and not outcome.split and homes[0].stats.has_capacity:
+            moves += [Move(pod.name, homes[0].name, zone.name, workload_stats(taken)) for zone in outcome.zones]
+    step = _best_step([zone.stats for zone in node.zones], moves, method)
+    return [step] if step else []
+
+
+def _offers(source: Node, targets: Sequence[Node], known_fit: Callable[[Needs, Node], Fit | Misfit]) -> Iterator[Move]:
+    first_of_each_kind = {pod.needs: pod for pod in sorted(source.replaceable, key=lambda pod: pod.name, reverse=True)}
+    for needs, pod in first_of_each_kind.items():
+        stats = workload_stats(dict(needs.requests))
+        fitting = (target for target in targets if isinstance(known_fit(needs, target), Fit))
+        for target in islice(fitting, _MOST_TARGETS if stats.cpu or stats.mem else 0):
+            yield Move(pod.name, source.name, target.name, stats)
+
+
+def _best_step(zones: Sequence[ZoneStats], moves: Sequence[Move], method: Method) -> Step | None:
+    before = imbalance(zones)
+    for move, after in best_moves(zones, moves, _RUNNERS_UP, method, WEIGHTS):
+        if gains(before, after, margin=0):
+            return Step(move.workload, move.source, move.target, before, after)
+    return None
+
+
+def _without(pod: PodNeeds, node: Node) -> Node:
+    """Its zones are left as they are, since it is not known which one the pod frees."""
+    others = tuple(other for other in node.replaceable if other is not pod)
+    return replace(node, booked=Counter(node.booked) - _requests(pod), replaceable=others)
+
+
+def _with(pod: PodNeeds, node: Node) -> Node:
+    outcome = fit(pod.needs, node)
+    assert isinstance(outcome, Fit)
+    taken = outcome.zones if outcome.split else [min(outcome.zones, key=lambda zone: zone.available[CPU])]
+    zones = {zone.id: zone for zone in (*node.zones, *taken)}
+    return replace(node, zones=tuple(zones.values()), booked=Counter(node.booked) + _requests(pod))
+
+
+def _requests(pod: PodNeeds) -> Counter[str]:
+    return Counter(dict(pod.needs.requests))

@@ -1,0 +1,114 @@
+"""What a pod needs of a node and of its zones. Agents do not publish their settings, so defaults are assumed."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from numapin.kube.client import Json
+from numapin.kube.fields import section, sections, text
+from numapin.kube.pods import read_pod
+from numapin.policy.affinity import read_rules
+from numapin.policy.annotations import read_annotations
+from numapin.policy.config import Config
+from numapin.policy.eligibility import Pool, eligibility
+from numapin.policy.guarantees import Level
+from numapin.policy.options import Options
+from numapin.policy.steering import EVERY_NODE
+from numapin.policy.workloads import Pod, PodContainer, Role, Sandbox
+from numapin.quantity import format_bytes
+
+CPU = "cpu"
+MEMORY = "memory"
+ISOLATED = "isolated cpu"
+DEFAULTS = Config()
+
+Amounts = tuple[tuple[str, int], ...]
+"""By resource: millicores for CPUs, whole units otherwise."""
+
+
+class ContainerNeeds(NamedTuple):
+    room: Amounts
+    """What must be free in one zone."""
+    takes: Amounts
+    """What is then lost to the pod's later containers: nothing for an init container, and no shared CPU."""
+
+
+class Toleration(NamedTuple):
+    key: str
+    operator: str
+    value: str
+    effect: str
+
+
+class Needs(NamedTuple):
+    """Equal for the replicas of a workload."""
+
+    requests: Amounts
+    containers: tuple[ContainerNeeds, ...]
+    """In the order in which they start."""
+    one_zone: bool
+    allowed_zones: int
+    node_selector: tuple[tuple[str, str], ...]
+    tolerations: tuple[Toleration, ...]
+
+
+class PodNeeds(NamedTuple):
+    name: str
+    """With its namespace."""
+    needs: Needs
+    movable: bool
+    """It has exclusive CPUs, and lets its agent move them to another zone."""
+    unchecked: tuple[str, ...]
+    """What else bears on where it can run."""
+    complaints: tuple[str, ...]
+
+
+def read_needs(document: Json) -> PodNeeds:
+    pod, spec = read_pod(document), section(document, "spec")
+    annotations = section(document, "metadata", "annotations")
+    options = read_annotations(annotations)
+    rules, complaints = read_rules(pod.namespace, {}, annotations, (), EVERY_NODE)
+    resources = {CPU}.union(*(container.requests for container in pod.containers.values()))
+    requests = {resource: pod.request(resource) for resource in resources}
+    if pod.own_demand:
+        requests[MEMORY] = requests.get(MEMORY) or pod.own_demand.memory_limit
+    needs = Needs(
+        requests=_amounts(requests),
+        containers=tuple(_container_needs(pod, each, options.of(name)) for name, each in pod.containers.items()),
+        one_zone=options.default.same_node is Level.REQUIRE,
+        allowed_zones=next((rule.nodes for rule in rules.annotated if rule.priorities and rule.strict), EVERY_NODE),
+        node_selector=tuple(sorted(section(spec, "nodeSelector").items())),
+        tolerations=tuple(
+            Toleration(*(text(each, key) for key in Toleration._fields)) for each in sections(spec, "tolerations")
+        ),
+    )
+    unchecked = (*_unchecked(spec), *(rule.title for rule in rules.annotated if rule.strict and not rule.priorities))
+    takes_cpus = any(CPU in dict(container.takes) for container in needs.containers)
+    movable = takes_cpus and options.default.movable
+    return PodNeeds(f"{pod.namespace}/{pod.name}", needs, movable, unchecked, (*options.complaints, *complaints))
+
+
+def _container_needs(pod: Pod, container: PodContainer, options: Options) -> ContainerNeeds:
+    demand = container.demand
+    sandbox = Sandbox("", pod.uid, pod.namespace, pod.name, pod.qos)
+    pool = eligibility(sandbox, demand.cpu_request, options, DEFAULTS).pool
+    takes = {f"hugepages-{format_bytes(size)}": amount for size, amount in demand.hugepages.items()}
+    if pool is Pool.EXCLUSIVE:
+        takes[ISOLATED if options.isolated is Level.REQUIRE else CPU] = demand.cpu_request // 1000 * 1000
+        takes[MEMORY] = demand.memory_limit
+    shares = {CPU: demand.cpu_limit or demand.cpu_request} if pool is Pool.SHARED else {}
+    return ContainerNeeds(_amounts(takes | shares), () if container.role is Role.INIT else _amounts(takes))
+
+
+def _amounts(by_resource: dict[str, int]) -> Amounts:
+    return tuple(sorted((resource, amount) for resource, amount in by_resource.items() if amount))
+
+
+def _unchecked(spec: Json) -> Iterator[str]:
+    if spec.get("resourceClaims"):
+        yield "its claims"
+    if any("requiredDuringSchedulingIgnoredDuringExecution" in kind for kind in section(spec, "affinity").values()):
+        yield "its required affinity"
+    if any(each.get("whenUnsatisfiable") == "DoNotSchedule" for each in sections(spec, "topologySpreadConstraints")):
+        yield "its topology spread constraints"
+    if any(volume.keys() & {"persistentVolumeClaim", "hostPath"} for volume in sections(spec, "volumes")):
+        yield "its volumes"

@@ -1,0 +1,93 @@
+import pytest
+
+from numapin.cluster.fit import Fit, Misfit, fit
+from numapin.cluster.needs import read_needs
+from numapin.cluster.nodes import BoundPod, read_node
+from numapin.reporting.topology import render
+from tests.support.builders import Node
+from tests.support.cluster_objects import container, node, pod, topology
+
+TAINT = {"key": "gpu", "value": "yes", "effect": "NoSchedule"}
+
+
+def outcome(manifest, published, node_object=None, bound=()):
+    """The zones that fit, joined by "+" if the pod is split over them; or why none does."""
+    pods = [BoundPod(read_needs(each), True) for each in bound]
+    found = fit(read_needs(manifest).needs, read_node(published, node_object, pods))
+    if isinstance(found, Fit):
+        return ("+" if found.split else ",").join(str(zone.id) for zone in found.zones)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("manifest", "expected"),
+    [
+        (pod("p", 3), "0,1"),
+        (pod("p", 4), "1"),
+        (pod("p", 6), Misfit("no zone has 6 CPUs free", "at most 5 CPUs")),
+        (pod("p", 9), Misfit("it has less than 9 CPUs unrequested", "8 CPUs left")),
+        (pod("p", 1, memory="65Gi"), Misfit("no zone has 65Gi of memory free", "at most 64Gi of memory")),
+        (pod("p", 2, 2), "1"),
+        (pod("p", 3, 4), "0+1"),
+        (pod("p", 4, 4), Misfit("its containers fit one by one, but not all at once")),
+        (
+            pod("p", 3, 4, annotations={"same-node": "require"}),
+            Misfit("its containers fit one by one, but not all in one zone"),
+        ),
+        (pod("p", 3, 3, annotations={"pool": "shared"}), "0,1"),
+        (pod("p", 2, initContainers=[container("init", 3)]), "0,1"),
+        (pod("p", 2, initContainers=[container("sidecar", 3) | {"restartPolicy": "Always"}]), "1"),
+        (pod("p", 2, annotations={"zones": "0:strict"}), "0"),
+        (pod("p", 2, annotations={"zones": "0"}), "0,1"),
+        (pod("p", 2, annotations={"zones": "2:strict"}), Misfit("it has no zone 2 with CPUs for pods")),
+        (
+            pod("p", 2, limits={"hugepages-1Gi": "2Gi"}),
+            Misfit("no zone has 2Gi of hugepages-1Gi free", "at most 0 of hugepages-1Gi"),
+        ),
+        (pod("p", 2, limits={"hugepages-2Mi": "1Gi"}), "0,1"),
+    ],
+)
+def test_with_three_and_five_cpus_free(manifest, expected):
+    assert outcome(manifest, topology("n", 3, 5, more=[("hugepages-2Mi", "1Gi")])) == expected
+
+
+def test_shared_pods_count_against_the_node_although_its_zones_look_free():
+    bound = [pod("web", 30, annotations={"pool": "shared"})]
+
+    assert outcome(pod("p", 4), topology("n", 16, 16), bound=bound).detail == "2 CPUs left"
+
+
+def test_isolated_cpus_serve_only_those_who_require_them():
+    published = topology("n", 8, attributes={"shared cpuset": "0-1", "isolated cpuset": "2-7"})
+
+    assert outcome(pod("p", 4), published).detail == "at most 2 CPUs"
+    assert outcome(pod("p", 4, annotations={"isolated": "require"}), published) == "0"
+
+
+def test_a_zone_that_lists_no_memory_is_given_the_benefit_of_the_doubt():
+    assert outcome(pod("p", 2), topology("n", 4, free_memory=None)) == "0"
+
+
+@pytest.mark.parametrize(
+    ("node_object", "manifest", "reason"),
+    [
+        (node("n", unschedulable=True), pod("p", 1), 'it has the taint "node.kubernetes.io/unschedulable"'),
+        (node("n", taints=[TAINT]), pod("p", 1, tolerations=[TAINT | {"value": "no"}]), 'it has the taint "gpu"'),
+        (node("n", taints=[TAINT]), pod("p", 1, tolerations=[TAINT]), None),
+        (node("n", taints=[TAINT]), pod("p", 1, tolerations=[{"operator": "Exists"}]), None),
+        (node("n", taints=[TAINT | {"effect": "PreferNoSchedule"}]), pod("p", 1), None),
+        (node("n", {"disk": "hdd"}), pod("p", 1, nodeSelector={"disk": "ssd"}), 'it lacks the label "disk=ssd"'),
+        (node("n", {"disk": "ssd"}), pod("p", 1, nodeSelector={"disk": "ssd"}), None),
+        (node("n"), pod("p", 1, limits={"example.com/gpu": 1}), "it has less than 1 of example.com/gpu unrequested"),
+        (None, pod("p", 1, limits={"example.com/gpu": 1}, nodeSelector={"disk": "ssd"}), None),
+    ],
+)
+def test_what_only_the_node_object_tells(node_object, manifest, reason):
+    assert getattr(outcome(manifest, topology("n", 4), node_object), "reason", None) == reason
+
+
+def test_it_reads_what_an_agent_publishes():
+    agent = Node()
+    agent.guaranteed(4)
+
+    assert outcome(pod("p", 3), render(agent.snapshots[-1], "n")) == "1"
