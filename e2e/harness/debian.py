@@ -14,7 +14,6 @@ HOST_PACKAGES = (
     "mmdebstrap",
     "openssh-client",
     "openssl",
-    "qemu-system-x86",
     "qemu-utils",
 )
 UNUSED_PATHS = ("/usr/share/doc/*", "/usr/share/info/*", "/usr/share/locale/*", "/usr/share/man/*")
@@ -27,11 +26,11 @@ def install_host_packages():
         run("apt-get", "install", "--yes", "--no-install-recommends", *HOST_PACKAGES, env=environment)
 
 
-def bootstrap(target, packages):
+def bootstrap(target, packages, variant="essential"):
     """Make a minimal Debian with these packages in `target`, a directory or a .tar file."""
     run(
         "mmdebstrap",
-        "--variant=essential",
+        f"--variant={variant}",
         f"--include={','.join(packages)}",
         *(f"--dpkgopt=path-exclude={path}" for path in UNUSED_PATHS),
         RELEASE,

@@ -23,6 +23,7 @@ class Network:
     def __init__(self, directory):
         self.directory = directory
         self.name = f"numapin-{zlib.crc32(bytes(directory)):08x}"
+        self.login_socket = Path("/run", f"{self.name}.ssh")  # not in `directory`: a socket's path must be short
         self.prefix = ("ip", "netns", "exec", self.name)
 
     def create(self):
@@ -41,6 +42,7 @@ class Network:
             for pid_file in self.directory.glob("*.pid"):
                 self.stop(pid_file.stem)
             run("ip", "netns", "delete", self.name)
+        self.login_socket.unlink(missing_ok=True)
 
     def run(self, *command, **options):
         return run(*self.prefix, *command, **options)

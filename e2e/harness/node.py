@@ -14,6 +14,7 @@ import yaml
 
 from e2e.harness.cache import CHECKOUT
 from e2e.harness.network import NODE_ADDRESS, TAP
+from e2e.harness.qemu import qemu_command
 from e2e.harness.shell import eventually, run
 
 NAME = "node1"
@@ -24,9 +25,10 @@ CORES = [{cpu, cpu + 1} for cpu in range(0, 16, 2)]
 
 KUBELET_CONFIG = CHECKOUT / "e2e" / "kubelet.yaml"
 KERNEL_ARGUMENTS = (
-    f"root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 systemd.hostname={NAME}",
+    f"root=/dev/vda rw console=ttyS0 quiet panic=1 net.ifnames=0 systemd.hostname={NAME}",
     "isolcpus=12-15 hugepages=256",
     "numa_balancing=disable",  # memory moves only when numapin moves it
+    "no_timer_check tsc=reliable",  # on a busy host, the kernel would take its clocks for broken
     # Work that is slow to emulate and that no scenario depends on.
     "mitigations=off nowatchdog norandmaps audit=0 apparmor=0 init_on_alloc=0 cryptomgr.notests",
     "transparent_hugepage=never sysctl.vm.compaction_proactiveness=0",
@@ -56,7 +58,8 @@ class Node:
             self._make_drives()
         self._network.start(
             "qemu",
-            *("qemu-system-x86_64", "-nodefaults", "-display", "none", "-serial", "stdio", "-machine", "q35"),
+            *qemu_command(),
+            *("-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio", "-machine", "q35"),
             *("-accel", os.environ.get("NUMAPIN_E2E_ACCEL", "tcg,thread=multi")),
             *("-cpu", "Westmere"),  # vector instructions of later models are slower emulated than done without
             *_numa_options(),
@@ -65,7 +68,7 @@ class Node:
             *("-drive", f"if=virtio,file={self._root_drive},format=qcow2,cache=unsafe"),
             *("-drive", f"if=virtio,file={self._image_drive},format=raw,readonly=on"),
             *("-netdev", f"tap,id=uplink,ifname={TAP},script=no,downscript=no"),
-            *("-device", "virtio-net-pci,netdev=uplink", "-device", "virtio-rng-pci"),
+            *("-device", "virtio-net-pci,netdev=uplink,romfile=", "-device", "virtio-rng-pci"),
         )
 
     def await_runtime(self):
@@ -86,12 +89,13 @@ class Node:
     def sh(self, script, stdin=""):
         """Run a shell script as root on the node, and return what it prints."""
         ssh = (
-            *("ssh", "-F", "none", "-i", self._disk / "key", "-S", f"/run/{self._network.name}.ssh"),
+            *("ssh", "-F", "none", "-i", self._disk / "key", "-S", self._network.login_socket),
             *("-o", "StrictHostKeyChecking=no", "-o", "UserKnownHostsFile=/dev/null", "-o", "LogLevel=ERROR"),
             *("-o", "ConnectTimeout=30", "-o", "KexAlgorithms=curve25519-sha256", f"root@{NODE_ADDRESS}"),
         )
         output = self._network.run(*ssh, f"set -e\n{script}", stdin=stdin)
         if not self._network.pid_of("ssh"):
+            self._network.login_socket.unlink(missing_ok=True)
             self._network.start("ssh", *ssh, "-M", "-N")  # logging in takes seconds, so later calls share this login
         return output
 
