@@ -131,11 +131,11 @@ class ControlServer:
         )
 
     async def _snapshot(self, _query: Query) -> View:
-        from numapin.app.snapshot import take_snapshot  # seldom used, and its classes would slow every start
+        from numapin.app.snapshot import NodeSnapshot, take_snapshot  # its classes would slow every start
 
         parts = self._parts
-        locate = DeviceLocator(parts.paths.sys).named
-        return take_snapshot(parts.manager, parts.node_name, parts.node_labels(), parts.topology(), locate)
+        idle = NodeSnapshot.of_idle_node(parts.node_name, parts.topology(), parts.kubelet())
+        return take_snapshot(idle, parts.manager, parts.node_labels(), DeviceLocator(parts.paths.sys).named)
 
     async def _release(self, query: Query) -> View:
         return await release(self._parts, force=query.get("force") == "true")

@@ -8,6 +8,7 @@ from numapin.app.journal import Journal
 from numapin.app.monitor import Monitor
 from numapin.app.reply_times import ReplyTimes
 from numapin.dra.driver import DraDriver
+from numapin.host.kubelet import KubeletSettings
 from numapin.host.paths import HostPaths
 from numapin.manager.manager import ResourceManager
 from numapin.nri.plugin import NriPlugin
@@ -38,6 +39,7 @@ class Parts:
     store_trouble: Callable[[], str | None]
     topology: Callable[[], Topology]
     node_labels: Callable[[], Mapping[str, str]]
+    kubelet: Callable[[], KubeletSettings] = KubeletSettings
 
     def checks(self) -> list[Check]:
         unregistered = None if self.dra.registered else "the kubelet has not registered the driver"

@@ -9,6 +9,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from numapin import __version__
 from numapin.app.views import Mask, SavedTopology, Settings, View
 from numapin.errors import InputError
+from numapin.host.kubelet import KubeletSettings
 from numapin.manager.books import Locate
 from numapin.manager.manager import ResourceManager
 from numapin.manager.roster import ContainerEntry, PodEntry
@@ -154,12 +155,27 @@ class NodeSnapshot(View):
     labels: dict[str, str] = field(default_factory=dict)
     topology: SavedTopology
     config: dict[str, Any] = field(default_factory=dict)
+    kubelet_reserved_cpus: Mask = 0
+    kubelet_reserved_millis: NonNegativeInt | None = None
     grants: tuple[dict[str, Any], ...] = ()
     sandboxes: tuple[SavedSandbox, ...] = ()
     pods: tuple[SavedPod, ...] = ()
     agent_pod_uid: str = ""
     devices: dict[str, Mask] = field(default_factory=dict)
     """The NUMA nodes of those that annotations name."""
+
+    @classmethod
+    def of_idle_node(cls, node: str, topology: Topology, kubelet: KubeletSettings) -> Self:
+        return cls(
+            kind="NodeSnapshot",
+            node=node,
+            topology=topology,
+            kubelet_reserved_cpus=kubelet.reserved_cpus or 0,
+            kubelet_reserved_millis=kubelet.reserved_millis,
+        )
+
+    def kubelet(self) -> KubeletSettings:
+        return KubeletSettings(reserved_cpus=self.kubelet_reserved_cpus, reserved_millis=self.kubelet_reserved_millis)
 
     def ledger(self) -> Ledger:
         ledger = Ledger()
@@ -173,16 +189,12 @@ class NodeSnapshot(View):
         return (container.restored(sandbox.id) for sandbox in self.sandboxes for container in sandbox.containers)
 
 
-def take_snapshot(
-    manager: ResourceManager, node: str, labels: Mapping[str, str], topology: Topology, locate: Locate
-) -> NodeSnapshot:
+def take_snapshot(idle: NodeSnapshot, manager: ResourceManager, labels: Mapping[str, str], locate: Locate) -> NodeSnapshot:
     own = manager.container(manager.own_container_id or "")
     named = {entry.options.device for entry in manager.containers()}
-    return NodeSnapshot(
-        kind="NodeSnapshot",
-        node=node,
+    return replace(
+        idle,
         labels=dict(labels),
-        topology=topology,
         config=manager.plan.config.to_json(),
         grants=tuple(to_record(_without_secret(grant)) for grant in manager.ledger),
         sandboxes=tuple(SavedSandbox.of(pod, manager.device_nodes) for pod in manager.pod_entries()),

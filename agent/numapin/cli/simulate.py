@@ -13,6 +13,8 @@ from numapin.cli.simulation_report import describe_simulation, simulation_json
 from numapin.documents import read_documents, source_name
 from numapin.errors import InputError
 from numapin.host.devices import DeviceLocator
+from numapin.host.kubelet import KubeletSettings, read_kubelet
+from numapin.host.paths import HostPaths
 from numapin.host.sysfs import read_topology
 from numapin.policy.config_file import ConfigFile
 from numapin.simulation.manifests import Manifests
@@ -105,10 +107,10 @@ def _read_manifests(files: Sequence[Path], namespace: str) -> Manifests:
 
 def _empty_node(example_machine: bool, host_root: Path | None) -> SimulatedNode:
     if example_machine:
-        return SimulatedNode(NodeSnapshot(kind="NodeSnapshot", node=_NODE_NAME, topology=two_socket()))
-    sys = (host_root or Path("/")) / "sys"
-    empty = NodeSnapshot(kind="NodeSnapshot", node=_NODE_NAME, topology=read_topology(sys))
-    return SimulatedNode(empty, DeviceLocator(sys).named)
+        return SimulatedNode(NodeSnapshot.of_idle_node(_NODE_NAME, two_socket(), KubeletSettings()))
+    paths = HostPaths.under(host_root or Path("/"))
+    idle = NodeSnapshot.of_idle_node(_NODE_NAME, read_topology(paths.sys), read_kubelet(paths.kubelet_dir))
+    return SimulatedNode(idle, DeviceLocator(paths.sys).named)
 
 
 def _replay(file: Path) -> tuple[SimulatedNode, Mapping[str, str]]:

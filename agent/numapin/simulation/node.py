@@ -59,7 +59,8 @@ class SimulatedNode:
         """A running container is kept by its id, as later pods may still change its CPUs."""
         self._bookings = Bookings()
         self.warnings: list[str] = []
-        plan = make_plan(saved.topology.layout(), read_config(saved.config, "config"))
+        self._kubelet, machine = saved.kubelet(), saved.topology.layout()
+        plan = make_plan(machine, self._kubelet.as_default_for(read_config(saved.config, "config"), machine))
         locate = locate or saved.devices.get
         self.manager = ResourceManager(
             plan, saved.ledger(), self._outside, self._outside, self._hear, saved.agent_pod_uid, locate=locate
@@ -74,6 +75,7 @@ class SimulatedNode:
 
     def enforce(self, config: Config) -> list[ContainerView]:
         """Returns the containers that this changes. In observe mode nothing would, so the mode is passed over."""
+        config = self._kubelet.as_default_for(config, self.manager.plan.machine)
         self.manager.reconfigure(config.model_copy(update={"mode": "enforce"}))
         changed = [view for view in containers_of(self.manager) if view.pending]
         self.manager.take_updates()

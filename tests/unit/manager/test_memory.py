@@ -1,0 +1,93 @@
+from dataclasses import replace
+
+import pytest
+
+from numapin.errors import Refusal
+from numapin.topology.example import synthetic, two_socket
+from numapin.topology.reported import ReportedNode
+from tests.support.builders import GIB, Node, demand, pod_object, spec
+
+
+def with_memory_only_nodes():
+    """Node 2 is small, like HBM, and node 3 large, like CXL."""
+    first, second = (node.cpus for node in two_socket().numa_nodes.values())
+    nodes = {
+        0: ReportedNode(first, 16 * GIB, (10, 21, 13, 17)),
+        1: ReportedNode(second, 16 * GIB, (21, 10, 23, 28)),
+        2: ReportedNode(0, 4 * GIB, (13, 23, 10, 28)),
+        3: ReportedNode(0, 64 * GIB, (17, 28, 28, 10)),
+    }
+    return replace(two_socket(), numa_nodes=nodes)
+
+
+@pytest.mark.parametrize(("gib", "mems"), [(16, "0"), (17, "0-1"), (33, "0-2"), (64, "0-3"), (100, "0-3"), (0, "0-3")])
+def test_the_set_widens_by_distance(gib, mems):
+    assert Node(synthetic(2, 2, 4, 2)).guaranteed(2, memory=gib * GIB).mems == mems
+
+
+def test_a_node_whose_memory_is_booked_is_passed_over():
+    node = Node()
+    node.guaranteed(2, memory=12 * GIB)
+    second = node.guaranteed(2, memory=8 * GIB)
+    assert second.mems == "1"
+    assert node.decision(second).passed_over == {0: "8Gi of memory fit only NUMA node 1"}
+
+
+def test_memory_that_others_use_is_not_offered():
+    node = Node()
+    node.manager.load_observed({0: (0, 15 * GIB), 1: (0, 0)})
+    assert node.guaranteed(2, memory=2 * GIB).mems == "1"
+
+
+def test_requiring_one_node_covers_the_memory():
+    with pytest.raises(Refusal, match="20Gi of memory fit no single NUMA node"):
+        Node(singleNUMANode="require").guaranteed(2, memory=20 * GIB)
+
+
+def test_hugepages_are_counted_per_node_and_are_not_ordinary_memory():
+    node = Node(synthetic(2, 1, 4, 2, hugepages_per_node={GIB: 4 * GIB}))
+    assert [node.guaranteed(1, hugepages={GIB: count * GIB}).mems for count in (3, 3, 2)] == ["0", "1", "0-1"]
+    assert Node(synthetic(2, 1, 4, 2, hugepages_per_node={GIB: 4 * GIB})).guaranteed(2, memory=13 * GIB).mems == "0-1"
+
+
+def test_hugepages_that_only_the_pod_object_shows_are_booked_when_it_arrives():
+    node = Node(synthetic(2, 1, 4, 2, hugepages_per_node={GIB: 4 * GIB}))
+    pod = node.pod("dpdk", cpu=2)
+    running = node.create(pod, "main", demand(2))
+    node.manager.pod_changed(pod_object(pod, main=spec(2, hugepages={GIB: 6 * GIB})))
+    node.deliver()
+    assert (running.cpus, running.mems) == ("1,9", "0-1")
+
+
+@pytest.mark.parametrize(
+    ("annotations", "gib", "mems"),
+    [
+        ({}, 20, "0-1"),
+        ({"memory-types": "hbm"}, 2, "2"),
+        ({"memory-types": "dram,hbm"}, 18, "0,2"),
+        ({"memory-type.resource-policy.nri.io": "pmem"}, 40, "3"),
+        ({"memory-nodes": "0,3"}, 1, "0,3"),
+        ({"memory": "all"}, 1, "0-3"),
+        ({"memory": "untouched"}, 1, ""),
+        ({}, 34, "0-2"),  # it must run, and the ordinary nodes are too small
+    ],
+)
+def test_nodes_without_cpus_are_used_on_request(annotations, gib, mems):
+    assert Node(with_memory_only_nodes()).guaranteed(2, annotations, memory=gib * GIB).mems == mems
+
+
+def test_shared_containers_can_be_given_local_memory_which_is_then_booked():
+    node = Node(sharedMemory="local")
+    assert node.burstable(1, 2, memory=15 * GIB).mems == "1"
+    assert node.burstable(1, 2, memory=0).mems == "0-1"
+    assert node.guaranteed(8, memory=2 * GIB).mems == "0-1"
+
+
+def test_a_container_whose_nodes_run_short_gets_another_for_good():
+    node = Node(synthetic(2, 2, 4, 2))
+    pinned = node.guaranteed(2)
+    node.manager.memory_pressed(0b0010)
+    assert node.manager.take_updates() == []
+    node.manager.memory_pressed(0b0011)
+    node.restart()
+    assert pinned.mems == "0,2"

@@ -1,0 +1,28 @@
+"""NUMAPIN_STEPS=1000000 is the long mode, and NUMAPIN_SEED picks the first episode."""
+
+import logging
+import os
+from collections import Counter
+
+import pytest
+
+from tests.support.promises import Episode
+
+EPISODE_STEPS = 500
+
+
+@pytest.mark.timeout(0)
+def test_the_promises_hold_after_every_step(caplog):
+    caplog.set_level(logging.CRITICAL, "numapin")
+    first, steps = int(os.environ.get("NUMAPIN_SEED", 0)), int(os.environ.get("NUMAPIN_STEPS", 20_000))
+    outcomes = Counter()
+    for seed in range(first, first + steps // EPISODE_STEPS):
+        episode = Episode(seed)
+        try:
+            episode.run(EPISODE_STEPS)
+        except Exception as error:
+            error.add_note(f"NUMAPIN_SEED={seed}, step {len(episode.history)}, after {episode.history[-12:]}")
+            raise
+        outcomes += episode.outcomes
+    print(f"{steps} steps: {dict(outcomes)}")
+    assert outcomes.keys() == {"granted", "refused", "moved", "restarted", "lost the store"}
