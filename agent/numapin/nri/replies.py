@@ -1,11 +1,13 @@
 """The manager's pinnings as NRI messages.
 
 One exclusive grant updates hundreds of containers, nearly all to the same few pinnings. Protobuf messages can be
-joined as bytes, so each pinning is encoded once and only the container's id is put in front of it.
+joined as bytes, so each pinning is encoded once and a run of updates is one join of their ids.
 """
 
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import groupby
+from operator import itemgetter
 
 from numapin.nri.reading import CPUS_VARIABLE, MEMS_VARIABLE
 from numapin.nri.wire import nri_pb2 as wire
@@ -17,6 +19,8 @@ IN_CREATE_REPLY = wire.CreateContainerResponse.UPDATE_FIELD_NUMBER
 IN_OTHERS = wire.ContainerUpdates.UPDATE_FIELD_NUMBER
 
 SEND_MORE = wire.SynchronizeResponse(more=True).SerializeToString()
+
+_ID, _PINNING = itemgetter(0), itemgetter(1)
 
 
 @lru_cache(maxsize=256)
@@ -34,14 +38,10 @@ def adjustment(pinning: Pinning, announced_cpus: int = 0) -> bytes:
 
 def updates(field: int, batch: Iterable[tuple[str, Pinning]]) -> bytes:
     parts: list[bytes] = []
-    last_pinning, last_length = None, 0
-    before = after = b""
-    for container_id, pinning in batch:
-        encoded_id = container_id.encode()
-        if pinning is not last_pinning or len(encoded_id) != last_length:
-            last_pinning, last_length = pinning, len(encoded_id)
-            before, after = _around_id(field, last_length, pinning)
-        parts += (before, encoded_id, after)
+    for pinning, run in groupby(batch, _PINNING):
+        for id_length, ids in groupby(map(str.encode, map(_ID, run)), len):
+            before, after = _around_id(field, id_length, pinning)
+            parts += (before, (after + before).join(ids), after)
     return b"".join(parts)
 
 
