@@ -1,6 +1,7 @@
 """`numapin rank` and `numapin rebalance` against a real API server that holds 1,000 nodes' objects."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -65,7 +66,7 @@ def test_rank_sums_up_a_thousand_refusals_in_a_few_lines(cli):
     result = cli("rank", "-", manifest=pod("large", 17))
 
     assert result.exit_code == 1
-    assert "and 895 more: no zone has 17 CPUs free" in result.stdout
+    assert re.search(r"no zone has 17 CPUs free: worker-0001 \(at most 16 CPUs\), .* and 895 more", result.stdout)
     assert len(result.stdout.splitlines()) < 10
 
 

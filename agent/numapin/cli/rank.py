@@ -127,7 +127,7 @@ def _describe_misfits(misfits: Mapping[str, Misfit]) -> Iterator[Part]:
     for name, (reason, detail) in misfits.items():
         by_reason[reason].append(f"{name} ({detail})" if detail else name)
     if by_reason:
-        yield f"\nIt does not fit on {counted(len(misfits), 'node')}:"
+        yield f"\n{counted(len(misfits), 'node')} ruled out:"
     for reason, names in sorted(by_reason.items(), key=lambda entry: -len(entry[1])):
         rest = f" and {len(names) - _EXAMPLES} more" if len(names) > _EXAMPLES else ""
-        yield f"  {', '.join(names[:_EXAMPLES])}{rest}: {reason}"
+        yield f"  {reason}: {', '.join(names[:_EXAMPLES])}{rest}"

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from numapin.cluster.fit import Fit, Misfit, fit
-from numapin.cluster.needs import CPU, MEMORY, Needs, PodNeeds
+from numapin.cluster.needs import CPU, Needs, PodNeeds
 from numapin.cluster.nodes import Node, workload_stats
 from numapin.cluster.ranking import WEIGHTS
 from numapin.scheduling import Method, Move, ZoneStats, best_moves, imbalance
@@ -55,11 +55,11 @@ def moves_between_zones(node: Node, method: Method) -> list[Step]:
     for pod in node.movable:
         taken = sum((Counter(dict(container.takes)) for container in pod.needs.containers), Counter[str]())
         homes = [zone for zone in node.zones if zone.held.get(CPU, 0) >= taken[CPU]]
-        if len(homes) != 1 or pod.unchecked or dict(pod.needs.requests).keys() - {CPU, MEMORY}:
+        if len(homes) != 1 or not homes[0].stats.has_capacity:
             continue
         zones = tuple(zone for zone in node.zones if zone is not homes[0] and zone.stats.has_capacity)
         outcome = fit(pod.needs, replace(node, zones=zones, booked={}, labels=None, taints=()))
-        if isinstance(outcome, Fit) and not outcome.split and homes[0].stats.has_capacity:
+        if isinstance(outcome, Fit) and not outcome.split:
             moves += [Move(pod.name, homes[0].name, zone.name, workload_stats(taken)) for zone in outcome.zones]
     step = _best_step([zone.stats for zone in node.zones], moves, method)
     return [step] if step else []

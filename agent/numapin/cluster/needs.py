@@ -8,6 +8,7 @@ from numapin.kube.fields import section, sections, text
 from numapin.kube.pods import read_pod
 from numapin.policy.affinity import read_rules
 from numapin.policy.annotations import read_annotations
+from numapin.policy.capacity import EXTENDED_RESOURCES
 from numapin.policy.config import Config
 from numapin.policy.eligibility import Pool, eligibility
 from numapin.policy.guarantees import Level
@@ -81,9 +82,9 @@ def read_needs(document: Json) -> PodNeeds:
             Toleration(*(text(each, key) for key in Toleration._fields)) for each in sections(spec, "tolerations")
         ),
     )
-    unchecked = (*_unchecked(spec), *(rule.title for rule in rules.annotated if rule.strict and not rule.priorities))
-    takes_cpus = any(CPU in dict(container.takes) for container in needs.containers)
-    movable = takes_cpus and options.default.movable
+    partner_rules = [rule.title for rule in rules.annotated if rule.strict and not rule.priorities]
+    unchecked = (*_unchecked(spec), *partner_rules)
+    movable = options.default.movable and _has_only_cpus_and_memory(needs, spec) and not partner_rules
     return PodNeeds(f"{pod.namespace}/{pod.name}", needs, movable, unchecked, (*options.complaints, *complaints))
 
 
@@ -97,6 +98,12 @@ def _container_needs(pod: Pod, container: PodContainer, options: Options) -> Con
         takes[MEMORY] = demand.memory_limit
     shares = {CPU: demand.cpu_limit or demand.cpu_request} if pool is Pool.SHARED else {}
     return ContainerNeeds(_amounts(takes | shares), () if container.role is Role.INIT else _amounts(takes))
+
+
+def _has_only_cpus_and_memory(needs: Needs, spec: Json) -> bool:
+    taken = {resource for container in needs.containers for resource, _ in container.takes}
+    devices = [resource for resource, _ in needs.requests if "/" in resource and resource not in EXTENDED_RESOURCES]
+    return CPU in taken and taken <= {CPU, MEMORY} and not devices and not spec.get("resourceClaims")
 
 
 def _amounts(by_resource: dict[str, int]) -> Amounts:

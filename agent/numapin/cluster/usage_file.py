@@ -18,6 +18,8 @@ from numapin.validation import validated
 
 def _number_or(parse_quantity: Callable[[str], float]) -> PlainValidator:
     def read(value: object) -> object:
+        if value is None:
+            raise InputError("it is empty; give a number or a quantity")
         figure = parse_quantity(value) if isinstance(value, str) else value
         check_figure("it", figure)
         return figure
@@ -40,6 +42,8 @@ class _Figures(BaseModel):
 
 class _Zone(_Figures):
     name: str = Field(min_length=1)
+    maxcpu: _Cores
+    maxmem: _Bytes
 
 
 class _UsageFile(BaseModel):

@@ -12,7 +12,7 @@ from numapin.policy.ledger import Owner
 from numapin.scheduling import Move, WorkloadStats
 from numapin.topology.cpuset import lowest, mask_of, members, union
 
-_MOST_BUNDLES = 32  # the busiest, since NRI replies wait for the search
+_MOST_BUNDLES = 32  # NRI replies wait for the search
 
 Bundle = Sequence[ContainerEntry]
 """Containers that move together."""
@@ -32,21 +32,26 @@ class MoveFinder:
         self._resting = resting
         self._pods = {pod.sandbox.uid: pod for pod in manager.pod_entries()}
         self._advice = cache(manager.advice)
+        self._targets = cache(manager.move_targets)
 
     def find(self) -> Moves:
         found: Moves = {}
-        for moves in islice(filter(None, map(self._moves, self._bundles())), _MOST_BUNDLES):
-            found |= moves
+        for bundle in islice(self._bundles(), _MOST_BUNDLES):
+            found |= self._moves(bundle)
         return found
 
     def _bundles(self) -> Iterator[Bundle]:
-        cores, seen = self._measured.cores, set[ContainerEntry]()
+        """Busiest first, and none from the least loaded node."""
         least_load = min(load.stats.load for load in self._loads.values())
-        busier = mask_of(node for node, load in self._loads.items() if load.stats.load > least_load)
-        for entry in sorted(
-            self._manager.containers(), key=lambda each: (-cores.get(each.container.id, 0), _name(each))
-        ):
-            if entry not in seen and not self._plan.machine.nodes_of(entry.wanted.cpus) & ~busier:
+        sources = self._plan.machine.cpus_of(
+            mask_of(node for node, load in self._loads.items() if load.stats.load > least_load)
+        )
+        ready = [
+            each for each in self._manager.containers() if not each.wanted.cpus & ~sources and self._is_ready(each)
+        ]
+        seen: set[ContainerEntry] = set()
+        for entry in sorted(ready, key=lambda each: (-self._cores([each]), _name(each))):
+            if entry not in seen and self._targets(entry.container.id):
                 bundle = self._bundle_of(entry)
                 seen.update(bundle)
                 yield sorted(bundle, key=_name)
@@ -74,7 +79,7 @@ class MoveFinder:
         stats = WorkloadStats(cpu=self._cores(bundle), mem=sum(by_node.get(source, 0) for by_node in memory))
         targets = mask_of(self._loads)
         for entry in bundle:
-            targets = targets and targets & self._manager.move_targets(entry.container.id)
+            targets &= self._targets(entry.container.id)
         leader, *companions = map(_name, bundle)
         moves: Moves = {}
         for target in members(targets):

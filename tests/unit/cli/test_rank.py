@@ -41,7 +41,7 @@ def test_quantities_in_a_file_from_windows_read_like_numbers():
 
 
 def test_a_zone_without_capacity_comes_last_with_a_warning_and_names_stay_text():
-    result = rank({"zones": [{"name": "[red]\x1b"}, ZONE], "workload": {}}, "--usage", "-")
+    result = rank({"zones": [ZONE | {"name": "[red]\x1b", "maxcpu": 0}, ZONE], "workload": {}}, "--usage", "-")
 
     assert result.stdout.split() == ["ZONE", "SCORE", "a", "0.000", "[red]\\x1b", "0.000"]
     assert "so it comes last" in result.stderr
@@ -56,6 +56,8 @@ def test_a_zone_without_capacity_comes_last_with_a_warning_and_names_stay_text()
         ({"zones": [ZONE], "workload": {"maxCpu": 1}}, 'did you mean "maxcpu"?'),
         ({"zones": [ZONE], "workload": {"maxmem": "1GB"}}, "unknown unit"),
         ({"zones": [ZONE, ZONE], "workload": {}}, '2 are named "a"'),
+        ({"zones": [{"name": "a", "maxcpu": 4}], "workload": {}}, "zones[0].maxmem: this key is required"),
+        ({"zones": [ZONE | {"mem": None}], "workload": {}}, "zones[0].mem: it is empty"),
         ([], "it should be a mapping"),
         ("", "has 0 documents"),
     ],

@@ -78,6 +78,8 @@ def test_within_a_node_only_a_movable_pod_whose_zone_can_be_told_is_listed():
     assert moves(topology("hot", 4, 16), movable) == [("default/p0", "node-0", "node-1")]
     assert moves(topology("hot", 4, 16), crowd()) == []
     assert moves(topology("hot", 0, 12), movable) == []
+    with_device = crowd(annotations={"movable": "true"}, limits={"example.com/nic": 1})
+    assert moves(topology("hot", 4, 16), with_device) == []
 
 
 def test_a_bad_object_costs_only_its_own_node():
