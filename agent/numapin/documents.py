@@ -58,7 +58,9 @@ def parse_documents(data: bytes, source: str) -> list[Any]:
     text = _decode(data)
     try:
         documents = _parse_json(text)
-    except json.JSONDecodeError:
+    except json.JSONDecodeError as error:
+        if text.startswith(("//", "/*"), error.pos):
+            raise InputError(f"{source}, line {error.lineno}: JSON has no comments; remove it") from None
         documents = _YamlReader(text, source).documents()
     except RecursionError:
         raise InputError(f"{source}: {_TOO_DEEP}") from None
@@ -208,6 +210,9 @@ class _YamlReader:
     def _syntax_error(self, error: yaml.MarkedYAMLError) -> InputError:
         line = error.problem_mark.line if error.problem_mark else 0
         problem = printable(" ".join(filter(None, (error.problem, error.context))))
-        if any(text.lstrip(" ").startswith("\t") for text in self._text.splitlines()[line : line + 1]):
+        written = "".join(self._text.split("\n")[line : line + 1]).lstrip(" ")
+        if written.startswith("\t"):
             problem = "YAML is indented with spaces, not tabs"
+        elif written.startswith("```"):
+            problem = "this is Markdown's fence around the text; remove both fences"
         return InputError(f"{self._source}, line {line + 1}: {problem}")

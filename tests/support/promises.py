@@ -10,6 +10,7 @@ from numapin.policy.config_file import read_config
 from numapin.policy.eligibility import eligibility
 from numapin.policy.guarantees import Level, Wishes
 from numapin.policy.ledger import Owner
+from numapin.policy.plan import make_plan
 from numapin.policy.workloads import Claim, ClaimPart, Container, Pinning, Qos
 from numapin.topology.cpuset import members, parse_cpulist, union
 from numapin.topology.example import synthetic, two_socket
@@ -399,7 +400,10 @@ class Episode:
         """Without the store, the evidence is a container whose cpuset is right and is no one else's."""
         world = self.world
         live = {Owner(each.pod.sandbox.uid, each.container.name): each for each in world.containers()}
-        for owner in world.manager.ledger.containers:
+        reserved = make_plan(world.machine, world.store.config).reserved  # other than now only after a hotplug
+        for owner, grant in world.manager.ledger.containers.items():
+            if reserved != world.manager.plan.reserved and grant.cpus:
+                self._may_move.add(owner)
             each = live.get(owner)
             entry = each and world.manager.container(each.container.id)
             if not entry or entry.placement.owed or not self._is_recognisable(each, entry):

@@ -189,7 +189,9 @@ class NodeSnapshot(View):
         return (container.restored(sandbox.id) for sandbox in self.sandboxes for container in sandbox.containers)
 
 
-def take_snapshot(idle: NodeSnapshot, manager: ResourceManager, labels: Mapping[str, str], locate: Locate) -> NodeSnapshot:
+def take_snapshot(
+    idle: NodeSnapshot, manager: ResourceManager, labels: Mapping[str, str], locate: Locate
+) -> NodeSnapshot:
     own = manager.container(manager.own_container_id or "")
     named = {entry.options.device for entry in manager.containers()}
     return replace(

@@ -83,7 +83,7 @@ def command(
         elif manifest_files:
             node.enforce(node.manager.plan.config)
         node.run(manifests)
-    for warning in node.warnings:
+    for warning in (*manifests.warnings, *node.warnings):
         warn(printable(warning))
     if not snapshot_file:
         changes = None

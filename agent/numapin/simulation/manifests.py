@@ -15,7 +15,6 @@ MOST_CONTAINERS = 5000
 
 _CONTROLLERS = ("Deployment", "ReplicaSet", "StatefulSet", "DaemonSet", "ReplicationController", "Job")
 _KINDS = ("Pod", *_CONTROLLERS, "CronJob", "ResourceClaim", "ResourceClaimTemplate", "DeviceClass")
-_KIND_BY_SLIP = {spelling.casefold(): kind for kind in _KINDS for spelling in (kind, kind + "s")}
 _GROUPS = ("", "apps", "batch", "resource.k8s.io")
 
 
@@ -54,6 +53,7 @@ class Manifests:
         self.classes: dict[str, schema.DeviceClassSpec] = {}
         self.skipped: Counter[str] = Counter()
         """Objects that have no bearing on placement, by kind."""
+        self.warnings: list[str] = []
 
     @property
     def has_objects(self) -> bool:
@@ -80,15 +80,17 @@ class Manifests:
         header = validated(schema.Header, document, position)
         if self._has_bearing(header, position):
             self._add_object(header, document, source, position)
-        else:
-            self.skipped[printable(header.kind[:80])] += 1
+            return
+        self.skipped[printable(header.kind[:80])] += 1
+        if header.kind in _KINDS or _may_make_pods(document):
+            what = f"the kind {quoted(header.kind)} of {quoted(header.api_version)}"
+            self.warnings.append(f"{position} is skipped: {what} is not one that numapin knows")
 
     @staticmethod
     def _has_bearing(header: schema.Header, position: str) -> bool:
         if header.api_version.strip().rpartition("/")[0] not in _GROUPS:
             return False
-        meant = _KIND_BY_SLIP.get(header.kind.strip().casefold(), header.kind)
-        if meant != header.kind:
+        if header.kind not in _KINDS and (meant := schema.slip_for(header.kind, _KINDS)):
             raise InputError(f'{position}: kind: {quoted(header.kind)} is unknown; did you mean "{meant}"?')
         return header.kind in _KINDS
 
@@ -126,6 +128,11 @@ class Manifests:
                 f"{where} brings the containers to {self._containers}, but one node is simulated with at most "
                 f"{MOST_CONTAINERS}; lower its replicas"
             )
+
+
+def _may_make_pods(document: Json) -> bool:
+    spec = document.get("spec")
+    return isinstance(spec, dict) and not spec.keys().isdisjoint({"containers", "template", "jobTemplate"})
 
 
 def _controller_spec(kind: str, document: Any, where: str) -> schema.ControllerSpec:

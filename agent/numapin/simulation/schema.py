@@ -1,6 +1,8 @@
 """The parts of Kubernetes objects that a simulation reads. Other keys pass, unless they look like a mistyped one."""
 
 import difflib
+import unicodedata
+from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -11,7 +13,14 @@ from numapin.quantity import parse_bytes, parse_millis
 from numapin.text import OBJECT_NAME, quoted, suggestion
 
 _NATIVE_RESOURCES = ("cpu", "memory", "ephemeral-storage", "hugepages-2Mi", "hugepages-1Gi")
-_MISTYPED_ABOVE = 0.87  # "resource" is a slip for "resources"; "restartPolicyRules" is none for "restartPolicy"
+_MISTYPED_ABOVE = 0.85  # "resource" is a slip for "resources"; "restartPolicyRules" is none for "restartPolicy"
+
+
+@lru_cache(maxsize=1024)
+def slip_for(typed: str, known: tuple[str, ...]) -> str | None:
+    by_folded = {word.casefold(): word for word in known}
+    folded = unicodedata.normalize("NFKC", typed[:80]).casefold().strip()
+    return next(map(by_folded.get, difflib.get_close_matches(folded, by_folded, 1, _MISTYPED_ABOVE)), None)
 
 
 def _text(value: object) -> object:
@@ -56,10 +65,10 @@ class Part(BaseModel):
     def _check_keys(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        known = {to_camel(name).casefold(): to_camel(name) for name in cls.model_fields}
-        for key in given.keys() - known.values():
-            for meant in difflib.get_close_matches(key[:80].casefold().strip(), known, 1, _MISTYPED_ABOVE):
-                raise InputError(f'unknown key {quoted(key)}; did you mean "{known[meant]}"?')
+        known = tuple(field.alias or name for name, field in cls.model_fields.items())
+        for key in given:
+            if key not in known and (meant := slip_for(key, known)):
+                raise InputError(f'unknown key {quoted(key)}; did you mean "{meant}"?')
         return {key: value for key, value in given.items() if value is not None}
 
     def to_json(self) -> dict[str, Any]:

@@ -115,7 +115,8 @@ def test_format_1_opens_whole(tmp_path):
     run_sql(
         tmp_path / FILE_NAME,
         f"""
-        CREATE TABLE grants (uid TEXT, container TEXT, record TEXT NOT NULL, PRIMARY KEY (uid, container)) WITHOUT ROWID;
+        CREATE TABLE grants (uid TEXT, container TEXT, record TEXT NOT NULL, PRIMARY KEY (uid, container))
+            WITHOUT ROWID;
         CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
         INSERT INTO facts VALUES ('boot', 'boot-1'), ('config', '{{"reservedCPUs": "0,8"}}');
         INSERT INTO grants VALUES ('u1', 'pg', '{json.dumps(container)}'), ('u2', '', '{json.dumps(claim)}');
