@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from tests.support.promises import Episode
+from tests.support.episode import Episode
 
 EPISODE_STEPS = 500
 
@@ -23,6 +23,6 @@ def test_the_promises_hold_after_every_step(caplog):
         except Exception as error:
             error.add_note(f"NUMAPIN_SEED={seed}, step {len(episode.history)}, after {episode.history[-12:]}")
             raise
-        outcomes += episode.outcomes
+        outcomes += episode.promises.outcomes
     print(f"{steps} steps: {dict(outcomes)}")
     assert outcomes.keys() == {"granted", "refused", "moved", "restarted", "lost the store"}

@@ -1,0 +1,385 @@
+"""Drives the model world at random, and checks the seven promises after every step."""
+
+import random
+from dataclasses import replace
+
+from numapin.policy.config_file import read_config
+from numapin.policy.guarantees import Level, Wishes
+from numapin.policy.ledger import Owner
+from numapin.policy.workloads import Claim, ClaimPart, Container, Pinning, Qos
+from numapin.topology.cpuset import members, parse_cpulist
+from numapin.topology.example import synthetic, two_socket
+from tests.support.api_model import KINDS, Fault
+from tests.support.builders import GIB, demand, overlaid, pod_object, sandbox, spec
+from tests.support.promises import Promises
+from tests.support.world import ModelContainer, ModelPod, World
+
+MACHINES = [
+    two_socket(),
+    synthetic(2, 2, 3, 2, memory_per_node=4 * GIB, isolated=parse_cpulist("10-11,22-23")),
+    synthetic(2, 1, 8, 1, cores_per_cache=4, hugepages_per_node={GIB: 2 * GIB}),
+    synthetic(1, 1, 4, 4),
+]
+CONFIG_KEYS = {
+    "reservedCPUs": ["0", "0,8", "1"],
+    "availableCPUs": ["0-13"],
+    "isolatedNamespaces": [["a"]],
+    "wholeCores": ["require"],
+    "singleNUMANode": ["require"],
+    "zoneChoice": ["spread"],
+    "sharedMemory": ["local"],
+    "preferSharedCPUs": [True],
+    "liftQuota": [False],
+}
+ANNOTATIONS = {
+    "pool": ["shared", "exclusive", "reserved", "untouched", "exclusiv"],
+    "whole-cores": ["require"],
+    "single-numa-node": ["require"],
+    "single-cache": ["require"],
+    "isolated": ["prefer", "require"],
+    "same-node": ["prefer", "require"],
+    "one-thread-per-core": ["true"],
+    "spread": ["2", "all", "needed", "99999"],
+    "core-kind": ["efficiency"],
+    "device": ["eth9", "../.."],
+    "memory": ["local", "all", "untouched"],
+    "memory-nodes": ["1", "0-99999999999", "77"],
+    "memory-types": ["hbm", "dram"],
+    "zones": ["1", "0:strict", "9:strict", "\x1b[2J"],
+    "together": ["g", "g:strict"],
+    "apart": ["g", "h:strict"],
+}
+STEPS = {}
+
+
+def step(weight):
+    def register(method):
+        STEPS[method] = weight
+        return method
+
+    return register
+
+
+class Episode:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.world = World(self.random.choice(MACHINES), self._some(CONFIG_KEYS, 0.15), self.random.random() < 0.7)
+        self.world.start_agent()
+        self.history = []
+        self.promises = Promises(self.world)
+
+    def run(self, steps):
+        for method in self.random.choices(list(STEPS), list(STEPS.values()), k=steps):
+            self.history.append(method.__name__)
+            method(self)
+            self.promises.check()
+        self.settle()
+
+    # The kubelet and the runtime
+
+    @step(10)
+    def add_pod(self):
+        world, choice = self.world, self.random.choice
+        if len(world.pods) >= 8:
+            return
+        qos = choice([Qos.GUARANTEED, Qos.GUARANTEED, Qos.BURSTABLE, Qos.BEST_EFFORT])
+        demands = {name: self._demand(qos) for name in "xy"[: choice([1, 1, 2])]}
+        annotations = self._some(ANNOTATIONS, choice([0, 0.12])) | self._some({"movable": ["true"]}, 0.3)
+        namespace = choice(["a", "a", "b", "b", "kube-system"])
+        total = sum(each.cpu_request for each in demands.values()) / 1000
+        pod = sandbox(f"p{next(world.numbers)}", qos, total, namespace, annotations)
+        # Any pod can write any variable, and may even have learnt a token of another namespace.
+        tokens = choice([(), (), (), ("forged",), *((claim.token,) for claim in world.claims.values())])
+        world.pods[pod.uid] = ModelPod(pod, demands, tokens)
+        if world.connected:
+            world.manager.sandbox_started(pod)
+
+    @step(22)
+    def create_container(self):
+        world = self.world
+        waiting = [(pod, name) for pod in world.pods.values() for name in pod.demands if name not in pod.live]
+        if not waiting:
+            return
+        pod, name = self.random.choice(waiting)
+        wants = pod.demands[name]
+        quota = Pinning(quota=wants.cpu_limit * 100)
+        created = Container(f"c{next(world.numbers)}", pod.sandbox.id, name, wants, quota, claim_tokens=pod.tokens)
+        if not world.connected:
+            pod.live[name] = ModelContainer(pod, created._replace(announced_cpus=self.random.getrandbits(4)), quota)
+            return
+        # With no Pod object, a stopped container's CPUs may go to another of its pod.
+        self.promises.may_move |= {
+            Owner(pod.sandbox.uid, other) for other in pod.demands.keys() - pod.live.keys() - {name}
+        }
+        self._deliver_late_events(only_of=(pod.sandbox.uid, name))
+        asks_nothing = pod.sandbox.qos is not Qos.GUARANTEED and not pod.sandbox.annotations
+        with self.promises.request(may_refuse=not asks_nothing):
+            adjustment = world.manager.container_created(pod.sandbox, created)
+            assert adjustment.pinning.cpus or pod.sandbox.namespace == "kube-system"
+            created = created._replace(announced_cpus=adjustment.own_cpus)
+            pod.live[name] = ModelContainer(pod, created, overlaid(quota, adjustment.pinning))
+            world.reply()
+
+    @step(25)
+    def advance_container(self):
+        # A task that is built while the agent is away misses updates unseen; only the drift check finds those.
+        if self.world.connected and (each := self._any(c for c in self.world.containers() if not c.started)):
+            self._advance(each)
+
+    @step(6)
+    def stop_container(self):
+        if each := self._any(self.world.containers()):
+            self._stop(each)
+
+    @step(6)
+    def delete_pod(self):
+        world = self.world
+        if pod := self._any(world.pods.values()):
+            for each in list(pod.live.values()):
+                self._stop(each)
+            del world.pods[pod.sandbox.uid]
+            self._free_to_move(pod)
+            if world.connected:
+                world.manager.sandbox_stopped(pod.sandbox.id)
+
+    @step(1)
+    def replace_sandbox(self):
+        world = self.world
+        if pod := self._any(world.pods.values()):
+            for each in list(pod.live.values()):
+                self._stop(each)
+            old, pod.sandbox = pod.sandbox, replace(pod.sandbox, id=f"s{next(world.numbers)}")
+            if world.connected:
+                world.manager.sandbox_started(pod.sandbox)
+                world.late_events.append((None, world.manager.sandbox_stopped, old.id))
+
+    @step(4)
+    def deliver_late_events(self):
+        self._deliver_late_events()
+
+    @step(4)
+    def resize(self):
+        world = self.world
+        each = self._any(c for c in world.containers() if c.started and c.pod.sandbox.qos is not Qos.BEST_EFFORT)
+        if not each or not world.connected:
+            return
+        wants = self._demand(each.pod.sandbox.qos)._replace(hugepages=each.container.demand.hugepages)
+        requested = Pinning(quota=wants.cpu_limit * 100)
+        owner = Owner(each.pod.sandbox.uid, each.container.name)
+        before = self.promises.pinned.get(owner, (0, 0))[0]
+        with self.promises.request():
+            world.manager.container_resized(each.container.id, wants, requested)
+            each.container = each.container._replace(demand=wants)
+            each.pod.demands[owner.container] = wants
+            each.update(requested)
+            world.reply()
+            self.promises.may_move.add(owner)
+            after = getattr(world.manager.ledger.containers.get(owner), "cpus", 0)
+            assert before & after in (before, after), "a resize only adds CPUs or gives some back"
+
+    @step(5)
+    def prepare_claim(self):
+        world, choice = self.world, self.random.choice
+        nodes = self.random.sample(world.machine.cpu_nodes, min(choice([1, 1, 2]), len(world.machine.cpu_nodes)))
+        wishes = Wishes(whole_cores=choice([Level.PREFER, Level.PREFER, Level.REQUIRE]))
+        parts = tuple(ClaimPart("r", f"numa-{node.id}", choice([1, 2, 4]), node.cpus, False, wishes) for node in nodes)
+        name = f"claim{next(world.numbers)}"
+        claim = Claim(name, choice("ab"), name, parts, {part.device: part.count for part in parts})
+        with self.promises.request():
+            grant = world.claims[name] = world.manager.claim_allocated(claim)
+            assert grant.cpus.bit_count() == sum(part.count for part in parts)
+            assert world.manager.claim_allocated(claim) == grant
+
+    @step(5)
+    def unprepare_claim(self):
+        world = self.world
+        if claim := self._any(world.claims.values()):
+            with self.promises.request():
+                world.manager.claim_released(claim.uid)
+                del world.claims[claim.uid]
+                self.promises.may_move.add(claim.uid)
+                for pod in world.pods.values():
+                    if claim.token in pod.tokens:
+                        self._free_to_move(pod)
+
+    @step(4)
+    def push_updates(self):
+        if self.world.connected:
+            self.world.send_unsolicited()
+
+    @step(4)
+    def land_updates(self):
+        self.world.land_unsolicited(applied=self.random.random() < 0.8)
+
+    # The operator, the monitor and the machine
+
+    @step(1.5)
+    def reconfigure(self):
+        with self.promises.request():
+            self.world.manager.reconfigure(read_config(self._some(CONFIG_KEYS, 0.15)))
+
+    @step(3)
+    def move(self):
+        manager = self.world.manager
+        each = self._any(self.world.containers())
+        if each and (node := self._any(members(manager.move_targets(each.container.id)))) is not None:
+            with self.promises.request():
+                manager.move([each.container.id], node)
+                self.promises.outcomes["moved"] += 1
+                if each.pod.sandbox.annotations.get("numapin.dev/movable"):
+                    self.promises.may_move.add(Owner(each.pod.sandbox.uid, each.container.name))
+
+    @step(3)
+    def monitor(self):
+        manager, nodes = self.world.manager, self.world.machine.nodes
+        manager.load_observed({node.id: (self.random.random() * 4, self.random.randrange(2 * GIB)) for node in nodes})
+        manager.memory_pressed(self.random.getrandbits(len(nodes)) if self.random.random() < 0.2 else 0)
+        manager.tick()
+
+    @step(0.4)
+    def hotplug(self):
+        world = self.world
+        if world.store.failing:  # a second fault: the stored claim would be mended anew, and perhaps otherwise
+            return
+        world.take_core_offline(self.random.choice([None, *members(world.whole_topology.online)]))
+        world.manager.machine_changed(world.machine)
+        usable = world.manager.plan.ordinary | world.manager.plan.isolated
+        self.promises.may_move |= {key for key, (cpus, _) in self.promises.pinned.items() if cpus & ~usable}
+        for claim in world.claims.values():
+            for pod in world.pods.values():
+                if claim.token in pod.tokens and claim.uid in self.promises.may_move:
+                    self._free_to_move(pod)
+        world.claims = dict(world.manager.ledger.claims)
+
+    # Faults
+
+    @step(0.7)
+    def lose_runtime(self):
+        self.world.land_unsolicited()
+        self._finish_starting()
+        self.world.connected = False
+
+    @step(4)
+    def reconnect(self):
+        if not self.world.connected:
+            self.world.connect()
+
+    @step(1.5)
+    def restart_agent(self):
+        world = self.world
+        self._finish_starting()
+        world.land_unsolicited()
+        lose_store = self.random.random() < 0.4
+        if lose_store or list(world.store.ledger) != list(world.manager.ledger):
+            self.promises.excuse_what_only_the_store_knew()
+        world.start_agent(lose_store)
+        self.promises.outcomes["lost the store" if lose_store else "restarted"] += 1
+
+    @step(2)
+    def toggle_faults(self):
+        world = self.world
+        world.store.failing = self.random.random() < 0.2
+        world.queue_failing = self.random.random() < 0.1
+        world.reporting.api.down = self.random.random() < 0.2
+
+    # The API server
+
+    @step(3)
+    def show_pods(self):
+        pods = [
+            pod_object(pod.sandbox, **{name: spec(each.cpu_request / 1000) for name, each in pod.demands.items()})
+            for pod in self.world.pods.values()
+            if self.random.random() < 0.8
+        ]
+        self.world.manager.pods_listed(pods)
+
+    @step(8)
+    def write(self):
+        reporting = self.world.reporting
+        reporting.api.faults = [self.random.choice([None, None, *Fault])]
+        reporting.step(self.random.choice(KINDS))
+
+    @step(3)
+    def disturb_api(self):
+        reporting, kind = self.world.reporting, self.random.choice(KINDS)
+        if reporting.api.delayed:
+            reporting.api.land(self.random.randrange(len(reporting.api.delayed)))
+        elif self.random.random() < 0.3:
+            reporting.api.disturb(kind)
+        else:
+            reporting.watch(kind)
+
+    @step(1)
+    def settle(self):
+        """Once the faults end, the cgroups, the store and the published objects all reach the newest state."""
+        world = self.world
+        world.store.failing = world.queue_failing = False
+        self.reconnect()
+        self._deliver_late_events()
+        self._finish_starting()
+        world.land_unsolicited()
+        world.manager.tick()
+        world.reply()
+        assert {entry.container.id for entry in world.manager.containers()} == {
+            c.container.id for c in world.containers()
+        }
+        for each in world.containers():
+            assert overlaid(each.cgroup, world.manager.container(each.container.id).wanted) == each.cgroup
+        assert {owner.pod_uid for owner in world.manager.ledger.containers} <= world.pods.keys()
+        assert list(world.store.ledger) == list(world.manager.ledger)
+        world.reporting.settle()
+        assert world.reporting.queue.newest.ledger is world.manager.ledger
+        world.reporting.check_current()
+
+    # Small steps
+
+    def _advance(self, each):
+        if each.cgroup is None:
+            each.cgroup = each.spec
+        else:
+            each.started = True
+        self.world.manager.container_progressed(each.container.id, each.started)
+
+    def _finish_starting(self):
+        for each in self.world.containers():
+            while not each.started and self.world.connected:
+                self._advance(each)
+        if self.world.connected:
+            self.world.reply()
+
+    def _stop(self, each):
+        world, name = self.world, each.container.name
+        del each.pod.live[name]
+        if not world.connected:
+            return
+        event = (each.pod.sandbox.uid, name), world.manager.container_removed, each.container.id
+        world.late_events += [event, event]
+        if self.random.random() < 0.8:  # otherwise it exited by itself, which the runtime tells of later
+            world.manager.container_stopped(each.container.id)
+            world.reply()
+
+    def _deliver_late_events(self, only_of=None):
+        if self.world.connected:
+            for owner, tell, subject in self.world.late_events:
+                if only_of in (None, owner):
+                    tell(subject)
+            self.world.late_events = [] if only_of is None else self.world.late_events
+
+    def _free_to_move(self, pod):
+        self.promises.may_move |= {Owner(pod.sandbox.uid, name) for name in pod.demands}
+
+    def _demand(self, qos):
+        choice = self.random.choice
+        if qos is Qos.BEST_EFFORT:
+            return demand(memory=0)
+        if qos is Qos.BURSTABLE:
+            return demand(choice([0.1, 0.5, 1]), choice([0, 1, 3, 6]), choice([0, GIB]))
+        hugepages = choice([{}, {}, {}, {GIB: GIB}])
+        return demand(choice([0.5, 1, 1, 1.5, 2, 2, 2, 3, 4, 8]), None, choice([1, 1, 3, 20]) * GIB, hugepages)
+
+    def _some(self, choices, chance):
+        return {key: self.random.choice(values) for key, values in choices.items() if self.random.random() < chance}
+
+    def _any(self, items):
+        items = list(items)
+        return self.random.choice(items) if items else None
