@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.control_plane import ControlPlane
+from tests.support.live_node import LiveNode
 
 
 @pytest.fixture(autouse=True)
@@ -14,3 +15,9 @@ def no_other_cluster(monkeypatch, tmp_path):
 def control_plane(tmp_path_factory):
     with ControlPlane(tmp_path_factory.mktemp("control-plane")) as started:
         yield started
+
+
+@pytest.fixture
+def node(control_plane):
+    with LiveNode(control_plane) as live:
+        yield live

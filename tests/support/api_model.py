@@ -48,6 +48,7 @@ class ModelApi(KubeClient):
     def __init__(self, node_name="node1", consumable_capacity=True):
         self.objects = {kind: {} for kind in KINDS}
         self.consumable_capacity = consumable_capacity
+        self.version = "v1.36.0"
         self.down = False
         self.faults = []  # one for each of the next writes; None lets it through
         self.delayed = []
@@ -76,6 +77,8 @@ class ModelApi(KubeClient):
     def _request(self, method, path, query, body=None):
         if self.down:
             raise ApiError("the API server is down")
+        if path == "/version":
+            return {"gitVersion": self.version}
         kind = next(kind for kind in KINDS if path.startswith(kind))
         name = path.removeprefix(kind).removesuffix("/status").strip("/")
         if method == "GET":

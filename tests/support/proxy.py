@@ -41,12 +41,12 @@ HANG_UP = "hang up"
 class Proxy:
     """`interfere(request)` returns None to pass a request on, or an Answer, HOLD or HANG_UP."""
 
-    def __init__(self, control_plane, directory, upstream_token=None):
+    def __init__(self, control_plane, directory):
         self.interfere = lambda request: None
         self.requests = []
         self.held = []
         self._control_plane = control_plane
-        self._upstream_token = upstream_token or control_plane.token
+        self.upstream_token = control_plane.token
         self._tls = ssl.create_default_context(cafile=control_plane.certificate)
         self._connections = set()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -95,7 +95,7 @@ class Proxy:
 
     def forward(self, request):
         upstream = http.client.HTTPSConnection("127.0.0.1", self._control_plane.port, context=self._tls)
-        headers = {"Authorization": f"Bearer {self._upstream_token}", "Content-Type": request.content_type}
+        headers = {"Authorization": f"Bearer {self.upstream_token}", "Content-Type": request.content_type}
         upstream.request(request.method, request.path, request.body or None, headers)
         return upstream
 

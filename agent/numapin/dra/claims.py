@@ -10,12 +10,13 @@ from numapin.errors import InputError, Refusal
 from numapin.kube.client import Json
 from numapin.kube.fields import section, sections, text
 from numapin.policy.claim_parameters import read_parameters
-from numapin.policy.devices import COMPATIBLE_DRIVER, DRIVER, Device, devices_by_name, drivers
+from numapin.policy.devices import COMPATIBLE_DRIVER, DRIVER, Device, devices_by_name, drivers, free_twin
 from numapin.policy.guarantees import Wishes
 from numapin.policy.plan import Plan
 from numapin.policy.workloads import Claim, ClaimPart
 from numapin.quantity import format_millis, parse_millis
 from numapin.text import quoted
+from numapin.topology.cpuset import union
 
 _CAPACITY_NAMES = {DRIVER: ("cpu", f"{DRIVER}/cpu"), COMPATIBLE_DRIVER: (f"{COMPATIBLE_DRIVER}/cpu",)}
 
@@ -55,19 +56,19 @@ def allocations(document: Json, *wanted_drivers: str) -> Iterator[Allocation]:
             )
 
 
-def read_claim(document: Json, plan: Plan) -> Claim:
-    """Raises InputError for parameters or amounts that are wrong, and Refusal for a device that the node lacks."""
-    known = {driver: devices_by_name(plan, driver) for driver in drivers(plan.config)}
+def read_claim(document: Json, plan: Plan, held: int = 0) -> Claim:
+    """`held` is the CPUs that have an owner. Raises InputError for wrong parameters, Refusal for an unknown device."""
+    allocated = _devices(document, plan)
+    unavailable = held | union(device.cpus for _, device in allocated)
     parts: dict[object, ClaimPart] = {}
     booked: Counter[str] = Counter()
-    for position, allocation in enumerate(allocations(document, *known)):
-        if allocation.admin_access:
-            continue
-        device = known[allocation.driver].get(allocation.device)
-        if device is None:
-            raise Refusal(f"this node no longer offers device {quoted(allocation.device)}; create the claim again")
+    for position, (allocation, device) in enumerate(allocated):
         count = _count(allocation, device)
         booked[device.name] += count
+        if allocation.driver == DRIVER and not device.divisible and device.cpus & held:
+            # A plain pod got this core first. The claim is tied to it, and would wait for that pod's end.
+            device = free_twin(plan, device, unavailable) or device
+            unavailable |= device.cpus
         # Whole devices count together, node by node: two single CPUs can make the whole core that is required.
         key = position if device.divisible else (allocation.request, device.node, device.isolated)
         if part := parts.get(key):
@@ -79,6 +80,15 @@ def read_claim(document: Json, plan: Plan) -> Claim:
     metadata = section(document, "metadata")
     identity = (text(metadata, "uid"), text(metadata, "namespace", "default"), text(metadata, "name"))
     return Claim(*identity, parts=tuple(parts.values()), devices=dict(booked))
+
+
+def _devices(document: Json, plan: Plan) -> list[tuple[Allocation, Device]]:
+    known = {driver: devices_by_name(plan, driver) for driver in drivers(plan.config)}
+    reserving = [allocation for allocation in allocations(document, *known) if not allocation.admin_access]
+    for allocation in reserving:
+        if allocation.device not in known[allocation.driver]:
+            raise Refusal(f"this node no longer offers device {quoted(allocation.device)}; create the claim again")
+    return [(allocation, known[allocation.driver][allocation.device]) for allocation in reserving]
 
 
 def _count(allocation: Allocation, device: Device) -> int:

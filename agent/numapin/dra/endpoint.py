@@ -51,7 +51,7 @@ class Endpoint:
         await self._registration.open()
 
     async def close(self) -> None:
-        self.registered = False
+        self.registered, self.rejection = False, None
         await self._registration.close()
         await self._claims.close()
 

@@ -81,7 +81,7 @@ class ClaimService:
         if grant := self._manager.ledger.claims.get(uid):
             self._cdi.write(grant)  # no rollback: containers may be running on it
             return grant
-        claim = read_claim(document, self._manager.plan)
+        claim = read_claim(document, self._manager.plan, self._manager.ledger.exclusive)
         try:
             grant = self._manager.claim_allocated(claim)
             self._cdi.write(grant)

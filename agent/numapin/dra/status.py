@@ -6,14 +6,13 @@ from functools import partial
 from http import HTTPStatus
 
 from numapin.backoff import Backoff
-from numapin.dra.claims import allocations, claim_path
+from numapin.dra.claims import Allocation, allocations, claim_path
 from numapin.kube.client import ApiError, Json, KubeClient
 from numapin.kube.fields import section, sections
 from numapin.kube.threads import in_thread
 from numapin.manager.manager import ResourceManager
-from numapin.policy.devices import devices_by_name, drivers
+from numapin.policy.devices import DRIVERS
 from numapin.policy.ledger import ClaimGrant
-from numapin.policy.plan import Plan
 from numapin.topology.cpuset import format_cpulist
 
 log = logging.getLogger(__name__)
@@ -38,45 +37,35 @@ class StatusWriter:
             self._woken.clear()
             claims = self._manager.ledger.claims
             self._shown = {uid: grant for uid, grant in self._shown.items() if claims.get(uid) is grant}
-            for grant in (grant for uid, grant in claims.items() if uid not in self._shown):
+            for grant in [grant for uid, grant in claims.items() if uid not in self._shown]:
                 try:
-                    await in_thread(partial(show, self._client, self._manager.plan, grant))
-                except ApiError as error:
-                    if error.status not in _HOPELESS:
+                    await in_thread(partial(_show, self._client, grant))
+                except Exception as error:
+                    if isinstance(error, ApiError) and error.status not in _HOPELESS:
                         await asyncio.sleep(error.retry_after + backoff.delay())
                         self.wake()
                         continue
-                    log.warning("cannot show a claim's CPUs in its status", extra={"error": str(error)})
+                    log.warning("cannot show a claim's CPUs in its status", extra={"error": repr(error)})
                 backoff.reset()
                 self._shown[grant.uid] = grant
 
 
-def show(client: KubeClient, plan: Plan, grant: ClaimGrant) -> None:
+def _show(client: KubeClient, grant: ClaimGrant) -> None:
     """Other drivers share the list, so it is replaced only at the resourceVersion that was read."""
     path = claim_path(grant.namespace, grant.name)
     claim = client.find(path)
     if claim is None or claim["metadata"]["uid"] != grant.uid:
         return
+    data = {"cpuset": format_cpulist(grant.usable)}
+    own = [each for each in allocations(claim, *DRIVERS) if each.device in grant.devices and not each.admin_access]
     entries = sections(section(claim, "status"), "devices")
-    own = [entry for driver in drivers(plan.config) for entry in _entries(claim, driver, plan, grant)]
-    if any(entry["data"] != _data_of(entry, entries) for entry in own):
-        others = [entry for entry in entries if entry["driver"] not in drivers(plan.config)]
+    others = [entry for entry in entries if entry["driver"] not in DRIVERS]
+    if [entry.get("data") for entry in entries if entry not in others] != [data] * len(own):
         metadata = {"resourceVersion": claim["metadata"]["resourceVersion"]}
-        client.patch(f"{path}/status", {"metadata": metadata, "status": {"devices": others + own}})
+        status = {"devices": others + [_entry(allocation, data) for allocation in own]}
+        client.patch(f"{path}/status", {"metadata": metadata, "status": status})
 
 
-def _entries(claim: Json, driver: str, plan: Plan, grant: ClaimGrant) -> list[Json]:
-    known = devices_by_name(plan, driver)
-    entries = []
-    for allocation in allocations(claim, driver):
-        device = known.get(allocation.device)
-        if device and device.name in grant.devices and not allocation.admin_access:
-            data = {"cpuset": format_cpulist(grant.usable & device.cpus)}
-            entry = {"driver": driver, "pool": allocation.pool, "device": device.name, "data": data}
-            entries.append(entry | ({"shareID": allocation.share_id} if allocation.share_id else {}))
-    return entries
-
-
-def _data_of(wanted: Json, entries: list[Json]) -> object:
-    keys = ("driver", "pool", "device", "shareID")
-    return next((each.get("data") for each in entries if all(each.get(key) == wanted.get(key) for key in keys)), None)
+def _entry(allocation: Allocation, data: Json) -> Json:
+    entry = {"driver": allocation.driver, "pool": allocation.pool, "device": allocation.device, "data": data}
+    return entry | ({"shareID": allocation.share_id} if allocation.share_id else {})

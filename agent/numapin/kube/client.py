@@ -17,7 +17,7 @@ Json = dict[str, Any]
 
 NO_ANSWER = 0
 _LONGEST_RETRY_AFTER = 60.0
-_LIST_SECONDS = 60.0  # in a large cluster the server may scan every pod for one page
+_LIST_SECONDS = 30.0  # in a large cluster the server may scan every pod for one page
 _LONGEST_MESSAGE = 500
 
 
@@ -86,7 +86,9 @@ class KubeClient:
     def watch(self, path: str, seconds: int, **query: str) -> Iterator[Json]:
         """The events of one watch request, which the server ends after `seconds`."""
         query |= {"watch": "true", "timeoutSeconds": str(seconds)}
-        with self._open("GET", path, query, None, seconds + self._timeout) as response:
+        with self._open("GET", path, query, None, self._timeout) as response:
+            if response.connection and response.connection.sock:  # the headers come at once; events need not
+                response.connection.sock.settimeout(seconds + self._timeout)
             for line in response:
                 event = _parse(line)
                 if event.get("type") == "ERROR":

@@ -21,6 +21,7 @@ def load_api(kubeconfig: Path | None, context: str | None) -> Any:
     """A `kubernetes.client.ApiClient`."""
     from kubernetes import config
     from kubernetes.client import ApiClient, Configuration
+    from kubernetes.utils.keepalive import tcp_keepalive_socket_options
 
     settings = Configuration()
     with _kubeconfig(kubeconfig, context) as files:
@@ -29,7 +30,7 @@ def load_api(kubeconfig: Path | None, context: str | None) -> Any:
         else:
             config.load_incluster_config(settings)
     settings.retries = False  # urllib3 would silently send a write again
-    settings.keep_alive = True
+    settings.socket_options = tcp_keepalive_socket_options(idle=10, interval=5, count=3)  # a dead watch is silent
     settings.connection_pool_maxsize = _POOLED_CONNECTIONS
     return ApiClient(settings)
 

@@ -69,6 +69,9 @@ class Watch(Generic[T]):
             except ApiError as error:
                 retry_after = error.retry_after
                 self._failed(error)
+            except (LookupError, TypeError) as error:  # something in between answered in the server's place
+                self._position = None
+                self._failed(ApiError(f"the answer is not a Kubernetes object: {error!r}"))
             else:
                 if time.monotonic() - started > _HEALTHY_SECONDS:
                     backoff.reset()

@@ -99,13 +99,12 @@ def _held_as_requested(pool: int, ledger: Ledger, requests: Iterable[tuple[Pod, 
 
 
 def device_capacities(plan: Plan, ledger: Ledger, shared_requests: int, devices: Iterable[Device]) -> dict[Device, int]:
-    """What claims have booked on each device, and what a further claim could take. A whole device in use is left out.
+    """What claims have booked on each device, and what a further claim could take.
 
-    A claim on one NUMA node must leave the shared containers of the whole machine what they request.
+    A claim on one NUMA node must leave the shared containers of the whole machine what they request. A device
+    that is taken whole is left out unless all of it is booked, or all of it could be.
     """
-    booked: Counter[str] = Counter()
-    for claim in ledger.claims.values():
-        booked.update(claim.devices)
+    booked = booked_on_devices(ledger)
     free = _grantable(plan, ledger)
     spare = max((plan.ordinary & ~ledger.exclusive).bit_count() - -(-shared_requests // 1000), 0)
     offered: Counter[int] = Counter()
@@ -114,12 +113,21 @@ def device_capacities(plan: Plan, ledger: Ledger, shared_requests: int, devices:
         further = (device.cpus & free).bit_count()
         if not device.isolated:
             further = min(further, spare - offered[device.node])
-        if device.divisible or booked[device.name]:
+        if device.divisible:
             capacities[device] = booked[device.name] + further
+        elif booked[device.name]:
+            capacities[device] = booked[device.name]
         elif further == device.cpus.bit_count():
             capacities[device] = further
             offered[device.node] += 0 if device.isolated else further
     return capacities
+
+
+def booked_on_devices(ledger: Ledger) -> Counter[str]:
+    booked: Counter[str] = Counter()
+    for claim in ledger.claims.values():
+        booked.update(claim.devices)
+    return booked
 
 
 def _grantable(plan: Plan, ledger: Ledger) -> int:

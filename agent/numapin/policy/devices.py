@@ -9,6 +9,7 @@ from numapin.topology.cpuset import lowest, members
 
 DRIVER = "cpu.numapin.dev"
 COMPATIBLE_DRIVER = "dra.cpu"  # dra-driver-cpu's name, for the claims written for it
+DRIVERS = (DRIVER, COMPATIBLE_DRIVER)
 _COMPATIBLE_PREFIX = "cpudev"
 
 
@@ -22,7 +23,7 @@ class Device(NamedTuple):
 
 
 def drivers(config: Config) -> tuple[str, ...]:
-    return (DRIVER, COMPATIBLE_DRIVER) if config.dra.dra_cpu_compatibility else (DRIVER,)
+    return DRIVERS if config.dra.dra_cpu_compatibility else (DRIVER,)
 
 
 def is_compatible(device_name: str) -> bool:
@@ -39,6 +40,17 @@ def devices(plan: Plan, driver: str, *, divisible: bool) -> Iterator[Device]:
 def devices_by_name(plan: Plan, driver: str) -> dict[str, Device]:
     """Of both kinds, as a claim may have been allocated before the cluster changed."""
     return {device.name: device for kind in (True, False) for device in devices(plan, driver, divisible=kind)}
+
+
+def free_twin(plan: Plan, core: Device, unavailable: int) -> Device | None:
+    """A core with the same attributes, which no claim can tell from this one."""
+    machine = plan.machine
+    alike = machine.node[core.node].cpus & ~unavailable
+    for groups in (machine.packages, machine.caches, machine.kinds):
+        alike &= next(cpus for cpus in groups if cpus & core.cpus)
+    size = core.cpus.bit_count()
+    twins = (each for each in _own_devices(plan, divisible=False) if each.isolated == core.isolated)
+    return next((each for each in twins if (each.cpus & alike).bit_count() == each.cpus.bit_count() == size), None)
 
 
 def _own_devices(plan: Plan, divisible: bool) -> Iterator[Device]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from numapin.kube.client import Json
 from numapin.manager.ports import Snapshot
-from numapin.policy.capacity import device_capacities
+from numapin.policy.capacity import booked_on_devices, device_capacities
 from numapin.policy.devices import COMPATIBLE_DRIVER, Device, devices
 from numapin.policy.guarantees import CoreKind
 from numapin.topology.cpuset import lowest
@@ -14,12 +14,16 @@ MAPPING_FIELDS = ("nodeAllocatableResourceMappings", "nodeAllocatableResources")
 _COMPATIBLE_CORE_TYPES = {CoreKind.PERFORMANCE: "p-core", CoreKind.EFFICIENCY: "e-core", None: "standard"}
 
 
-def render_devices(snapshot: Snapshot, driver: str, *, divisible: bool) -> list[Json]:
+def render_devices(snapshot: Snapshot, driver: str, *, divisible: bool, roomiest_first: bool = False) -> list[Json]:
     plan = snapshot.plan
     offered = devices(plan, driver, divisible=divisible)
+    capacities = list(device_capacities(plan, snapshot.ledger, snapshot.shared_requests, offered).items())
+    if roomiest_first:
+        booked = booked_on_devices(snapshot.ledger)
+        capacities.sort(key=lambda pair: booked[pair[0].name] - pair[1])
     compatible = driver == COMPATIBLE_DRIVER
     entries = []
-    for device, amount in device_capacities(plan, snapshot.ledger, snapshot.shared_requests, offered).items():
+    for device, amount in capacities:
         if compatible and not amount:
             continue  # a claim that names no amount would take all of it, and get no CPU
         entry = (_compatible_entry if compatible else _own_entry)(plan.machine, device, amount)

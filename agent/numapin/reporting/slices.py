@@ -2,11 +2,13 @@
 
 import hashlib
 import logging
+from collections.abc import Collection, Iterable
 from http import HTTPStatus
+from typing import NamedTuple
 
 from numapin.kube.client import ApiError, Json, KubeClient
 from numapin.manager.ports import Snapshot
-from numapin.policy.devices import COMPATIBLE_DRIVER, DRIVER, drivers
+from numapin.policy.devices import DRIVER, DRIVERS, drivers
 from numapin.reporting.slice_devices import MAPPING_FIELDS, render_devices
 from numapin.reporting.stamps import NodeOwned, Objects, is_stamped
 
@@ -21,6 +23,12 @@ Pools = dict[str, list[Json]]
 """Each driver's devices."""
 
 
+class _Cluster(NamedTuple):
+    divisible: bool
+    roomiest_first: bool
+    """The scheduler of 1.34 wants room on a slice's first device, whichever one it allocates (kubernetes#133705)."""
+
+
 class SliceSubject:
     name = "resourceslice"
     path = SLICES
@@ -31,30 +39,26 @@ class SliceSubject:
         self._node_name = node_name
         self._objects = NodeOwned(client, node_name, SLICES)
         self._generation = 0
-        self._divisible: bool | None = None
-        """Whether the server keeps consumable capacity; None until it has been asked."""
+        self._cluster: _Cluster | None = None
         self._warned_of_mapping = False
 
     def read(self) -> Objects:
         listed = self._client.get(SLICES, fieldSelector=self.field_selector)["items"]
         live = {stored["metadata"]["name"]: stored for stored in listed if self.concerns(stored)}
         if not live:
-            self._divisible = None  # a restarted kubelet deletes the slices, so this follows each cluster upgrade
+            self._cluster = None  # a restarted kubelet deletes the slices, so this follows each cluster upgrade
         return live
 
     def concerns(self, stored: Json) -> bool:
-        """Slices that dra-driver-cpu itself wrote are left alone."""
-        driver = stored["spec"]["driver"]
-        return driver == DRIVER or (driver == COMPATIBLE_DRIVER and is_stamped(stored))
+        return stored["spec"]["driver"] in DRIVERS
 
     def inputs(self, snapshot: Snapshot) -> tuple[object, ...]:
         return snapshot.offering, snapshot.plan, snapshot.ledger, snapshot.shared_requests
 
     def render(self, snapshot: Snapshot) -> Pools:
-        if self._divisible is None:
-            self._divisible = self._server_keeps_consumable_capacity()
+        divisible, roomiest_first = self._cluster = self._cluster or self._examine_cluster()
         return {
-            driver: render_devices(snapshot, driver, divisible=self._divisible)
+            driver: render_devices(snapshot, driver, divisible=divisible, roomiest_first=roomiest_first)
             for driver in drivers(snapshot.plan.config)
         }
 
@@ -72,14 +76,20 @@ class SliceSubject:
                 body = self._body(driver, devices[start : start + _DEVICES_PER_SLICE], len(starts))
                 written[name] = self._objects.store(name, body, live.get(name), sequence)
                 self._check_kept(body, written[name])
-        for name in live.keys() - written.keys():
-            self._objects.delete(live[name])
-        return written
+        return written | self._delete([live[name] for name in live.keys() - written.keys()], wanted)
 
     def remove(self, live: Objects, sequence: int, *, in_doubt: bool) -> Objects:
-        for stored in live.values():
-            self._objects.delete(stored)
-        return {}
+        return self._delete(live.values(), [DRIVER])
+
+    def _delete(self, surplus: Iterable[Json], served: Collection[str]) -> Objects:
+        """Returns the slices that stay: those of dra-driver-cpu itself, unless its name has been taken over."""
+        staying = {}
+        for stored in surplus:
+            if stored["spec"]["driver"] in served or is_stamped(stored):
+                self._objects.delete(stored)
+            else:
+                staying[stored["metadata"]["name"]] = stored
+        return staying
 
     def _body(self, driver: str, devices: list[Json], slice_count: int) -> Json:
         pool = {"name": self._node_name, "generation": self._generation, "resourceSliceCount": slice_count}
@@ -93,18 +103,18 @@ class SliceSubject:
             node = hashlib.sha256(node.encode()).hexdigest()
         return f"{node}-{driver}-{suffix}"
 
-    def _server_keeps_consumable_capacity(self) -> bool:
+    def _examine_cluster(self) -> _Cluster:
         """A server drops the fields of a disabled feature without a word, so look at what a dry run returns."""
         probe = self._body(DRIVER, [{"name": "probe", "allowMultipleAllocations": True}], 1)
         probe["metadata"] = {"name": self._slice_name(DRIVER, "probe")}
-        kept = _has(self._client.create(SLICES, probe, dryRun="All"), "allowMultipleAllocations")
-        if not kept:
+        if not _has(self._client.create(SLICES, probe, dryRun="All"), "allowMultipleAllocations"):
             log.info("the API server has DRAConsumableCapacity off; offering one device per core")
-        return kept
+            return _Cluster(divisible=False, roomiest_first=False)
+        return _Cluster(divisible=True, roomiest_first=self._client.get("/version")["gitVersion"].startswith("v1.34."))
 
     def _check_kept(self, sent: Json, stored: Json) -> None:
         if _has(sent, "allowMultipleAllocations") and not _has(stored, "allowMultipleAllocations"):
-            self._divisible = False
+            self._cluster = None
             raise ApiError("the API server has stopped keeping consumable capacity", HTTPStatus.CONFLICT)
         if _has(sent, *MAPPING_FIELDS) and not _has(stored, *MAPPING_FIELDS) and not self._warned_of_mapping:
             self._warned_of_mapping = True

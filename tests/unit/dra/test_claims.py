@@ -3,7 +3,8 @@ import pytest
 from numapin.dra.claims import read_claim
 from numapin.errors import InputError, Refusal
 from numapin.policy.guarantees import Level
-from numapin.topology.cpuset import format_cpulist
+from numapin.topology.cpuset import format_cpulist, parse_cpulist
+from numapin.topology.example import synthetic
 from tests.support.kubelet import allocated_claim
 from tests.support.snapshots import PLAN, plan_of
 
@@ -12,8 +13,8 @@ def results(claim):
     return claim["status"]["allocation"]["devices"]["results"]
 
 
-def parts(claim, plan=PLAN):
-    return [(part.count, format_cpulist(part.among)) for part in read_claim(claim, plan).parts]
+def parts(claim, plan=PLAN, held=""):
+    return [(part.count, format_cpulist(part.among)) for part in read_claim(claim, plan, parse_cpulist(held)).parts]
 
 
 def test_each_zone_gives_what_the_scheduler_booked_on_it():
@@ -29,6 +30,12 @@ def test_a_zone_allocated_without_an_amount_is_taken_whole():
 def test_cores_count_together_node_by_node():
     claim = allocated_claim("c", dict.fromkeys(["core-1", "core-4", "core-2"]))
     assert parts(claim) == [(4, "1-2,9-10"), (2, "4,12")]
+
+
+def test_a_core_that_a_plain_pod_got_first_is_replaced_by_one_just_like_it():
+    claim = allocated_claim("c", dict.fromkeys(["core-4", "core-5"]))
+    assert parts(claim, held="4,14") == [(4, "5,7,13,15")]
+    assert parts(claim, plan_of(synthetic(2, 1, 4, 2, cores_per_cache=2)), held="4") == [(4, "4-5,12-13")]
 
 
 def test_admin_access_and_other_drivers_reserve_nothing():

@@ -81,6 +81,10 @@ async def test_an_expired_watch_lists_again_and_half_a_list_is_never_handed_on()
     assert await follow(client) == [("list", ["a"]), ("list", ["b", "c"])]
 
 
+async def test_an_answer_that_is_no_list_is_asked_for_again():
+    assert await follow(ScriptedClient([{"status": "ok"}], [page("5", thing("a"))])) == [("list", ["a"])]
+
+
 async def test_an_unreadable_object_is_skipped():
     client = ScriptedClient([page("5", thing("1"), thing("odd"), thing("2"))])
     assert await follow(client, lambda stored: int(stored["metadata"]["name"])) == [("list", [1, 2])]

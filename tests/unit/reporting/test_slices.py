@@ -1,6 +1,8 @@
+import pytest
+
 from numapin.topology.example import synthetic
 from tests.support.api_model import SLICE, ModelReporting
-from tests.support.snapshots import plain, plan_of, snapshot
+from tests.support.snapshots import claimed, plain, plan_of, snapshot
 
 
 def pools(reporting):
@@ -17,6 +19,16 @@ def test_a_numa_node_is_a_device_that_other_drivers_can_match():
     device = reporting.devices()["numa-1"]
     assert device["attributes"]["resource.kubernetes.io/numaNode"] == {"int": 1}
     assert (device["allowMultipleAllocations"], device["capacity"]["cpu"]["value"]) == (True, "8")
+
+
+@pytest.mark.parametrize(("version", "order"), [("v1.34.3", ["numa-1", "numa-0"]), ("v1.35.0", ["numa-0", "numa-1"])])
+def test_the_roomiest_device_comes_first_only_for_the_scheduler_that_needs_it(version, order):
+    reporting = ModelReporting()
+    reporting.api.version = version
+    show(reporting)
+    assert list(reporting.devices()) == order
+    show(reporting, claimed("c", "4-7", "numa-1"))
+    assert list(reporting.devices()) == ["numa-0", "numa-1"]
 
 
 def test_cores_are_offered_where_the_server_drops_consumable_capacity():
@@ -58,6 +70,16 @@ def test_the_compatible_pool_comes_and_goes_with_its_option():
     assert reporting.devices()["cpudevnuma001"]["capacity"] == {"dra.cpu/cpu": {"value": "8"}}
     show(reporting)
     assert list(reporting.devices()) == ["numa-0", "numa-1"]
+
+
+def test_dra_driver_cpus_own_slice_stays_until_its_name_is_taken_over():
+    reporting = ModelReporting()
+    spec = {"driver": "dra.cpu", "pool": {"generation": 7}, "devices": []}
+    reporting.api.create(SLICE, {"metadata": {"name": "theirs"}, "spec": spec})
+    show(reporting)
+    assert "theirs" in reporting.api.objects[SLICE]
+    show(reporting, plan=plan_of(dra={"draCPUCompatibility": True}))
+    assert "theirs" not in reporting.api.objects[SLICE]
 
 
 def test_the_node_allocatable_mapping_is_sent_in_both_spellings():
