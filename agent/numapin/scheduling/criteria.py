@@ -1,6 +1,5 @@
 """The four criteria by which starts and moves are scored, in time that does not grow with the number of zones."""
 
-import heapq
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -42,12 +41,12 @@ class ResourceLoads:
         self._loads = loads
         self._squares = math.fsum([load * load for load in loads])
         # Only a source's load falls, so the two highest loads are enough to find the new maximum.
-        self._highest, self._second = heapq.nlargest(2, [*loads, 0.0, 0.0])
+        self._second, self._highest = sorted([0.0, 0.0, *loads])[-2:]
 
     def after_rise(self, zone: int, load: float) -> tuple[float, float]:
         old = self._loads[zone]
         squares = self._squares + (load * load - old * old)
-        return 1 + math.sqrt(squares / len(self._loads)), 1 + max(load, self._highest)
+        return 1 + math.sqrt(squares / len(self._loads)), 1 + (load if load > self._highest else self._highest)
 
     def after_shift(self, source: int, source_load: float, target: int, target_load: float) -> tuple[float, float]:
         loads = self._loads

@@ -8,6 +8,7 @@ from numapin.text import quoted
 # Between these two, no load and no sum of squared loads can overflow.
 LARGEST_FIGURE = 1e30
 _LEAST_CAPACITY = 1e-9
+_NUMBERS = (int, float)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +56,7 @@ class ZoneStats:
 
 
 def check_figure(name: str, value: object) -> None:
-    if not isinstance(value, (int, float)) or isinstance(value, bool) or not 0 <= value <= LARGEST_FIGURE:
+    if type(value) is bool or not isinstance(value, _NUMBERS) or not 0 <= value <= LARGEST_FIGURE:
         raise SchedulingError(
             "bad-figure", f"{name} must be a number from 0 to {LARGEST_FIGURE:g}, not {quoted(value)}"
         )

@@ -36,8 +36,8 @@ def topsis_scores(rows: Sequence[Sequence[float]], weights: Sequence[float]) -> 
         if length and not math.isclose(low, high, rel_tol=_NOISE):
             factor = weight / heaviest / length  # its sign turns a column to minimise into one to maximise
             scaled.append([value * factor for value in column])
-            best.append(max(low * factor, high * factor))
-            worst.append(min(low * factor, high * factor))
+            best.append((high if factor > 0 else low) * factor)
+            worst.append((low if factor > 0 else high) * factor)
     if best == worst:
         return [0.0] * len(rows)
 
@@ -51,7 +51,7 @@ def best_first(scores: Sequence[float], name_of: Callable[[int], Any]) -> Iterat
     tied: list[int] = []
     for index in sorted(range(len(scores)), key=scores.__getitem__, reverse=True):
         if tied and scores[tied[0]] - scores[index] > _TIED:
-            yield from sorted(tied, key=name_of)
+            yield from sorted(tied, key=name_of) if len(tied) > 1 else tied
             tied = []
         tied.append(index)
     yield from sorted(tied, key=name_of)
