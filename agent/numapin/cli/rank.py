@@ -87,7 +87,8 @@ def _read_pod(path: Path) -> PodNeeds:
         raise InputError(f"{source} lists zones and a workload; pass it with --usage")
     manifests.add(documents, source)
     if not manifests.pods:
-        raise InputError(f"{source} has no pod, and no controller with at least one replica")
+        found = f"; it has only the kinds {', '.join(map(quoted, manifests.skipped))}" if manifests.skipped else ""
+        raise InputError(f"{source} has no pod, and no controller with at least one replica{found}")
     pod = manifests.pods[0]
     for other in manifests.pods:
         if other.template != pod.template:

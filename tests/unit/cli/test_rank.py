@@ -73,7 +73,7 @@ def test_a_bad_usage_file_is_explained(content, message):
     ("content", "message"),
     [
         ({"zones": [], "workload": {}}, "pass it with --usage"),
-        ({"kind": "Service", "metadata": {"name": "web"}}, "has no pod"),
+        ({"kind": "Service", "metadata": {"name": "web"}}, 'only the kinds "Service"'),
         ([pod("a", 1), pod("b", 2)], "rank one at a time"),
         (pod("a", "two"), "is not a quantity"),
     ],
