@@ -102,7 +102,8 @@ class ConfigSource:
         if self.watch is None or self._node is not None:
             return False
         base = self._file().for_node({})
-        return bool(self._file().overrides) or not (base.reserved_cpus or base.reserved_cpu_count)
+        knows_reservation = base.reserved_cpus or base.reserved_cpu_count or self.kubelet.reserved_count
+        return bool(self._file().overrides) or not knows_reservation
 
     def _wanted(self, machine: Machine) -> Config:
         return self.kubelet.with_node(self._node).as_default_for(self._file().for_node(self.labels), machine)

@@ -21,10 +21,10 @@ from numapin.app.config_source import ConfigSource
 from numapin.app.control import ControlServer
 from numapin.app.housekeeping import Housekeeping
 from numapin.app.journal import Journal
-from numapin.app.metrics import ReplyTimes
 from numapin.app.monitor import Monitor
 from numapin.app.parts import Parts
 from numapin.app.probes import ProbeServer
+from numapin.app.reply_times import ReplyTimes
 from numapin.dra.cdi import recover_claims
 from numapin.dra.driver import DraDriver
 from numapin.errors import StoreError
@@ -116,8 +116,8 @@ class _Daemon:
 
     async def _manager(self, configs: ConfigSource, reporter: Reporter | None) -> ResourceManager:
         machine, stored = self._topology.layout(), self._store.load()
-        plan = make_plan(machine, stored.config or await configs.first(machine))
         ledger = _recovered(self._settings.paths) if stored.ledger is None else stored.ledger
+        plan = make_plan(machine, stored.config or await configs.first(machine), ledger.exclusive)
         try:
             self._store.save(ledger)
             if stored.config is None:

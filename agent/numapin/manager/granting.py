@@ -49,6 +49,7 @@ def exceeds_pod(books: Books, ask: Ask) -> bool:
     if pod_object and not pod_object.own_demand:
         return False
     budget = max(ask.entry.pod.cpu_budget, pod_object.request("cpu") if pod_object else 0)
+    budget = budget and max(budget, ask.demand.cpu_request)  # the sandbox does not show resizes
     kept = (grant for grant in books.grants_of(ask.entry.pod) if grant not in ask.donors)
     held = sum(grant.cpus.bit_count() for grant in kept if grant.owner != ask.entry.owner)
     return 0 < budget < (held + ask.demand.cpu_request // 1000) * 1000

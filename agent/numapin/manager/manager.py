@@ -255,6 +255,10 @@ class ResourceManager:
         return self._books.pod_objects
 
     @property
+    def device_nodes(self) -> Mapping[tuple[str, str, str], int]:
+        return self._books.device_nodes
+
+    @property
     def synchronized(self) -> bool:
         return self._books.synchronized
 

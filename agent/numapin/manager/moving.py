@@ -87,7 +87,7 @@ def _planned(books: Books, entry: ContainerEntry, node: int) -> ContainerGrant |
     if not tenant.steering.allowed >> node & 1:
         tenant.steering = UNSTEERED  # it was worked out for where the pod's partners were then
     placement = placement._replace(tenant=tenant.at_home_in(pool), decision=Decision(rule))
-    if placement.fixed and placement.bookings:
+    if placement.fixed and placement.fixed.mems not in (0, books.plan.machine.memory_nodes):
         mems, bookings, _ = share_memory(books.room().without(placement.bookings), demand, entry.options, 1 << node)
-        return placement._replace(fixed=placement.fixed._replace(mems=mems), bookings=bookings)
+        return placement._replace(fixed=placement.fixed._replace(mems=mems), bookings=placement.bookings and bookings)
     return placement

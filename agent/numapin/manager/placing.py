@@ -193,6 +193,8 @@ class _Placing:
             room = books.room()
             mems, bookings, notes = share_memory(room, self.demand, options, tenant.home.nodes, keep=entry.sent.mems)
             unmet += notes
+            if entry.sandbox.qos is not Qos.GUARANTEED and books.plan.config.shared_memory != "local":
+                bookings = ()  # a limit costs a pod nothing, so it must not keep others from a node
         fixed = self._pinning(0, mems)
         is_usual = fixed == (0, books.plan.machine.memory_nodes, 0)
         return Placement(kind, Decision(printable(rule), unmet), None if is_usual else fixed, tenant, (), bookings)

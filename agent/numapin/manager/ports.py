@@ -53,8 +53,8 @@ class Store(Protocol):
     def save(self, ledger: Ledger) -> None:
         """Make this the stored ledger, wholly or not at all. Raises StoreError."""
 
-    def save_config(self, config: Config) -> None:
-        """Keep this as the last good configuration. Raises StoreError."""
+    def save_config(self, config: Config | None) -> None:
+        """Keep this as the last good configuration, or forget it. Raises StoreError."""
 
 
 class Publisher(Protocol):

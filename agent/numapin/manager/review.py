@@ -27,6 +27,7 @@ def review(books: Books, newcomers: bool = False) -> None:
     entries = list(books.roster.containers.values())
     _give_up_lost_cpus(books)
     adopt_cpusets(books, entries)
+    _keep_memory_nodes(books, entries)
     for entry in sorted(entries, key=lambda each: _turn(books, each)):
         held = books.ledger.containers.get(entry.owner)
         before = entry.own_cpus if not newcomers else entry.sent.cpus
@@ -70,6 +71,16 @@ def _adopt(books: Books, entry: ContainerEntry, cpus: int) -> None:
     grant = replace(grant, mems=grant.mems | entry.sent.mems & machine.memory_nodes)
     # Not a promise: the container has these CPUs whether or not the store takes them, and would be adopted again.
     books.commit(books.ledger.changed(add=[grant]), promised=False)
+
+
+def _keep_memory_nodes(books: Books, entries: Sequence[ContainerEntry]) -> None:
+    """The store may have missed a widening, and the container's pages may be there already."""
+    for entry in entries:
+        grant = books.ledger.containers.get(entry.owner)
+        more = entry.sent.mems & books.plan.machine.memory_nodes & ~grant.mems if grant else 0
+        if grant and more and entry.sent.cpus and (entry.sent.cpus & grant.cpus or not grant.cpus):
+            widened = replace(grant, mems=grant.mems | more)
+            books.commit(books.ledger.changed(remove=[grant], add=[widened]), promised=False)
 
 
 def _candidate(books: Books, entry: ContainerEntry) -> Candidate | None:

@@ -13,23 +13,29 @@ from numapin.topology.machine import Machine
 def reconfigure(books: Books, config: Config) -> None:
     machine = books.plan.machine
     check_config(machine, config)
-    plan = make_plan(machine, config)
     # What observe mode only imagined evicts nobody, and is imagined again or made real by the review.
     imagined = [grant for grant in books.ledger.containers.values() if grant.tentative]
-    _check_grants_fit(books, books.ledger.changed(remove=imagined), plan)
+    ledger = books.ledger.changed(remove=imagined)
+    plan = make_plan(machine, config, ledger.exclusive if _reserve_alike(config, books.plan.config) else 0)
+    _check_grants_fit(books, ledger, plan)
     books.store.save_config(config)
     books.end_grants(imagined)
     _follow(books, plan)
 
 
 def change_machine(books: Books, machine: Machine) -> None:
-    _follow(books, make_plan(machine, books.plan.config))
+    _follow(books, make_plan(machine, books.plan.config, books.ledger.exclusive))
 
 
 def release(books: Books) -> None:
+    books.store.save_config(None)  # a later install, perhaps to observe, must not start out with it
     books.commit(Ledger(), promised=True)
     books.released = True
     review(books)
+
+
+def _reserve_alike(one: Config, other: Config) -> bool:
+    return (one.reserved_cpus, one.reserved_cpu_count) == (other.reserved_cpus, other.reserved_cpu_count)
 
 
 def _follow(books: Books, plan: Plan) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from numapin.policy.plan import Plan
-from numapin.topology.cpuset import union
+from numapin.topology.cpuset import mask_of, members, union
 
 
 class Candidate(NamedTuple):
@@ -24,10 +24,11 @@ class Candidate(NamedTuple):
 def adopt(plan: Plan, taken: int, candidates: Mapping[str, Candidate], other_cpusets: set[int]) -> dict[str, int]:
     """The CPUs of each candidate, by id, whose cpuset is right-sized and its own."""
     shared = union(other_cpusets)
+    in_use = taken | plan.reserved | shared | union(candidate.cpuset for candidate in candidates.values())
     found = {}
     for name, candidate in candidates.items():
-        cpus = _own_part(plan, candidate, shared)
-        vouched = cpus == candidate.announced
+        cpus = _with_hidden_threads(plan, candidate, _own_part(candidate, shared), in_use)
+        vouched = cpus & candidate.cpuset == candidate.announced
         open_to_it = plan.ordinary | (plan.isolated if candidate.may_use_isolated or vouched else 0)
         is_a_pool = candidate.cpuset in other_cpusets and not vouched
         if cpus.bit_count() == candidate.size and not cpus & (taken | ~open_to_it) and not is_a_pool:
@@ -42,12 +43,18 @@ def adopt(plan: Plan, taken: int, candidates: Mapping[str, Candidate], other_cpu
     return adopted
 
 
-def _own_part(plan: Plan, candidate: Candidate, shared: int) -> int:
-    cpus = candidate.cpuset
-    if candidate.one_thread_per_core:
-        cpus = plan.machine.with_siblings(cpus) if cpus.bit_count() < candidate.size else cpus
+def _own_part(candidate: Candidate, shared: int) -> int:
     if not candidate.mixed:
+        return candidate.cpuset
+    announced = candidate.announced
+    is_current = announced.bit_count() == candidate.size or (announced and candidate.one_thread_per_core)
+    return announced if is_current and not announced & ~candidate.cpuset else candidate.cpuset & ~shared
+
+
+def _with_hidden_threads(plan: Plan, candidate: Candidate, cpus: int, in_use: int) -> int:
+    """With one thread per core, the threads that it owns besides are those that nobody runs on."""
+    if not candidate.one_thread_per_core or cpus.bit_count() >= candidate.size:
         return cpus
-    if candidate.announced.bit_count() == candidate.size and not candidate.announced & ~cpus:
-        return candidate.announced
-    return cpus & ~shared
+    siblings = plan.machine.with_siblings(cpus) & ~cpus
+    idle_first = sorted(members(siblings), key=lambda cpu: in_use >> cpu & 1)
+    return cpus | mask_of(idle_first[: candidate.size - cpus.bit_count()])

@@ -22,10 +22,14 @@ class Plan:
     """Shared until they are granted."""
 
 
-def make_plan(machine: Machine, config: Config) -> Plan:
-    """Passes over CPUs that are not online, so that losing one never stops the agent."""
+def make_plan(machine: Machine, config: Config, granted: int = 0) -> Plan:
+    """Passes over CPUs that are not online, so that losing one never stops the agent.
+
+    What replaces a lost reserved CPU keeps clear of the `granted` ones.
+    """
     available = machine.online & (config.available_cpus or machine.online)
-    reserved = (config.reserved_cpus or 0) & machine.online or _first_cpus(machine, config.reserved_cpu_count)
+    named = (config.reserved_cpus or 0) & machine.online
+    reserved = named or _first_cpus(machine, config.reserved_cpu_count, granted)
     usable = available & ~reserved
     return Plan(machine, config, reserved, usable & machine.isolated, usable & ~machine.isolated)
 
@@ -44,9 +48,10 @@ def check_config(machine: Machine, config: Config) -> None:
         )
 
 
-def _first_cpus(machine: Machine, count: int | None) -> int:
+def _first_cpus(machine: Machine, count: int | None, granted: int) -> int:
     """Core by core, as the kubelet reserves them. With no count: one core, or one CPU if there is no second core."""
     cores = [core & ~machine.isolated for core in machine.cores if core & ~machine.isolated] or list(machine.cores)
     if count is None:
         count = cores[0].bit_count() if len(machine.cores) > 1 else 1
-    return mask_of(islice((cpu for core in cores for cpu in members(core)), count))
+    free = [core & ~granted for core in cores if core & ~granted] or cores
+    return mask_of(islice((cpu for core in free for cpu in members(core)), count))

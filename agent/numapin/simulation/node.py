@@ -44,7 +44,7 @@ class _Outside:
     def save(self, ledger: Ledger) -> None:
         pass
 
-    def save_config(self, config: Config) -> None:
+    def save_config(self, config: Config | None) -> None:
         pass
 
     def publish(self, snapshot: Snapshot) -> None:

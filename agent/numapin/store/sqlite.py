@@ -75,15 +75,14 @@ class SqliteStore:
                 saved = Ledger()
                 connection.execute("DELETE FROM grants")
                 connection.execute(_SET_FACT, ("boot", self._boot_id))
-                if self._config:
-                    connection.execute(_SET_FACT, ("config", json.dumps(self._config.to_json())))
+                _write_config(connection, self._config)
             _write_difference(connection, saved.claims, ledger.claims)
             _write_difference(connection, saved.containers, ledger.containers)
         self._saved = ledger
 
-    def save_config(self, config: Config) -> None:
+    def save_config(self, config: Config | None) -> None:
         with self._transaction(durable=True) as connection:
-            connection.execute(_SET_FACT, ("config", json.dumps(config.to_json())))
+            _write_config(connection, config)
         self._config = config
 
     def close(self) -> None:
@@ -157,6 +156,13 @@ class SqliteStore:
                 os.rename(f"{self.path}{suffix}", f"{kept}{suffix}")
         self._unread = False
         log.warning("the store is set aside", extra={"path": kept})
+
+
+def _write_config(connection: sqlite3.Connection, config: Config | None) -> None:
+    if config:
+        connection.execute(_SET_FACT, ("config", json.dumps(config.to_json())))
+    else:
+        connection.execute("DELETE FROM facts WHERE name = 'config'")
 
 
 def _write_difference(connection: sqlite3.Connection, saved: Mapping[Any, Grant], wanted: Mapping[Any, Grant]) -> None:

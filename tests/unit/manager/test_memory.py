@@ -91,3 +91,12 @@ def test_a_container_whose_nodes_run_short_gets_another_for_good():
     node.manager.memory_pressed(0b0011)
     node.restart()
     assert pinned.mems == "0,2"
+
+
+def test_a_limit_that_nothing_requests_keeps_nobody_from_a_node():
+    node = Node(singleNUMANode="require")
+    greedy = node.burstable(1, 2, {"memory": "local"}, memory=16 * GIB)
+    assert greedy.mems == node.guaranteed(2, {"zones": "1:strict"}).mems == "1"
+    node.manager.move([greedy.id], 0)
+    node.deliver()
+    assert greedy.mems == "0"

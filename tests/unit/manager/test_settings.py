@@ -104,3 +104,4 @@ def test_a_release_undoes_everything():
     assert shared.cgroup == pinned.cgroup == Pinning(0xFFFF, 0b11, 200_000)
     assert (untouched.cpus, node.guaranteed(2).cpus, list(node.store.ledger)) == ("", "", [])
     assert not node.snapshots[-1].offering
+    assert node.store.config is None
