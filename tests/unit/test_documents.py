@@ -69,6 +69,8 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)
         ("a: 1\nb: 2\na: 3", 'f.yaml, line 3: the key "a" is given twice'),
         ('{"a": 1, "a": 2}', 'f.yaml: the key "a" is given twice'),
         ("a:\n\tb: 1", "line 2: YAML is indented with spaces, not tabs"),
+        ("```yaml\na: 1\n```", "line 1: this is Markdown's fence"),
+        ('{\n// why\n"a": 1}', "line 2: JSON has no comments"),
         ("a: 1\n b: 2", "line 2: mapping values are not allowed"),
         ("a: {{ .Values.cpus }}", "if this is a template, render it first"),
         ("a: !!python/object:os.system x", "is not supported"),

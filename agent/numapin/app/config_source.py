@@ -12,7 +12,7 @@ from pathlib import Path
 
 from numapin.documents import read_documents
 from numapin.errors import NumapinError
-from numapin.host.kubelet import read_kubelet
+from numapin.host.kubelet import KubeletSettings, read_kubelet
 from numapin.kube.client import Json, KubeClient
 from numapin.kube.nodes import NODES
 from numapin.kube.watch import Watch
@@ -53,6 +53,9 @@ class ConfigSource:
     def labels(self) -> Mapping[str, str]:
         labels: Mapping[str, str] = (self._node or {}).get("labels", {})
         return labels
+
+    def kubelet_of_node(self) -> KubeletSettings:
+        return self.kubelet.with_node(self._node)
 
     async def first(self, machine: Machine) -> Config:
         """For a node with no last good configuration. Raises InputError, as there is nothing to fall back on."""
@@ -106,7 +109,7 @@ class ConfigSource:
         return bool(self._file().overrides) or not knows_reservation
 
     def _wanted(self, machine: Machine) -> Config:
-        return self.kubelet.with_node(self._node).as_default_for(self._file().for_node(self.labels), machine)
+        return self.kubelet_of_node().as_default_for(self._file().for_node(self.labels), machine)
 
     def _node_seen(self, node: Json) -> None:
         self._node = node

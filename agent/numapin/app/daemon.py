@@ -157,7 +157,7 @@ class _Daemon:
             journal=self._journal,
             replies=replies,
             config_trouble=lambda: configs.trouble,
-            kubelet_trouble=lambda: configs.kubelet.conflict,
+            kubelet=configs.kubelet_of_node,
             store_trouble=lambda: self._store.trouble,
             topology=lambda: housekeeping.topology,
             node_labels=lambda: configs.labels,

@@ -35,11 +35,10 @@ class Parts:
     journal: Journal
     replies: ReplyTimes
     config_trouble: Callable[[], str | None]
-    kubelet_trouble: Callable[[], str | None]
+    kubelet: Callable[[], KubeletSettings]
     store_trouble: Callable[[], str | None]
     topology: Callable[[], Topology]
     node_labels: Callable[[], Mapping[str, str]]
-    kubelet: Callable[[], KubeletSettings] = KubeletSettings
 
     def checks(self) -> list[Check]:
         unregistered = None if self.dra.registered else "the kubelet has not registered the driver"
@@ -47,7 +46,7 @@ class Parts:
             Check("nri", self.nri.trouble, is_vital=True),
             Check("store", self.store_trouble(), is_vital=True),
             Check("config", self.config_trouble()),
-            Check("kubelet", self.kubelet_trouble(), is_vital=self.manager.pinning_enabled),
+            Check("kubelet", self.kubelet().conflict, is_vital=self.manager.pinning_enabled),
             # Without an API server there are no claims to prepare.
             Check("dra", self.dra.trouble or (unregistered if self.reporter else None)),
             *(Check(lane.name, lane.trouble) for lane in (self.reporter.lanes if self.reporter else ())),

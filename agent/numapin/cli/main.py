@@ -36,7 +36,17 @@ _SECTIONS = {
         "completion": "Print a completion script for a shell.",
     },
 }
+_KUBECTL_OPTIONS = ("--kubeconfig", "--context", "-n", "--namespace")
 _SUMMARIES = {name: summary for section in _SECTIONS.values() for name, summary in section.items()}
+
+
+def _as_click_expects(args: list[str]) -> list[str]:
+    """kubectl's users write `-o=json`, and put options before the command."""
+    args = [word for arg in args for word in (arg.split("=", 1) if arg.startswith(("-o=", "-n=")) else [arg])]
+    position = 0
+    while position < len(args) and args[position].partition("=")[0] in _KUBECTL_OPTIONS:
+        position += 1 if "=" in args[position] else 2
+    return [*args[position : position + 1], *args[:position], *args[position + 1 :]]
 
 
 class _LazyGroup(click.Group):
@@ -54,6 +64,9 @@ class _LazyGroup(click.Group):
         for title, summaries in _SECTIONS.items():
             with formatter.section(title):
                 formatter.write_dl([(name.ljust(10), summary) for name, summary in summaries.items()])
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, _as_click_expects(args))
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]

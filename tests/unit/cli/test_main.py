@@ -1,14 +1,23 @@
+import json
+
 import pytest
 
 from numapin import __version__
 from numapin.cli.main import numapin
 from tests.support.cli import run
+from tests.support.manifests import pod
 
 
 @pytest.mark.parametrize("name", numapin.list_commands(None))
 def test_every_command_is_listed_and_has_help(name):
     assert f"\n  {name} " in run("--help").stdout
     assert run(name, "-h").stdout.startswith(f"Usage: numapin {name} ")
+
+
+@pytest.mark.parametrize("before", [["-n", "status"], ["-n=status"], ["--namespace=status"]])
+def test_options_as_kubectls_users_write_them(before):
+    result = run(*before, "simulate", "--example-machine", "-", "-o=json", stdin=json.dumps(pod("db")))
+    assert json.loads(result.stdout)["containers"][0]["namespace"] == "status"
 
 
 def test_version():

@@ -4,6 +4,7 @@ import pytest
 
 from numapin.documents import parse_documents
 from numapin.errors import InputError
+from numapin.simulation import schema
 from numapin.simulation.manifests import Manifests
 
 SPEC = "{containers: [{name: main}]}"
@@ -49,6 +50,18 @@ def test_lists_are_opened():
 def test_other_kinds_are_skipped_and_counted():
     manifests = read("kind: Service\n---\nkind: Service\n---\napiVersion: batch.volcano.sh/v1alpha1\nkind: Job\n")
     assert (manifests.pods, manifests.skipped) == ([], {"Service": 2, "Job": 1})
+    assert [warning.partition(":")[0] for warning in manifests.warnings] == ["app.yaml, document 3 is skipped"]
+
+
+def test_no_key_or_kind_of_kubernetes_itself_is_taken_for_a_slip():
+    from kubernetes.client import V1Container, V1JobSpec, V1ObjectMeta, V1PodSpec, V1StatefulSetSpec
+
+    pairs = [(V1Container, schema.ContainerSpec), (V1PodSpec, schema.PodSpec), (V1ObjectMeta, schema.Metadata)]
+    for theirs, ours in [*pairs, (V1JobSpec, schema.ControllerSpec), (V1StatefulSetSpec, schema.ControllerSpec)]:
+        known = tuple(field.alias for field in ours.model_fields.values())
+        assert [key for key in theirs.attribute_map.values() if key not in known and schema.slip_for(key, known)] == []
+    for kind in ("ResourceSlice", "ResourceQuota", "PodTemplate", "ControllerRevision", "DeviceTaintRule", "Node"):
+        assert read(f"kind: {kind}").skipped == {kind: 1}
 
 
 def test_fields_that_do_not_bear_on_placement_pass():
@@ -71,6 +84,7 @@ def test_fields_that_do_not_bear_on_placement_pass():
         (pod("}, {name: main"), 'two containers are named "main"'),
         (pod("") + "---\n" + pod(""), "Pod db is already defined in app.yaml, document 1"),
         (pod("").replace("Pod", "pod"), 'kind: "pod" is unknown; did you mean "Pod"?'),
+        ("kind: Deploymnet", 'did you mean "Deployment"?'),
         (pod("").replace("db", '"\\e[2J"'), 'metadata.name: "\\x1b[2J" is not a valid name'),
         ("kind: Pod\nspec: {}", "app.yaml, document 1: metadata.name: this key is required"),
         ("reservedCPUs: 0", "app.yaml, document 1: kind: this key is required"),

@@ -1,0 +1,79 @@
+import re
+from types import SimpleNamespace
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from numapin.app.journal import Journal
+from numapin.app.metrics import Metrics
+from numapin.app.parts import Parts
+from numapin.app.reply_times import ReplyTimes
+from numapin.host.kubelet import KubeletSettings
+from numapin.manager.ports import NoticeKind
+from tests.support.builders import Node
+from tests.support.shared import CHECKOUT
+
+
+def parts_of(node, cpu_manager="none"):
+    writer = SimpleNamespace(version=5, writes=2)
+    lane = SimpleNamespace(name="resourceslice", writer=writer, lag=1.5, failures=3, trouble="the API server is down")
+    return Parts(
+        node_name="node1",
+        paths=None,
+        manager=node.manager,
+        nri=SimpleNamespace(synchronized=True, trouble=None),
+        dra=SimpleNamespace(registered=True, trouble=None),
+        reporter=SimpleNamespace(queued_version=7, lanes=[lane]),
+        monitor=SimpleNamespace(balance=SimpleNamespace(cpu_loads={0: 0.75, 1: 0.25}, imbalance=0.5)),
+        journal=Journal(),
+        replies=ReplyTimes(),
+        config_trouble=lambda: None,
+        kubelet=lambda: KubeletSettings(cpu_manager),
+        store_trouble=lambda: None,
+        topology=None,
+        node_labels=dict,
+    )
+
+
+def scraped(parts):
+    return Metrics(parts).render().decode()
+
+
+def test_reply_times_fall_into_cumulative_buckets():
+    parts = parts_of(Node())
+    for seconds in (0.0001, 0.00011, 3):
+        parts.replies.observe("CreateContainer", seconds)
+    [family] = (each for each in text_string_to_metric_families(scraped(parts)) if each.type == "histogram")
+    values = {sample.labels.get("le", sample.name.rpartition("_")[2]): sample.value for sample in family.samples}
+    assert [values[key] for key in ("0.0001", "0.00025", "2.0", "+Inf", "count")] == [1, 2, 2, 3, 3]
+    assert values["sum"] == pytest.approx(3.00021)
+
+
+def test_an_api_outage_shows_as_lag_and_leaves_the_agent_ready():
+    assert set(scraped(parts_of(Node())).splitlines()) >= {
+        "numapin_ready 1.0",
+        "numapin_report_queued_version 7.0",
+        'numapin_report_published_version{object="resourceslice"} 5.0',
+        'numapin_report_lag_seconds{object="resourceslice"} 1.5',
+        'numapin_report_failures_total{object="resourceslice"} 3.0',
+        'numapin_zone_cpu_usage_ratio{numa_node="0"} 0.75',
+        "numapin_imbalance_ratio 0.5",
+    }
+
+
+@pytest.mark.parametrize(("mode", "ready"), [("enforce", False), ("observe", True)])
+def test_the_kubelets_cpu_manager_is_tolerated_only_while_observing(mode, ready):
+    assert parts_of(Node(mode=mode), "static").is_ready is ready
+
+
+def test_the_docs_and_the_chart_name_the_metrics_that_exist():
+    exported = set(re.findall(r"# TYPE (numapin_\w+)", scraped(parts_of(Node()))))
+    assert set(re.findall(r"numapin_\w+", (CHECKOUT / "docs/metrics.md").read_text())) == exported
+    chart = "".join(file.read_text() for file in (CHECKOUT / "deploy/helm/numapin/files").iterdir())
+    assert {name.removesuffix("_bucket") for name in re.findall(r"numapin_\w+", chart)} <= exported
+
+
+def test_troubleshooting_covers_every_alert_and_event():
+    alerts = re.findall(r"alert: (\w+)", (CHECKOUT / "deploy/helm/numapin/files/alerts.yaml").read_text())
+    explained = re.findall(r"^\| `(\w+)` \|", (CHECKOUT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    assert set(explained) >= {*alerts, *NoticeKind}
