@@ -14,22 +14,22 @@ Batch = list[tuple[str, Pinning]]
 
 class Updates:
     def __init__(self) -> None:
-        self._suspects: set[str] = set()
+        self._suspects: dict[str, None] = {}  # ordered, so that a pool's containers stay together and encode as one run
 
     def __bool__(self) -> bool:
         return bool(self._suspects)
 
     def suspect(self, container_ids: Iterable[str]) -> None:
         """These may want something new."""
-        self._suspects.update(container_ids)
+        self._suspects.update(dict.fromkeys(container_ids))
 
     def forget(self, entry: ContainerEntry) -> None:
         """Nothing is known any more about what it has."""
         entry.sent = Pinning()
-        self._suspects.add(entry.container.id)
+        self._suspects[entry.container.id] = None
 
     def drop(self, container_id: str) -> None:
-        self._suspects.discard(container_id)
+        self._suspects.pop(container_id, None)
 
     def take(self, containers: Mapping[str, ContainerEntry]) -> Batch:
         batch = []

@@ -1,8 +1,8 @@
 """Which pool a container belongs in, by its QoS class, its request, its annotations and its namespace."""
 
-from collections.abc import Iterable
 from enum import StrEnum
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from numapin.policy.config import Config
@@ -29,7 +29,8 @@ class Eligibility(NamedTuple):
     unmet: tuple[str, ...] = ()
 
 
-def is_listed(namespace: str, patterns: Iterable[str]) -> bool:
+@lru_cache(maxsize=1024)
+def is_listed(namespace: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(namespace, pattern) for pattern in patterns)
 
 

@@ -4,7 +4,6 @@ A ledger never changes: a change makes a new one, which replaces the old one onl
 request leaves no trace, and a report can hold on to a ledger without copying it.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -103,7 +102,7 @@ class Ledger:
 
     def changed(self, *, remove: Iterable[Grant] = (), add: Iterable[Grant] = ()) -> "Ledger":
         containers, claims = dict(self.containers), dict(self.claims)
-        exclusive, booked = self.exclusive, Counter(self.booked)
+        exclusive, booked = self.exclusive, dict(self.booked)
         for grant in remove:
             exclusive &= ~grant.cpus
             if isinstance(grant, ClaimGrant):
@@ -121,7 +120,7 @@ class Ledger:
             else:
                 containers[grant.owner] = grant
                 for node, page_size, amount in grant.bookings:
-                    booked[node, page_size] += amount
+                    booked[node, page_size] = booked.get((node, page_size), 0) + amount
         ledger = Ledger()
         ledger.containers, ledger.claims, ledger.exclusive, ledger.booked = containers, claims, exclusive, booked
         return ledger

@@ -58,12 +58,10 @@ class Room:
 
     def nodes_that_fit(self, demand: Demand) -> int:
         """Among the nodes with CPUs. One of unknown size is given the benefit of the doubt."""
-        needed = amounts(demand).items()
-        return mask_of(
-            node.id
-            for node in self.machine.cpu_nodes
-            if node.memory is None or all(self.left(node, size) >= amount for size, amount in needed)
-        )
+        fitting = self.machine.cpu_nodes
+        for size, amount in amounts(demand).items():
+            fitting = tuple([node for node in fitting if node.memory is None or self.left(node, size) >= amount])
+        return mask_of([node.id for node in fitting])
 
 
 def share_memory(room: Room, demand: Demand, options: Options, cpu_nodes: int, keep: int = 0) -> MemoryShare:

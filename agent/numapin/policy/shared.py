@@ -142,10 +142,11 @@ class SharedPools:
 
     def _zone_stats(self, pool: SharedPool) -> ZoneStats:
         """A pool is as loaded as its containers' limits allow or as it was measured, whichever is more."""
-        cpu, memory = pool.promised_cpu / 1000, pool.promised_memory
-        if self.measured:
-            used = [self.measured.get(node, (0, 0)) for node in members(pool.nodes)]
-            cpu, memory = max(cpu, sum(each[0] for each in used)), max(memory, sum(each[1] for each in used))
+        cpu, memory = 0.0, 0
+        for node in members(pool.nodes):
+            node_cpu, node_memory = self.measured.get(node, (0, 0))
+            cpu, memory = cpu + node_cpu, memory + node_memory
+        cpu, memory = max(cpu, pool.promised_cpu / 1000), max(memory, pool.promised_memory)
         return ZoneStats(pool.name, cpu, pool.size // 1000, memory, pool.total_memory)
 
     def _pool(self, name: str, span: int, outer: tuple[SharedPool, ...]) -> SharedPool:

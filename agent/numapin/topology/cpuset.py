@@ -57,7 +57,10 @@ def lowest(mask: int) -> int:
 
 
 def mask_of(numbers: Iterable[int]) -> int:
-    return union(1 << number for number in numbers)
+    mask = 0
+    for number in numbers:
+        mask |= 1 << number
+    return mask
 
 
 def union(masks: Iterable[int]) -> int:
