@@ -1,3 +1,4 @@
+import resource
 import shutil
 
 import pytest
@@ -94,6 +95,23 @@ def test_an_unwritable_cdi_directory_fails_the_prepare_and_holds_nothing(node):
     assert node.kubelet.prepare(claim)
 
 
+def test_a_full_disk_fails_claims_without_changing_them_and_stops_no_shared_container(node):
+    held, refused = node.claim("held", {"numa-1": 2}), node.claim("refused", {"numa-1": 2})
+    variables = node.start().kubelet.prepare(held)
+    room = resource.prlimit(node.agent.process.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(node.agent.process.pid, resource.RLIMIT_FSIZE, (0, room[1]))
+    for call, claim in ((node.kubelet.prepare, refused), (node.kubelet.prepare, held), (node.kubelet.unprepare, held)):
+        with pytest.raises(ClaimFailed, match="cannot write"):
+            call(claim)
+    assert node.run("web", BURSTABLE, cpu=0.1).cpus == parse_cpulist("1-3,5-7,9-11,13-15")
+    node.wait_for((6, 12, 8))
+
+    resource.prlimit(node.agent.process.pid, resource.RLIMIT_FSIZE, room)
+    assert node.kubelet.prepare(held) == variables
+    node.kubelet.prepare(refused)
+    node.wait_for((4, 10, 8))
+
+
 def test_a_restarted_kubelet_of_either_version_finds_the_driver_and_the_slice_again(node):
     claim = node.claim("db", {"numa-1": 2})
     variables = node.start().kubelet.prepare(claim)
@@ -102,7 +120,10 @@ def test_a_restarted_kubelet_of_either_version_finds_the_driver_and_the_slice_ag
     node.client.delete(f"{SLICES}/{node.slices()[0]['metadata']['name']}")
     shutil.rmtree(node.agent.paths.kubelet_dir)
 
-    older = FakeKubelet(node.root, version="v1beta1").register()
+    older = FakeKubelet(node.root, version="v1beta1").register(error="not now")
+    assert "[!]dra degraded" in node.agent.get("/readyz")[1]
+    older.register()
+    assert "[+]dra ok" in node.agent.get("/readyz")[1]
     assert older.prepare(claim) == variables
     node.wait_for((6, 12, 8))
     older.unprepare(claim)

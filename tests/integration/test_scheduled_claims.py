@@ -92,6 +92,11 @@ def start(node, device, **config):
     eventually(lambda: device in node.devices())
 
 
+def test_the_manuals_example_is_valid(consumable):
+    example = (CHECKOUT / "docs/claims.md").read_text().split("```yaml")[1].split("```")[0]
+    assert "pod/db created" in consumable.run("kubectl", "create", "--dry-run=server", "--filename=-", stdin=example)
+
+
 def test_a_claim_for_a_whole_zone_leaves_a_further_one_pending(consumable):
     with ScheduledNode(consumable) as node:
         start(node, "numa-1")

@@ -48,7 +48,7 @@ class Watch(Generic[T]):
         self._on_delete = on_delete
         self._position: str | None = None
         self._stopped = threading.Event()
-        self.trouble: str | None = None
+        self._failing = False
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -82,7 +82,7 @@ class Watch(Generic[T]):
         for page in self._client.pages(self._path, _PAGE_SIZE, fieldSelector=self._selector):
             items += self._read_all(page.pop("items"))
         self._position = page["metadata"]["resourceVersion"]
-        self.trouble = None
+        self._failing = False
         if not self._stopped.is_set():
             loop.call_soon_threadsafe(self._on_list, items)
 
@@ -98,7 +98,7 @@ class Watch(Generic[T]):
             if self._stopped.is_set():
                 return
             self._position = event["object"]["metadata"]["resourceVersion"]
-            self.trouble = None
+            self._failing = False
             if event["type"] != "BOOKMARK":
                 for item in self._read_all([event["object"]]):
                     loop.call_soon_threadsafe(self._on_delete if event["type"] == "DELETED" else self._on_change, item)
@@ -118,6 +118,6 @@ class Watch(Generic[T]):
             self._position = None
         if error.status == HTTPStatus.GONE:
             return
-        if self.trouble is None:
+        if not self._failing:
             log.warning("cannot watch; retrying", extra={"path": self._path, "error": str(error)})
-        self.trouble = str(error)
+        self._failing = True

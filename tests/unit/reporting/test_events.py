@@ -7,6 +7,7 @@ from numapin.kube.client import ApiError
 from numapin.manager.ports import Notice, NoticeKind
 from numapin.reporting import events
 from numapin.reporting.events import MOST_PER_SUBJECT, MOST_WAITING, WINDOW_SECONDS, EventSender
+from tests.support.shared import CHECKOUT
 
 
 class Recorder:
@@ -82,3 +83,8 @@ async def test_passing_failures_are_retried_under_one_name(statuses, attempts, d
     sender.notice(refusal())
     names = [event["metadata"]["name"] for event in await drain(sender, client)]
     assert (len(names), len(set(names)), sender.dropped) == (attempts, 1, dropped)
+
+
+def test_the_manual_lists_every_reason():
+    manual = (CHECKOUT / "docs/reporting.md").read_text()
+    assert [kind for kind in NoticeKind if f"| `{kind.value}` |" not in manual] == []
