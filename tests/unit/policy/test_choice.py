@@ -47,6 +47,10 @@ class TestOneNode:
     def test_a_whole_core_beats_one_cache(self):
         assert choose(TWO_CACHES_A_NODE, "0,8,2,10,4,12,5,7", 4) == "0,2,8,10"
 
+    def test_spans_the_caches_that_have_whole_cores(self):
+        machine = synthetic(1, 1, 6, 2, cores_per_cache=2).layout()
+        assert choose(machine, "0-1,6,2-3,8,4-5,10-11", 6) == "0,4-6,10-11"
+
     def test_threads_come_from_one_core(self):
         assert choose(FOUR_THREADS, "0,1,2,6,3,7,11,15", 2) == "2,6"
         assert choose(FOUR_THREADS, "0,1,3,7,11,15", 2) == "3,7"
@@ -54,6 +58,11 @@ class TestOneNode:
     def test_the_fastest_cores_go_first_and_small_ones_make_up_an_odd_count(self):
         assert choose(HYBRID, "0-7", 2) == "4-5"
         assert choose(HYBRID, "0-7", 3) == "0,4-5"
+
+    def test_slow_cores_do_not_win_by_having_a_small_cache(self):
+        groups = (cpus("0-5"), cpus("6-7"))
+        machine = replace(synthetic(1, 1, 8, 1), llc=groups, core_kinds=groups).layout()
+        assert choose(machine, "0-7", 2) == "0-1"
 
     def test_rank_beats_cleanliness_but_not_one_node(self):
         rank = {0: (0,), 1: (1,)}
@@ -87,6 +96,10 @@ class TestSeveralNodes:
         machine = synthetic(2, 2, 2, 2).layout()
         assert choose(machine, "0,8,2-3,4,12", 4) == "0,4,8,12"
 
+    def test_whole_cores_are_found_behind_many_tighter_pairs(self):
+        machine = synthetic(6, 2, 2, 2).layout()
+        assert choose(machine, "0-23,44,46", 4) == "20,22,44,46"
+
     def test_includes_the_best_ranked_node(self):
         assert choose(FOUR_NODES, "0-11,15", 5, {3: (0,)}) == "8-11,15"
 
@@ -113,6 +126,11 @@ class TestRequirements:
     def test_a_mix_of_sizes_is_found_where_largest_first_fails(self):
         machine = replace(synthetic(1, 1, 10, 1), cores=(cpus("0-3"), cpus("4-6"), cpus("7-9"))).layout()
         assert choose(machine, "0-9", 6, whole_cores=True) == "4-9"
+
+    def test_a_mix_of_sizes_is_found_beyond_the_fewest_caches(self):
+        cores = tuple(map(cpus, ["0-4", "5-6", "7-8", "9-10"]))
+        machine = replace(synthetic(1, 1, 11, 1), cores=cores, llc=cores).layout()
+        assert choose(machine, "0-10", 6, whole_cores=True, single_node=True) == "5-10"
 
     def test_one_node(self):
         assert refusal(TWO_SOCKET, "1-6", 4, single_node=True) == (

@@ -22,7 +22,7 @@ def choose_cpus(machine: Machine, free: int, request: CpuRequest, rank: Rank | N
     """
     free &= machine.online & ~request.held
     choice = None
-    if 0 <= request.count - request.held.bit_count() <= free.bit_count():
+    if max(1, request.held.bit_count()) <= request.count <= (free | request.held).bit_count():
         choice = _choose(machine, free, request, defaultdict(lambda: (float("inf"),), rank or ()))
     if choice is None:
         raise Refusal(f"asked for {_asked(request)}, but {_on_offer(machine, free, request)}")

@@ -25,6 +25,8 @@ class Fit(NamedTuple):
     """Ordered so that less is better."""
 
     flaws: Flaws
+    slowest_kind: int
+    """Low-power cores often have a small cache of their own, which would otherwise win as the tightest fit."""
     caches: int
     left_in_caches: int
     cpus: int
@@ -96,7 +98,8 @@ class Packing:
             return None
         split_core = splits > self._forced_splits
         flaws = Flaws(split_core + (len(caches) > self._forced_caches), split_core, bool(threads & self.whole))
-        return Fit(flaws, len(caches), (union(caches) & self.free & ~cpus).bit_count(), cpus)
+        slowest_kind = max(position for position, kind in enumerate(machine.kinds) if kind & cpus)
+        return Fit(flaws, slowest_kind, len(caches), (union(caches) & self.free & ~cpus).bit_count(), cpus)
 
     def _in_filling_order(self, area: int) -> list[int]:
         """The area by cell: beside held CPUs first, then the fullest, so that what stays free is in one piece."""
