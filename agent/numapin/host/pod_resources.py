@@ -71,7 +71,8 @@ class PodResources:
     async def _list(self) -> Listing:
         self._socket.stat()  # spares a node without the socket a channel for every pod
         async with grpc.aio.insecure_channel(f"unix:{self._socket}", _CHANNEL_OPTIONS) as channel:
-            return Listing.FromString(await channel.unary_unary(_LIST)(b"", timeout=_TIMEOUT_SECONDS))
+            call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_LIST)
+            return Listing.FromString(await call(b"", timeout=_TIMEOUT_SECONDS))
 
     def _warn_once(self, cause: str) -> None:
         if not self._failing:

@@ -85,13 +85,13 @@ class Topology:
         return cpus
 
     def to_json(self) -> dict[str, Any]:
-        nodes = self.numa_nodes and {
+        nodes = {
             str(node_id): {
                 "cpus": format_cpulist(node.cpus),
                 "memory_bytes": node.memory,
                 "distances": None if node.distances is None else list(node.distances),
             }
-            for node_id, node in self.numa_nodes.items()
+            for node_id, node in (self.numa_nodes or {}).items()
         }
         return {
             "online": format_cpulist(self.online),
@@ -100,7 +100,7 @@ class Topology:
             "llc": self.llc and _formatted(self.llc),
             "llc_level": self.llc_level,
             "packages": _formatted(self.packages),
-            "numa_nodes": nodes,
+            "numa_nodes": nodes or None,
             "core_kinds": self.core_kinds and _formatted(self.core_kinds),
             "hugepages": {
                 str(node_id): {str(size): total for size, total in pools.items()}

@@ -32,6 +32,12 @@ def test_a_cpu_that_goes_offline_leaves_every_set(sys):
     assert topology.llc[0] == topology.packages[0] == topology.numa_nodes[0].cpus == cpus("0-3,8,10-11")
 
 
+def test_an_instruction_cache_is_never_the_last_level(sys):
+    for name, content in {"level": 3, "type": "Instruction", "shared_cpu_list": "0"}.items():
+        write_file(sys / CPUS / "cpu0/cache/index1" / name, content)
+    assert read_topology(sys).llc == two_socket().llc
+
+
 def test_hugepages_of_a_kernel_without_numa_belong_to_node_0(sys):
     shutil.rmtree(sys / "devices/system/node")
     write_file(sys / "kernel/mm/hugepages/hugepages-2048kB/nr_hugepages", 8)
