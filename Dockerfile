@@ -1,4 +1,4 @@
-# Any image with Python 3.11 or later and its venv module will do.
+# Any image with Python 3.11 or later, its venv module and libstdc++ will do.
 ARG BASE_IMAGE=python:3.13-slim
 
 FROM ${BASE_IMAGE} AS dependencies
@@ -11,7 +11,8 @@ RUN python3 -m venv /opt/installer \
  && python3 -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
       >requirements.txt \
  && /opt/installer/bin/pip --python /opt/numapin/bin/python install --quiet --only-binary :all: \
-      --requirement requirements.txt --constraint constraints.txt
+      --requirement requirements.txt --constraint constraints.txt \
+ && /opt/numapin/bin/python -c 'import grpc'
 # A second copy of the Kubernetes client, for asyncio: unused, and a third of this layer.
 RUN rm -r /opt/numapin/lib/python*/site-packages/kubernetes/aio
 

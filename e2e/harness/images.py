@@ -31,7 +31,7 @@ def build_images():
 
 def _build_bases(directory):
     python = directory / "python.tar"
-    debian.bootstrap(python, ["python3", "python3-venv", "ca-certificates"])
+    debian.bootstrap(python, ["python3", "python3-venv", "ca-certificates", "libstdc++6"])
     _commit(directory, python, BASE, "python3")
     python.unlink()
 
