@@ -29,7 +29,7 @@ def restarted(runtime, agent):
 
 
 def test_kills_at_random_moments_move_no_cpu_and_lose_no_grant():
-    survive_kills(4, store_loss=0.3)
+    survive_kills(4, lose_store=[False, True])
 
 
 def test_sigterm_ends_the_agent_cleanly_and_unpins_nothing(runtime, agent):

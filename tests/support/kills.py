@@ -120,16 +120,16 @@ class Churn:
         self.shared.append(self.runtime.run(next(self._names), BURSTABLE, cpu=0.1, limit=self.rng.choice([0, 2])))
 
 
-def survive_kills(kills, store_loss, cluster=None, node_name="node1"):
-    """`store_loss` is the chance that the store is deleted after a kill. With a cluster, there are claims too."""
+def survive_kills(kills, lose_store, cluster=None, node_name="node1"):
+    """`lose_store` says for each kill in turn if the store is deleted. With a cluster, there are claims too."""
     rng = random.Random(kills)
     with host_root(MACHINE) as root, FakeRuntime(root) as runtime:
         churn = Churn(runtime, rng, cluster and cluster.client, node_name)
         with Agent(root, {"reservedCPUs": RESERVED}, cluster and cluster.kubeconfig, node_name) as agent:
-            for _ in range(kills):
+            for is_lost in itertools.islice(itertools.cycle(lose_store), kills):
                 _catch_up(churn)
                 _churn_until_killed(churn, agent, rng)
-                if rng.random() < store_loss:
+                if is_lost:
                     for file in agent.paths.state_dir.glob("*.db*"):
                         file.unlink()
                     churn.forget_stopped_containers()
