@@ -66,7 +66,7 @@ def read_claim(document: Json, plan: Plan, held: int = 0) -> Claim:
         count = _count(allocation, device)
         booked[device.name] += count
         if allocation.driver == DRIVER and not device.divisible and device.cpus & held:
-            # A plain pod got this core first. The claim is tied to it, and would wait for that pod's end.
+            # Someone else got this core first. The claim is tied to it, and would wait for their end.
             device = free_twin(plan, device, unavailable) or device
             unavailable |= device.cpus
         # Whole devices count together, node by node: two single CPUs can make the whole core that is required.

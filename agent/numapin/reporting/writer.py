@@ -57,7 +57,8 @@ class Writer:
         self._live: Objects | None = None
         """The objects as last read or written; None when they must be read again."""
         self._written: object = None
-        """What the last write asked for and what the server made of it, as it may drop or respell fields."""
+        """What the last write asked for and what the server made of it, as it may drop or respell fields.
+        None at start, which forces the first write."""
         self._in_doubt = False
         self._sequence = 0
         self._considered: tuple[object, ...] = ()
