@@ -95,9 +95,10 @@ class Running:
 class Node:
     """By default: node 0 has CPUs 0-3,8-11, node 1 has 4-7,12-15, n and n+8 are siblings, and 0,8 are reserved."""
 
-    def __init__(self, topology=None, devices=None, **config):
+    def __init__(self, topology=None, devices=None, expects_pods=False, **config):
         self.machine = (topology or two_socket()).layout()
         self.devices = devices or {}
+        self.expects_pods = expects_pods
         self.store = MemoryStore()
         self.store.config = read_config(config)
         self.sandboxes, self.running = {}, {}
@@ -119,6 +120,8 @@ class Node:
             clock=lambda: self.now,
             locate=self.devices.get,
         )
+        if self.expects_pods:
+            self.manager.expect_pods()
         listed = [each.container._replace(current=each.cgroup, started=True) for each in self.running.values()]
         self.manager.synchronize(self.sandboxes.values(), listed)
         self.deliver()

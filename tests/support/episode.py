@@ -352,7 +352,7 @@ class Episode:
         del each.pod.live[name]
         if not world.connected:
             return
-        event = (each.pod.sandbox.uid, name), world.manager.container_removed, each.container.id
+        event = (each.pod.sandbox.uid, name), world.manager.container_stopped, each.container.id
         world.late_events += [event, event]
         if self.random.random() < 0.8:  # otherwise it exited by itself, which the runtime tells of later
             world.manager.container_stopped(each.container.id)

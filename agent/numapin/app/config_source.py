@@ -70,10 +70,16 @@ class ConfigSource:
         """Costs one `stat` when nothing has changed."""
         try:
             sources = self._file(), self._node, self.kubelet
-            if sources == self._in_force or self._awaits_node():
+            if sources == self._in_force:
                 self.trouble = None
                 return
-            config = self._wanted(manager.plan.machine)
+            if not self._awaits_node():
+                config = self._wanted(manager.plan.machine)
+            elif self._file().overrides:
+                self.trouble = "its overrides wait for the node's labels, which the API server has not given yet"
+                return
+            else:
+                config = self._file().for_node({}).reserving_as(manager.plan.config)
             if config != manager.plan.config:
                 manager.reconfigure(config)
                 log.info("a new configuration is in force", extra={"config": config.to_json()})

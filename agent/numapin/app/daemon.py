@@ -133,6 +133,8 @@ class _Daemon:
             own_pod_uid=os.environ.get("NUMAPIN_POD_UID", ""),
             locate=self._devices.named,
         )
+        if self._client:
+            manager.expect_pods()
         configs.apply(manager)
         reserved = format_cpulist(manager.plan.reserved)
         log.info("starting", extra={"version": __version__, "mode": manager.plan.config.mode, "reserved": reserved})

@@ -3,11 +3,12 @@
 from numapin.errors import Refusal
 from numapin.manager.books import Books
 from numapin.manager.roster import ContainerEntry
+from numapin.policy.eligibility import is_listed, isolation
 from numapin.policy.guarantees import Level
 from numapin.policy.ledger import ClaimGrant
 from numapin.policy.options import OFF
 from numapin.policy.steering import Pull, Towards
-from numapin.policy.workloads import Demand, PodContainer
+from numapin.policy.workloads import Demand, PodContainer, Qos, Role
 from numapin.text import counted, quoted
 from numapin.topology.cpuset import format_cpulist, mask_of, union
 
@@ -21,12 +22,44 @@ def demand_of(books: Books, entry: ContainerEntry) -> Demand:
     """The runtime shows a pod-level request on each container, and hugepages only if it manages their cgroup."""
     demand = entry.container.demand
     pod = books.pod_object(entry.pod)
-    spec = pod.containers.get(entry.container.name) if pod else None
-    if pod is None or spec is None:
+    if pod is None:
         return demand
-    if pod.own_demand and not spec.demand.cpu_request:
+    own = spec.demand if (spec := pod.containers.get(entry.container.name)) else Demand()  # ephemeral ones have none
+    if pod.own_demand and not own.cpu_request:
         demand = demand._replace(cpu_request=0)
-    return demand._replace(hugepages=spec.demand.hugepages) if spec.demand.hugepages else demand
+    return demand._replace(hugepages=own.hugepages) if own.hugepages else demand
+
+
+def shared_request(books: Books, entry: ContainerEntry) -> int:
+    """For a container that requests no CPU: its even part of what its pod requests beyond its containers."""
+    pod = books.pod_object(entry.pod)
+    if pod is None or pod.own_demand is None or entry.container.name not in pod.containers:
+        return 0
+    requests = [spec.demand.cpu_request for spec in pod.containers.values() if spec.role is not Role.INIT]
+    return max(0, pod.own_demand.cpu_request - sum(requests)) // max(1, requests.count(0))
+
+
+def check_can_share(books: Books, entry: ContainerEntry, rule: str) -> None:
+    """A pod-wide requirement spares the small containers beside one that can meet it."""
+    options = entry.options
+    if not options.requires_exclusive or options.opts_out:
+        return
+    if options.named_requirement or not _has_pinned_sibling(books, entry):
+        raise Refusal(
+            f"its annotations require exclusive CPUs, which it does not qualify for ({rule}); "
+            "give every container equal requests and limits, and this one a whole number of CPUs"
+        )
+
+
+def _has_pinned_sibling(books: Books, entry: ContainerEntry) -> bool:
+    pod, is_guaranteed = books.pod_object(entry.pod), entry.sandbox.qos is Qos.GUARANTEED
+    if pod is None:
+        return is_guaranteed and (not entry.pod.cpu_budget or entry.pod.cpu_budget >= 1000)
+    ours = {claim.name for claim in books.ledger.claims.values() if claim.namespace == pod.namespace}
+    return any(
+        (is_guaranteed and spec.demand.cpu_request >= 1000) or any(use.claim in ours for use in spec.claims)
+        for spec in pod.containers.values()
+    )
 
 
 def claims_of(books: Books, entry: ContainerEntry) -> tuple[ClaimGrant, ...]:
@@ -107,7 +140,15 @@ def _pod_pull(books: Books, entry: ContainerEntry, required: bool) -> Pull:
         return Towards.only(plan.machine, nodes, required, why)
     count = -(-entry.pod.cpu_budget // 1000)
     own = union(grant.cpus for grant in books.grants_of(entry.pod))
-    free = (plan.ordinary | plan.isolated) & ~books.ledger.exclusive | own
-    nodes = mask_of(node.id for node in plan.machine.cpu_nodes if (node.cpus & free).bit_count() >= count)
+    free = ~books.ledger.exclusive | own
+    sources = {Level.REQUIRE: [plan.isolated], Level.PREFER: [plan.isolated, plan.ordinary]}
+    isolated = isolation(entry.sandbox.namespace, count * 1000, entry.options, plan)
+    is_open = isolated != OFF and is_listed(entry.sandbox.namespace, plan.config.isolated_namespaces)
+    nodes = mask_of(
+        node.id
+        for node in plan.machine.cpu_nodes
+        for source in (sources[Level(isolated)] if is_open else [plan.ordinary])
+        if (node.cpus & source & free).bit_count() >= count
+    )
     why = f"same-node: the whole pod needs {counted(count, 'free CPU')} on one NUMA node"
     return Towards.only(plan.machine, nodes, required, why)

@@ -41,6 +41,7 @@ class Books:
         self.notify = notify
         self.own_pod_uid = own_pod_uid
         self.locate = locate
+        self.expects_pod_objects = False
         self.synchronized = False
         self.released = False
         self.pod_objects: Mapping[str, Pod] | None = None
@@ -82,6 +83,11 @@ class Books:
         self.ledger = ledger
         changed, moved = self.pools.resize(ledger.exclusive)
         self.updates.suspect(tenant.id for tenant in moved)
+        for tenant in moved:
+            if not tenant.accepts(tenant.pool):
+                entry = self.roster.containers[tenant.id]
+                message = "has left the NUMA nodes that it requires, since grants took all their shared CPUs"
+                self.tell(NoticeKind.COMPROMISE, entry.pod, entry.container.name, message)
         for pool in changed:
             self.updates.suspect(pool.tenants)
             self._tell_the_squeezed(pool)

@@ -11,16 +11,14 @@ from numapin.policy.eligibility import closed_to, is_listed, isolation
 from numapin.policy.exclusive import Need, compromises, find_cpus, required, shrink
 from numapin.policy.guarantees import Level
 from numapin.policy.ledger import ORDINARY_PAGES, ContainerGrant, Decision, Ledger
-from numapin.policy.memory import Room, amounts, capacity, share_memory
+from numapin.policy.memory import MEMORY_NOTE, Room, amounts, capacity, share_memory
 from numapin.policy.options import OFF
 from numapin.policy.shared import score_weights
 from numapin.policy.steering import EVERY_NODE, Pull, Steering, Towards
 from numapin.policy.workloads import Demand, Role
 from numapin.quantity import format_bytes
 from numapin.scheduling import WorkloadStats, ZoneStats, rank_zones
-from numapin.topology.cpuset import format_cpulist, union
-
-_MEMORY_NOTES = ("memory ", "this machine lacks memory")
+from numapin.topology.cpuset import format_cpulist, mask_of, union
 
 
 class Ask(NamedTuple):
@@ -66,6 +64,9 @@ def exclusive_grant(books: Books, ask: Ask, old: ContainerGrant | None) -> Conta
     elif old and held.bit_count() > count:
         portions = shrink(books.plan, portions, count, options)
         unmet = compromises(books.plan.machine, union(portions), options, spread=bool(options.spread))
+        nodes = books.plan.machine.nodes_of(union(portions))
+        if options.spread and nodes != books.plan.machine.nodes_of(held):
+            unmet.append(f"no longer spread as before: its CPUs are on NUMA node {format_cpulist(nodes)}")
         decision = Decision(ask.rule, tuple(unmet), old.decision.passed_over)
     else:
         cpus, decision = _more_cpus(books, ask, old, held)
@@ -84,7 +85,7 @@ def grant_for(
         keep = old.mems if old and ask.only_node is None else 0
         nodes = books.plan.machine.nodes_of(runs_on)
         mems, bookings, unmet = share_memory(_room(books, ask, old), ask.demand, entry.options, nodes, keep)
-        about_cpus = [note for note in decision.unmet if not note.startswith(_MEMORY_NOTES)]
+        about_cpus = [note for note in decision.unmet if not note.startswith(MEMORY_NOTE)]
         decision = replace(decision, unmet=(*about_cpus, *unmet))
     return ContainerGrant(
         owner=entry.owner,
@@ -128,7 +129,9 @@ def _more_cpus(books: Books, ask: Ask, old: ContainerGrant | None, held: int) ->
         pulls = pulls_on(books, entry, unmet, exclusive=True)
     else:
         pulls = [Towards.only(plan.machine, 1 << ask.only_node, True, f"it is moving to NUMA node {ask.only_node}")]
-    pulls += _memory_pull(books, ask, _room(books, ask, old))
+    pulls += _memory_pulls(books, ask, _room(books, ask, old))
+    if request % 1000:
+        pulls.append(_mixing_pull(books, ask, ledger, takes_shared=isolated == OFF))
     if plan.config.zone_choice == "spread":
         pulls.append(_spreading_pull(books, ask, ledger))
     need = Need(
@@ -146,23 +149,55 @@ def _more_cpus(books: Books, ask: Ask, old: ContainerGrant | None, held: int) ->
     return cpus, replace(decision, unmet=(*unmet, *decision.unmet)) if unmet else decision
 
 
-def _memory_pull(books: Books, ask: Ask, room: Room) -> list[Pull]:
+def check_memory_fits(books: Books, ask: Ask, grant: ContainerGrant) -> None:
+    """For a resize, which cannot take the container to another node."""
+    if not _is_booked(grant, ask.demand):
+        steering = Steering(_memory_pulls(books, ask, _room(books, ask, grant)))
+        if books.plan.machine.nodes_of(grant.cpus) & ~steering.allowed:
+            raise Refusal(f"one NUMA node is required, but {steering.requirements(books.plan.machine)}")
+
+
+def _memory_pulls(books: Books, ask: Ask, room: Room) -> list[Pull]:
     machine, options = books.plan.machine, ask.entry.options
-    if options.memory in ("all", "untouched") or options.memory_types or options.memory_nodes:
+    if options.memory in ("all", "untouched") or options.memory_types or len(machine.cpu_nodes) == 1:
         return []
+    is_required = required(1, options, books.plan.config).single_node
+    if options.memory_nodes:
+        named = options.memory_nodes & machine.memory_nodes
+        why = f"its memory is to be on NUMA node {format_cpulist(named)}"
+        return [Towards.nearest(machine, named, is_required, why)] if named else []
+    pulls: list[Pull] = []
     fitting = room.nodes_that_fit(ask.demand)
-    is_required = required(1, options, books.plan.config).single_node or ask.only_node is not None
-    if len(machine.cpu_nodes) in (1, fitting.bit_count()) or not (fitting or is_required):
-        return []
+    if fitting.bit_count() == len(machine.cpu_nodes):
+        return pulls
+    if is_required:  # by the bookings alone, which are what the scheduler is told
+        bookable = replace(room, measured={}).nodes_that_fit(ask.demand)
+        pulls.append(Towards.only(machine, bookable, True, _where_it_fits(ask.demand, bookable)))
+    if fitting or ask.only_node is not None:
+        pulls.append(Towards.only(machine, fitting, ask.only_node is not None, _where_it_fits(ask.demand, fitting)))
+    return pulls
+
+
+def _where_it_fits(demand: Demand, nodes: int) -> str:
     needs = " and ".join(
         f"{format_bytes(amount)} of {format_bytes(size) + ' hugepages' if size else 'memory'}"
-        for size, amount in amounts(ask.demand).items()
+        for size, amount in amounts(demand).items()
     )
-    return [Towards.only(machine, fitting, is_required, f"{needs} fit {_where(fitting)}")]
+    return f"{needs} fit only NUMA node {format_cpulist(nodes)}" if nodes else f"{needs} fit no single NUMA node"
 
 
-def _where(nodes: int) -> str:
-    return f"only NUMA node {format_cpulist(nodes)}" if nodes else "no single NUMA node"
+def _mixing_pull(books: Books, ask: Ask, ledger: Ledger, takes_shared: bool) -> Pull:
+    plan, request = books.plan, ask.demand.cpu_request
+    shared, needed = plan.ordinary & ~ledger.exclusive, request if takes_shared else request % 1000
+    nodes = mask_of(
+        node
+        for node, pool in books.pools.of_node.items()
+        if (pool.span & shared).bit_count() * 1000 >= pool.requested + needed
+    )
+    is_required = required(1, ask.entry.options, plan.config).single_node
+    return Towards.only(
+        plan.machine, nodes, is_required, "the rest of its request needs shared CPUs of the same NUMA node"
+    )
 
 
 def _spreading_pull(books: Books, ask: Ask, ledger: Ledger) -> Pull:

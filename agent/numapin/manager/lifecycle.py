@@ -6,6 +6,7 @@ of them are keyed by id, and one for a superseded id is ignored.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
 
 from numapin.errors import Refusal
 from numapin.manager.asks import demand_of
@@ -17,11 +18,12 @@ from numapin.manager.roster import ContainerEntry, PodEntry
 from numapin.manager.telling import tell_placement
 from numapin.policy.annotations import MOST_COMPLAINTS
 from numapin.policy.ledger import ContainerGrant
-from numapin.policy.workloads import NO_QUOTA, Container, Demand, Pinning, Pod, Qos, Sandbox
+from numapin.policy.workloads import NO_QUOTA, Container, Demand, Pinning, Pod, Qos, Role, Sandbox
 from numapin.text import quoted, suggestion
 from numapin.topology.cpuset import format_cpulist
 
 _QUOTA_PER_MILLICORE = 100  # at the kubelet's default period
+_LARGEST_SHOWN_REQUEST = 256_000  # CPU shares go no higher
 
 
 def synchronize(books: Books, sandboxes: Sequence[Sandbox], containers: Sequence[Container]) -> None:
@@ -41,7 +43,7 @@ def synchronize(books: Books, sandboxes: Sequence[Sandbox], containers: Sequence
         if owner := books.roster.by_sandbox.get(container.sandbox_id):
             entry = _enter(books, owner, container)
             if before := known.containers.get(container.id):
-                entry.quota, entry.late = entry.quota or before.quota, before.late
+                entry.quota = entry.quota or before.quota
     books.end_grants(grant for grant in books.ledger.containers.values() if _is_over(books, grant))
     review(books, newcomers=True)
 
@@ -70,6 +72,8 @@ def leave_sandbox(books: Books, sandbox_id: str) -> None:
 
 def create(books: Books, sandbox: Sandbox, container: Container, now: float) -> ContainerEntry:
     pod = enter_sandbox(books, sandbox)
+    pod.sandbox = sandbox  # Synchronize cannot tell an empty new sandbox from a stopped one, but this does
+    _retire_earlier_inits(books, pod, container.name)
     entry = _enter(books, pod, container)
     entry.unconfirmed_since = now
     try:
@@ -98,13 +102,13 @@ def find(books: Books, sandbox: Sandbox, container: Container) -> None:
     adopt_cpusets(books, [entry])
     place(books, entry, Occasion.REVIEW)
     if entry.pending:
-        entry.late = True
         books.updates.suspect([container.id])
         tell_placement(books, entry, NoticeKind.LATE)
 
 
 def resize(books: Books, entry: ContainerEntry, demand: Demand, requested: Pinning) -> None:
-    container, quota, budget, held = entry.container, entry.quota, entry.pod.cpu_budget, entry.own_cpus
+    container, quota, budget = entry.container, entry.quota, entry.pod.cpu_budget
+    held = entry.own_cpus, entry.wanted.mems
     entry.container = container._replace(demand=demand)
     entry.quota = requested.quota if requested.quota > 0 else quota
     entry.pod.cpu_budget = budget and budget + demand.cpu_request - container.demand.cpu_request
@@ -116,7 +120,7 @@ def resize(books: Books, entry: ContainerEntry, demand: Demand, requested: Pinni
         books.tell(NoticeKind.REFUSED, entry.pod, container.name, f"cannot be resized: {refusal}")
         raise
     _note_requested(books, entry, requested)
-    if entry.own_cpus != held:
+    if (entry.own_cpus, entry.wanted.mems) != held:
         tell_placement(books, entry)
         review_some(books, [other for other in books.owed.values() if other is not entry])
 
@@ -128,6 +132,8 @@ def stop(books: Books, container_id: str) -> None:
         grant = books.ledger.containers.get(entry.owner)
         if grant and _is_over(books, grant):
             _end(books, [grant])
+        elif grant:
+            review_some(books, [other for other in entry.pod.containers.values() if other.placement.owed])
 
 
 def read_pod_objects(books: Books, pod_objects: Mapping[str, Pod], changed: Iterable[Pod]) -> None:
@@ -144,19 +150,34 @@ def read_pod_objects(books: Books, pod_objects: Mapping[str, Pod], changed: Iter
 def _enter(books: Books, pod: PodEntry, container: Container) -> ContainerEntry:
     if superseded := pod.containers.get(container.name):
         books.retire(superseded)
-    quota = max(0, container.current.quota)
-    entry = ContainerEntry(container, pod, quota, container.current, container.started)
+    entry = ContainerEntry(container, pod, max(0, container.current.quota), container.current, container.started)
     if container.current.quota == NO_QUOTA:
-        entry.quota = _quota_before_lifting(books, entry)
+        _recall_what_the_quota_said(books, entry)
     books.roster.add_container(entry)
     return entry
 
 
-def _quota_before_lifting(books: Books, entry: ContainerEntry) -> int:
-    if grant := books.ledger.containers.get(entry.owner):
-        return grant.quota
-    was_ours = entry.container.announced_cpus and entry.sandbox.qos is Qos.GUARANTEED
-    return entry.container.demand.cpu_request * _QUOTA_PER_MILLICORE if was_ours else 0
+def _recall_what_the_quota_said(books: Books, entry: ContainerEntry) -> None:
+    """Lifting it lost the quota itself, and the only sign of a very large request."""
+    container, grant = entry.container, books.ledger.containers.get(entry.owner)
+    if container.demand.cpu_request == _LARGEST_SHOWN_REQUEST:
+        known = grant.request if grant else (container.announced_cpus & container.current.cpus).bit_count() * 1000
+        entry.container = container._replace(
+            demand=container.demand._replace(cpu_request=max(known, _LARGEST_SHOWN_REQUEST))
+        )
+    if grant:
+        entry.quota = grant.quota
+    elif container.announced_cpus and entry.sandbox.qos is Qos.GUARANTEED:
+        entry.quota = entry.container.demand.cpu_request * _QUOTA_PER_MILLICORE
+
+
+def _retire_earlier_inits(books: Books, pod: PodEntry, name: str) -> None:
+    """They have ended, or the kubelet would not have come to this container. Word of that can come later."""
+    pod_object = books.pod_object(pod) if pod.containers else None
+    if pod_object and name in pod_object.containers:
+        for earlier in takewhile(lambda other: other != name, pod_object.containers):
+            if earlier in pod.containers and pod_object.containers[earlier].role is Role.INIT:
+                books.retire(pod.containers[earlier])
 
 
 def _note_requested(books: Books, entry: ContainerEntry, requested: Pinning) -> None:

@@ -35,10 +35,6 @@ class Adjustment(NamedTuple):
     pinning: Pinning
     own_cpus: int
 
-    @property
-    def announce(self) -> bool:
-        return bool(self.own_cpus)
-
 
 class ResourceManager:
     def __init__(
@@ -120,12 +116,9 @@ class ResourceManager:
             self.update_node_resources()
 
     def container_stopped(self, container_id: str) -> None:
+        """Also for its removal, as the stop may have been missed."""
         lifecycle.stop(self._books, container_id)
         self.update_node_resources()
-
-    def container_removed(self, container_id: str) -> None:
-        """Its stop may have been missed."""
-        self.container_stopped(container_id)
 
     def take_updates(self) -> Batch:
         """From now on they count as sent."""
@@ -173,6 +166,10 @@ class ResourceManager:
         return grant
 
     # The API server
+
+    def expect_pods(self) -> None:
+        """There is an API server, so what only a Pod object can settle may wait for one."""
+        self._books.expects_pod_objects = True
 
     def pods_listed(self, pods: Iterable[Pod]) -> None:
         listed = {pod.uid: pod for pod in pods}

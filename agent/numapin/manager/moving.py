@@ -17,6 +17,8 @@ from numapin.policy.shared import Tenant
 from numapin.policy.steering import UNSTEERED
 from numapin.topology.cpuset import format_cpulist
 
+_MOVED = "; moved here to even out the load"
+
 
 def node_of(books: Books, entry: ContainerEntry) -> int | None:
     """The one node that a container that may be moved is on; None for any other container."""
@@ -73,7 +75,7 @@ def _move(books: Books, entry: ContainerEntry, node: int) -> None:
 
 def _planned(books: Books, entry: ContainerEntry, node: int) -> ContainerGrant | Placement:
     placement, demand = entry.placement, demand_of(books, entry)
-    rule = placement.decision.rule.partition("; moved")[0] + "; moved here to even out the load"
+    rule = placement.decision.rule.removesuffix(_MOVED) + _MOVED
     if entry.pool is not Pool.SHARED or placement.tenant is None:
         old = books.ledger.containers[entry.owner]
         grant = exclusive_grant(books, Ask(entry, demand._replace(cpu_request=old.request), rule, only_node=node), old)
@@ -81,7 +83,9 @@ def _planned(books: Books, entry: ContainerEntry, node: int) -> ContainerGrant |
             raise Refusal(f"NUMA node {node} has too few free CPUs of the kind it has now")
         return grant
     pool, old_tenant = books.pools.of_node[node], placement.tenant
-    tenant = Tenant(old_tenant.id, old_tenant.request, old_tenant.limit, old_tenant.memory, old_tenant.steering)
+    tenant = Tenant(
+        old_tenant.id, old_tenant.request, old_tenant.limit, old_tenant.memory, old_tenant.steering, old_tenant.one_node
+    )
     if not pool.has_room(tenant):
         raise Refusal(f"NUMA node {node} has no room among its shared CPUs {format_cpulist(pool.pinning.cpus)}")
     if not tenant.steering.allowed >> node & 1:

@@ -4,20 +4,17 @@ from dataclasses import replace
 from enum import Enum, auto
 
 from numapin.errors import Refusal
-from numapin.manager.asks import check_claims_arrived, claims_of, demand_of, pulls_on
+from numapin.manager.asks import check_can_share, check_claims_arrived, claims_of, demand_of, pulls_on
 from numapin.manager.books import Books
-from numapin.manager.granting import Ask, donors_for, exceeds_pod, exclusive_grant, grant_for
+from numapin.manager.granting import Ask, check_memory_fits, donors_for, exceeds_pod, exclusive_grant, grant_for
 from numapin.manager.roster import ContainerEntry, Placement
+from numapin.manager.seating import Notes, Seating, pinning_for, tenant_beside, unpinned
+from numapin.policy.claims import judge_claimed
 from numapin.policy.eligibility import Eligibility, Pool, eligibility
 from numapin.policy.exclusive import usable_cpus
-from numapin.policy.guarantees import Level
-from numapin.policy.ledger import Booking, ClaimGrant, ContainerGrant, Decision
-from numapin.policy.memory import share_memory
-from numapin.policy.shared import SharedPool, Tenant
-from numapin.policy.steering import EVERY_NODE, UNSTEERED, Steering, Towards
-from numapin.policy.workloads import NO_QUOTA, Demand, Pinning, Qos
-from numapin.quantity import format_millis
-from numapin.text import printable
+from numapin.policy.ledger import ClaimGrant, ContainerGrant, Decision
+from numapin.policy.steering import Steering
+from numapin.policy.workloads import Demand
 from numapin.topology.cpuset import union
 
 
@@ -65,7 +62,7 @@ class _Placing:
     def placement(self) -> Placement:
         books, entry = self.books, self.entry
         if books.released:
-            return self._unpinned("numapin has released this node")
+            return unpinned(books, entry, "numapin has released this node")
         claims = claims_of(books, entry)
         try:
             if books.ledger.claims:
@@ -79,33 +76,55 @@ class _Placing:
             return self._making_do(str(refusal))
 
     def _by_request(self, claims: tuple[ClaimGrant, ...]) -> Placement:
-        entry, old = self.entry, self.old
-        if old and old.cpus and old.request == entry.container.demand.cpu_request:
-            return self._exclusive(Ask(entry, self.demand._replace(cpu_request=old.request), old.decision.rule))
-        pool, rule, unmet = eligible(self.books, entry, self.demand)
+        books, entry, old, demand = self.books, self.entry, self.old, self.demand
+        if old and old.cpus and old.request == demand.cpu_request:
+            return self._exclusive(Ask(entry, demand, old.decision.rule))
+        pool, rule, unmet = eligible(books, entry, demand)
         if entry.container.claim_tokens and not claims:
             unmet += ("a claim variable names no claim that is prepared for this namespace, and is ignored",)
         if pool is Pool.EXCLUSIVE:
-            count = self.demand.cpu_request // 1000
-            donors = donors_for(self.books, entry, count) if self.occasion is Occasion.CREATION and not old else ()
-            ask = Ask(entry, self.demand, rule, donors)
-            if (old and old.cpus) or not exceeds_pod(self.books, ask):
-                return self._exclusive(ask, unmet)
-            self.demand = self.demand._replace(cpu_request=0)
-            placement = self._shared("its pod's request is granted to other containers", unmet)._replace(owed=True)
-        elif pool is Pool.UNTOUCHED:
-            placement = self._unpinned(rule)
-        elif pool is Pool.RESERVED:
-            placement = self._reserved(rule, unmet)
-        else:
-            self._check_can_share(rule)
-            placement = self._shared(rule, unmet)
-        record(self.books, old, None)
+            return self._entitled(rule, unmet)
+        if pool is Pool.UNTOUCHED:
+            return self._without_grant(unpinned(books, entry, rule))
+        if pool is Pool.RESERVED:
+            return self._without_grant(Seating(books, entry, demand).reserved(rule, unmet))
+        check_can_share(books, entry, rule)
+        return self._without_grant(Seating(books, entry, demand).shared(rule, unmet))
+
+    def _entitled(self, rule: str, unmet: Notes) -> Placement:
+        books, entry, demand = self.books, self.entry, self.demand
+        holds_cpus = bool(self.old and self.old.cpus)
+        ask = Ask(entry, demand, rule, () if holds_cpus else donors_for(books, entry, demand.cpu_request // 1000))
+        if not holds_cpus and (doubt := self._doubt_about_request(ask)):
+            seating = Seating(books, entry, demand._replace(cpu_request=0))
+            return self._without_grant(seating.shared(doubt, unmet)._replace(owed=True))
+        try:
+            return self._exclusive(ask, unmet)
+        except Refusal as refusal:
+            if not demand.cpu_request % 1000 or entry.options.opts_in:
+                raise
+            # Being mixed is numapin's idea, not the pod's, so it must not keep the container from starting.
+            return self._without_grant(Seating(books, entry, demand).shared(rule, (*unmet, f"not mixed: {refusal}")))
+
+    def _doubt_about_request(self, ask: Ask) -> str | None:
+        """The request that the runtime shows may be the pod's, which earns nothing."""
+        books = self.books
+        if exceeds_pod(books, ask):
+            return "its pod's request is granted to other containers"
+        was_sharing = self.occasion is Occasion.REVIEW and self.entry.sent.cpus and not self.old
+        if was_sharing and books.expects_pod_objects and books.pod_objects is None:
+            return "it was not on CPUs of its own, and stays off them until its Pod object is known"
+        return None
+
+    def _without_grant(self, placement: Placement) -> Placement:
+        record(self.books, self.old, None)
         return placement
 
-    def _exclusive(self, ask: Ask, unmet: tuple[str, ...] = ()) -> Placement:
+    def _exclusive(self, ask: Ask, unmet: Notes = ()) -> Placement:
         if not self.books.synchronized:
             raise Refusal("numapin has not heard from the container runtime yet")
+        if self.old and self.occasion is Occasion.RESIZE:
+            check_memory_fits(self.books, ask, self.old)
         grant = exclusive_grant(self.books, ask, self.old)
         if unmet := tuple(note for note in unmet if note not in grant.decision.unmet):
             grant = replace(grant, decision=replace(grant.decision, unmet=unmet + grant.decision.unmet))
@@ -113,113 +132,38 @@ class _Placing:
         return self._on_grant(grant)
 
     def _on_grant(self, grant: ContainerGrant) -> Placement:
-        books, plan = self.books, self.books.plan
-        cpus = usable_cpus(plan.machine, grant.cpus, self.entry.options)
+        books, entry = self.books, self.entry
+        cpus = usable_cpus(books.plan.machine, grant.cpus, entry.options)
         if rest := grant.request % 1000:
-            tenant = Tenant(self.entry.container.id, rest, rest, 0)
-            tenant.at_home_in(books.pools.choose(tenant, was_on=cpus) or books.pools.machine)
-            return Placement(Pool.MIXED, grant.decision, self._pinning(cpus, grant.mems), tenant)
-        pool = Pool.ISOLATED if cpus & plan.isolated else Pool.EXCLUSIVE
-        return Placement(pool, grant.decision, self._pinning(cpus, grant.mems, alone=True))
+            tenant = tenant_beside(books, entry, cpus, rest)
+            return Placement(Pool.MIXED, grant.decision, pinning_for(books, entry, cpus, grant.mems), tenant)
+        pool = Pool.ISOLATED if cpus & books.plan.isolated else Pool.EXCLUSIVE
+        return Placement(pool, grant.decision, pinning_for(books, entry, cpus, grant.mems, alone=True))
 
     def _on_claims(self, claims: tuple[ClaimGrant, ...]) -> Placement:
         """Its request only keeps the scheduler's books, and earns no CPUs besides."""
-        books, cpus = self.books, union(claim.usable for claim in claims)
+        books, entry, old = self.books, self.entry, self.old
+        cpus = usable_cpus(books.plan.machine, union(claim.usable for claim in claims), entry.options)
         rule = "runs on " + ", ".join(str(claim) for claim in claims)
-        unmet = tuple(note for claim in claims for note in claim.decision.unmet)
-        decision = Decision(rule, unmet, claims[0].decision.passed_over if len(claims) == 1 else {})
-        grant = grant_for(books, Ask(self.entry, self.demand, rule), self.old, (), decision, cpus)
-        record(books, self.old, grant)
+        unmet = [note for claim in claims for note in claim.decision.unmet]
+        if self.occasion is Occasion.CREATION:
+            steering = Steering(pulls_on(books, entry, unmet, exclusive=True))
+            unmet += judge_claimed(books.plan, union(claim.cpus for claim in claims), entry.options, steering)
+        elif old and old.decision.rule == rule:
+            unmet += old.decision.unmet
+        passed_over = claims[0].decision.passed_over if len(claims) == 1 else {}
+        decision = Decision(rule, tuple(dict.fromkeys(unmet)), passed_over)
+        grant = grant_for(books, Ask(entry, self.demand, rule), old, (), decision, cpus)
+        record(books, old, grant)
         pool = Pool.EXCLUSIVE if cpus & books.plan.ordinary else Pool.ISOLATED
-        return Placement(pool, grant.decision, self._pinning(cpus, grant.mems, alone=True), claims=claims)
+        return Placement(pool, grant.decision, pinning_for(books, entry, cpus, grant.mems, alone=True), claims=claims)
 
     def _making_do(self, why: str) -> Placement:
         unmet = (f"{'would be refused' if self.books.observing else 'waiting'}: {why}",)
         if self.old and self.old.cpus:
             placement = self._on_grant(self.old)
-            decision = replace(placement.decision, unmet=unmet + placement.decision.unmet)
-            return placement._replace(decision=decision, owed=True)
-        return self._seated(Pool.SHARED, "what it asks for cannot be given now", unmet, self._tenant())._replace(
-            owed=True
-        )
-
-    def _check_can_share(self, rule: str) -> None:
-        """A pod-wide requirement spares the small containers beside one that can meet it."""
-        entry, options = self.entry, self.entry.options
-        if not options.requires_exclusive or options.shared:
-            return
-        pod = self.books.pod_object(entry.pod)
-        beside_a_claim = pod is not None and any(spec.claims for spec in pod.containers.values())
-        beside_a_grant = entry.sandbox.qos is Qos.GUARANTEED and entry.pod.cpu_budget != self.demand.cpu_request
-        if options.named_requirement or not (beside_a_claim or beside_a_grant):
-            raise Refusal(
-                f"its annotations require exclusive CPUs, which it does not qualify for ({rule}); "
-                "give every container equal requests and limits, and this one a whole number of CPUs"
-            )
-
-    def _reserved(self, rule: str, unmet: tuple[str, ...]) -> Placement:
-        reserved, tenant = self.books.pools.reserved, self._tenant()
-        wanted = reserved.requested + tenant.request
-        if wanted <= reserved.size or not tenant.request or self.entry.sandbox.uid == self.books.own_pod_uid:
-            return self._seated(Pool.RESERVED, rule, unmet, tenant, reserved)
-        overflow = (
-            f"runs on shared CPUs: with it, containers request {format_millis(wanted)} of the reserved CPUs, "
-            f"{format_millis(wanted - reserved.size)} more than there are; add CPUs to reservedCPUs"
-        )
-        return self._shared(rule, (*unmet, overflow))
-
-    def _shared(self, rule: str, unmet: tuple[str, ...]) -> Placement:
-        books, tenant, notes = self.books, self._tenant(), list(unmet)
-        pulls = pulls_on(books, self.entry, notes, exclusive=False)
-        if one_node := self.entry.options.single_numa_node is Level.REQUIRE:
-            pulls.append(Towards.only(books.plan.machine, EVERY_NODE, False, ""))
-        one_node |= self.entry.options.same_node is Level.REQUIRE
-        tenant.steering = Steering(pulls) if pulls else UNSTEERED
-        pool = books.pools.choose(tenant, self._was_on())
-        if pool is None or (one_node and pool.nodes.bit_count() > 1):
-            why = tenant.steering.requirements(books.plan.machine) or "one NUMA node is required"
-            raise Refusal(f"no NUMA node that it may use has the shared CPUs for it: {why}")
-        return self._seated(Pool.SHARED, rule, (*notes, *tenant.steering.unmet(pool.nodes)), tenant, pool)
-
-    def _seated(
-        self, kind: Pool, rule: str, unmet: tuple[str, ...], tenant: Tenant, pool: SharedPool | None = None
-    ) -> Placement:
-        books, entry, options = self.books, self.entry, self.entry.options
-        tenant.at_home_in(pool or books.pools.machine)
-        mems = books.plan.machine.memory_nodes
-        bookings: tuple[Booking, ...] = ()
-        is_local = (options.memory or books.plan.config.shared_memory) == "local" and len(tenant.home.chain) > 1
-        if is_local or options.memory_types or options.memory_nodes:
-            room = books.room()
-            mems, bookings, notes = share_memory(room, self.demand, options, tenant.home.nodes, keep=entry.sent.mems)
-            unmet += notes
-            if entry.sandbox.qos is not Qos.GUARANTEED and books.plan.config.shared_memory != "local":
-                bookings = ()  # a limit costs a pod nothing, so it must not keep others from a node
-        fixed = self._pinning(0, mems)
-        is_usual = fixed == (0, books.plan.machine.memory_nodes, 0)
-        return Placement(kind, Decision(printable(rule), unmet), None if is_usual else fixed, tenant, (), bookings)
-
-    def _unpinned(self, rule: str) -> Placement:
-        """Undoes what was set: an empty cpuset would mean "no change"."""
-        machine, was_pinned = self.books.plan.machine, self.entry.placement.fixed != Pinning()
-        if not was_pinned:
-            return Placement(Pool.UNTOUCHED, Decision(rule), Pinning())
-        return Placement(Pool.UNTOUCHED, Decision(rule), self._pinning(machine.online, machine.memory_nodes))
-
-    def _tenant(self) -> Tenant:
-        demand = self.demand
-        return Tenant(self.entry.container.id, demand.cpu_request, demand.cpu_limit, demand.memory_limit)
-
-    def _was_on(self) -> int:
-        tenant = self.entry.placement.tenant
-        return tenant.home.span if tenant else self.entry.sent.cpus
-
-    def _pinning(self, cpus: int, mems: int, *, alone: bool = False) -> Pinning:
-        entry, options = self.entry, self.entry.options
-        lifts = self.books.plan.config.lift_quota if options.lift_quota is None else options.lift_quota
-        if alone and lifts:
-            quota = NO_QUOTA if entry.quota else 0
+            placement = placement._replace(decision=replace(placement.decision, unmet=unmet + placement.decision.unmet))
         else:
-            was_set = entry.sent.quota == NO_QUOTA or entry.wanted.quota
-            quota = entry.quota if was_set else 0
-        return Pinning(cpus, 0 if options.memory == "untouched" else mems, quota)
+            seating = Seating(self.books, self.entry, self.demand)
+            placement = seating.anywhere("what it asks for cannot be given now", unmet)
+        return placement._replace(owed=True)

@@ -6,6 +6,7 @@ containers, whose requests must stay covered, and last the containers that need 
 
 from collections.abc import Sequence
 from dataclasses import replace
+from enum import IntEnum, auto
 
 from numapin.manager.asks import claims_of, demand_of
 from numapin.manager.books import Books
@@ -22,6 +23,16 @@ from numapin.policy.ledger import ClaimGrant, Decision
 from numapin.topology.cpuset import union
 
 
+class _Turn(IntEnum):
+    AGENT = auto()
+    GRANTED = auto()
+    ON_RESERVED = auto()
+    """Before others that may want those CPUs, so that a restart does not swap the two."""
+    SHARING = auto()
+    GROWING = auto()
+    UNGRANTED = auto()
+
+
 def review(books: Books, newcomers: bool = False) -> None:
     """With `newcomers`, the containers come fresh from the runtime, and those it started alone are reported as late."""
     entries = list(books.roster.containers.values())
@@ -33,7 +44,6 @@ def review(books: Books, newcomers: bool = False) -> None:
         before = entry.own_cpus if not newcomers else entry.sent.cpus
         place(books, entry, Occasion.REVIEW)
         if newcomers and entry.wanted.cpus and (not entry.sent.cpus or (entry.own_cpus and not held)):
-            entry.late = True
             tell_placement(books, entry, NoticeKind.LATE)
         elif not newcomers and entry.own_cpus != before:
             tell_placement(books, entry, NoticeKind.MOVED)
@@ -47,6 +57,8 @@ def review_some(books: Books, entries: Sequence[ContainerEntry]) -> None:
         books.updates.suspect([entry.container.id])
         if entry.own_cpus & ~before:
             tell_placement(books, entry, NoticeKind.LATE)
+        elif entry.own_cpus != before:
+            tell_placement(books, entry, NoticeKind.MOVED)
 
 
 def adopt_cpusets(books: Books, entries: Sequence[ContainerEntry]) -> None:
@@ -97,16 +109,15 @@ def _candidate(books: Books, entry: ContainerEntry) -> Candidate | None:
     )
 
 
-def _turn(books: Books, entry: ContainerEntry) -> int:
+def _turn(books: Books, entry: ContainerEntry) -> _Turn:
     if entry.sandbox.uid == books.own_pod_uid:
-        return 0
+        return _Turn.AGENT
     grant, demand = books.ledger.containers.get(entry.owner), demand_of(books, entry)
     if grant and grant.cpus.bit_count() >= demand.cpu_request // 1000:
-        return 1
+        return _Turn.GRANTED
     if eligible(books, entry, demand).pool is Pool.EXCLUSIVE:
-        return 4 if grant else 5
-    # Those on the reserved CPUs go before others that may want them, so that a restart does not swap the two.
-    return 2 if entry.sent.cpus == books.plan.reserved else 3
+        return _Turn.GROWING if grant else _Turn.UNGRANTED
+    return _Turn.ON_RESERVED if entry.sent.cpus == books.plan.reserved else _Turn.SHARING
 
 
 def _give_up_lost_cpus(books: Books) -> None:

@@ -61,7 +61,6 @@ class ContainerEntry:
     """Set until an event shows that its creation succeeded."""
     placement: Placement = UNPLACED
     resend: bool = False
-    late: bool = False
     squeezed: bool = False
     """Its pod has been told that its cpuset is smaller than its limit."""
 
@@ -171,4 +170,4 @@ class Roster:
             sandbox.namespace, sandbox.labels, sandbox.annotations, configured, self._node_ids
         )
         self._rules.add(sandbox.namespace, sandbox.uid, rules)
-        pod.complaints = (*pod.options.complaints, *complaints)
+        pod.complaints = tuple(dict.fromkeys((*pod.complaints, *pod.options.complaints, *complaints)))

@@ -16,7 +16,7 @@ def reconfigure(books: Books, config: Config) -> None:
     # What observe mode only imagined evicts nobody, and is imagined again or made real by the review.
     imagined = [grant for grant in books.ledger.containers.values() if grant.tentative]
     ledger = books.ledger.changed(remove=imagined)
-    plan = make_plan(machine, config, ledger.exclusive if _reserve_alike(config, books.plan.config) else 0)
+    plan = make_plan(machine, config, ledger.exclusive if config == config.reserving_as(books.plan.config) else 0)
     _check_grants_fit(books, ledger, plan)
     books.store.save_config(config)
     books.end_grants(imagined)
@@ -32,10 +32,6 @@ def release(books: Books) -> None:
     books.commit(Ledger(), promised=True)
     books.released = True
     review(books)
-
-
-def _reserve_alike(one: Config, other: Config) -> bool:
-    return (one.reserved_cpus, one.reserved_cpu_count) == (other.reserved_cpus, other.reserved_cpu_count)
 
 
 def _follow(books: Books, plan: Plan) -> None:

@@ -78,7 +78,7 @@ class Events:
         adjustment = self._manager.container_created(*self._read(event))
         if not self._manager.pinning_enabled:
             return b""
-        own = replies.adjustment(adjustment.pinning, adjustment.own_cpus if adjustment.announce else 0)
+        own = replies.adjustment(adjustment.pinning, adjustment.own_cpus)
         return own + self._updates(replies.IN_CREATE_REPLY)
 
     def _created(self, event: EventMessage) -> None:
@@ -102,7 +102,7 @@ class Events:
         return self._updates(replies.IN_OTHERS)
 
     def _removed(self, event: EventMessage) -> None:
-        self._manager.container_removed(event.container.id)
+        self._manager.container_stopped(event.container.id)
 
     def _note_progress(self, event: EventMessage, started: bool) -> None:
         """A container created during the handshake can miss both Synchronize and CreateContainer."""

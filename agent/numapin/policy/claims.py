@@ -8,8 +8,9 @@ from numapin.policy.eligibility import closed_to, is_listed
 from numapin.policy.exclusive import Need, compromises, find_cpus, required, usable_cpus
 from numapin.policy.guarantees import Level, Wishes
 from numapin.policy.ledger import ClaimGrant, Decision, Ledger
-from numapin.policy.options import OFF
+from numapin.policy.options import OFF, Isolation, Options
 from numapin.policy.plan import Plan
+from numapin.policy.steering import Steering
 from numapin.policy.workloads import Claim, ClaimPart
 from numapin.text import counted, printable
 from numapin.topology.cpuset import format_cpulist, union
@@ -56,9 +57,27 @@ def mend_claim(plan: Plan, ledger: Ledger, grant: ClaimGrant, shared_requests: i
     return replace(grant, cpus=cpus, usable=usable, decision=replace(grant.decision, unmet=(lost,)))
 
 
+def judge_claimed(plan: Plan, cpus: int, options: Options, steering: Steering) -> list[str]:
+    """Annotations cannot steer a claim, only refuse its container. Returns the preferences that are not met."""
+    machine, nodes = plan.machine, plan.machine.nodes_of(cpus)
+    missed = {
+        "whole cores": options.whole_cores is Level.REQUIRE and machine.whole_cores_in(cpus) != cpus,
+        "one NUMA node": options.single_numa_node is Level.REQUIRE and nodes.bit_count() > 1,
+        "one last-level cache": options.single_cache is Level.REQUIRE and len(machine.caches_of(cpus)) > 1,
+        "isolated CPUs": options.isolated is Level.REQUIRE and cpus & ~plan.isolated,
+        f"another NUMA node ({steering.requirements(machine)})": nodes & ~steering.allowed,
+    }
+    if required_of_it := ", ".join(what for what, is_missed in missed.items() if is_missed):
+        raise Refusal(
+            f"its claims have CPUs {format_cpulist(cpus)}, but it requires {required_of_it}; ask for that in the claim"
+        )
+    is_ordinary = options.isolated is Level.PREFER and cpus & ~plan.isolated
+    return steering.unmet(nodes) + (["not on isolated CPUs: its claims are for others"] if is_ordinary else [])
+
+
 def _take(plan: Plan, ledger: Ledger, part: ClaimPart, shared_requests: int) -> int:
-    isolated = Level.REQUIRE if part.isolated else None
-    need = Need(part.count, part.wishes, "", shared_requests, isolated=isolated or OFF, among=part.among)
+    isolated: Isolation = Level.REQUIRE if part.isolated else OFF
+    need = Need(part.count, part.wishes, "", shared_requests, isolated=isolated, among=part.among)
     try:
         return find_cpus(plan, ledger, need).cpus
     except Refusal as refusal:

@@ -115,5 +115,10 @@ class Config(Section):
             raise InputError("reservedCPUs and reservedCPUCount are both set; keep one")
         return self
 
+    def reserving_as(self, other: "Config") -> "Config":
+        return self.model_copy(
+            update={"reserved_cpus": other.reserved_cpus, "reserved_cpu_count": other.reserved_cpu_count}
+        )
+
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True, exclude_defaults=True)

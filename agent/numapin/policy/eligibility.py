@@ -3,11 +3,11 @@
 from enum import StrEnum
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from numapin.policy.config import Config
 from numapin.policy.guarantees import Level
-from numapin.policy.options import OFF, Options
+from numapin.policy.options import OFF, Isolation, Options
 from numapin.policy.plan import Plan
 from numapin.policy.workloads import Qos, Sandbox
 from numapin.quantity import format_millis
@@ -47,6 +47,8 @@ def eligibility(sandbox: Sandbox, request: int, options: Options, config: Config
             return Eligibility(Pool.RESERVED, f"namespace {namespace} is in reservedNamespaces", unmet)
     elif options.reserved:
         unmet += (closed_to(namespace, "the reserved CPUs", "reservedNamespaces"),)
+    if sandbox.qos is not Qos.GUARANTEED and (options.shared is False or options.isolated is Level.PREFER):
+        unmet += ("no exclusive CPUs: they need a Guaranteed pod, or a claim",)
     return Eligibility(*_by_request(sandbox.qos, request, options, config), unmet)
 
 
@@ -55,20 +57,19 @@ def _by_request(qos: Qos, request: int, options: Options, config: Config) -> tup
         return Pool.SHARED, f"{qos} pod"
     if request < 1000:
         return Pool.SHARED, "Guaranteed, but its own request is below 1 CPU"
-    if options.shared:
+    if options.opts_out:
         return Pool.SHARED, "annotated to stay on shared CPUs"
-    opted_in = options.shared is False or options.requires_exclusive
-    if config.prefer_shared_cpus and not opted_in:
+    if config.prefer_shared_cpus and not options.opts_in:
         return Pool.SHARED, "preferSharedCPUs is set"
-    if request % 1000 and request > 2000 and not opted_in:
+    if request % 1000 and request > 2000 and not options.opts_in:
         return Pool.SHARED, f"Guaranteed, but {format_millis(request)} is not a whole number of CPUs"
     return Pool.EXCLUSIVE, f"Guaranteed with a CPU request of {format_millis(request)}"
 
 
-def isolation(namespace: str, request: int, options: Options, plan: Plan) -> Level | Literal["off"]:
+def isolation(namespace: str, request: int, options: Options, plan: Plan) -> Isolation:
     """How much an exclusive container wants isolated CPUs. What it says counts even where they are closed to it."""
     setting = plan.config.isolated_cpus
-    by_node: Level | Literal["off"] = OFF
+    by_node: Isolation = OFF
     if setting != OFF and is_listed(namespace, plan.config.isolated_namespaces):
         if setting != "auto":
             by_node = Level(setting)

@@ -9,7 +9,7 @@ from numapin.policy.choice import Choice, CpuRequest, choose_cpus, drop_newest, 
 from numapin.policy.config import Config
 from numapin.policy.guarantees import CoreKind, Level, Wishes
 from numapin.policy.ledger import Decision, Ledger
-from numapin.policy.options import OFF
+from numapin.policy.options import OFF, Isolation
 from numapin.policy.plan import Plan
 from numapin.policy.steering import UNSTEERED, Steering
 from numapin.quantity import format_millis
@@ -25,7 +25,7 @@ class Need:
     rule: str
     shared_requests: int
     """Millicores that the shared CPUs must still cover afterwards."""
-    isolated: Level | Literal["off"] = OFF
+    isolated: Isolation = OFF
     spread: int | Literal["all", "needed"] = 0
     steering: Steering = UNSTEERED
     among: int = -1
@@ -53,6 +53,10 @@ def find_cpus(plan: Plan, ledger: Ledger, need: Need) -> Found:
     machine, steering = plan.machine, need.steering
     request = required(need.count, need.wishes, plan.config, need.held)
     within = need.among & machine.cpus_of(steering.allowed) if steering.pulls else need.among
+    if not within and steering.pulls:
+        raise Refusal(
+            f"no NUMA node will do for {counted(need.count, 'exclusive CPU')}: {steering.requirements(machine)}"
+        )
     free = within & ~ledger.exclusive
     isolated = need.isolated
     if need.held and isolated is not Level.REQUIRE:
@@ -101,6 +105,8 @@ def compromises(machine: Machine, cpus: int, wishes: Wishes, *, spread: bool = F
         unmet.append(f"not in as few last-level caches as its size allows: it uses {len(machine.caches_of(cpus))}")
     if cpus & ~_of_kind(machine, wishes.core_kind):
         unmet.append(f"not all on {wishes.core_kind} cores: too few were free")
+    elif len(machine.kinds) > 1 and sum(bool(kind & cpus) for kind in machine.kinds) > 1:
+        unmet.append("on cores of different speeds: numapin.dev/core-kind asks for one kind")
     return unmet
 
 

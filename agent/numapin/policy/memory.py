@@ -14,6 +14,9 @@ from numapin.policy.workloads import Demand
 from numapin.topology.cpuset import format_cpulist, mask_of, members
 from numapin.topology.machine import Machine, NumaNode
 
+MEMORY_NOTE = "memory "
+"""Starts every note made here, so that they can be replaced apart from those about CPUs."""
+
 
 class MemoryShare(NamedTuple):
     mems: int
@@ -76,22 +79,31 @@ def share_memory(room: Room, demand: Demand, options: Options, cpu_nodes: int, k
         for page_size, amount in amounts(demand).items()
         for booking in _book(room, local, order, page_size, amount)
     ]
-    used = (
-        mask_of(booking.node for booking in bookings)
-        | mask_of(node.id for node in local)
-        | asked & options.memory_nodes
-    )
+    used = mask_of(booking.node for booking in bookings) | mask_of(node.id for node in local)
+    if asked:
+        nearest_of_type = {_type_of(machine, node): node.id for node in reversed(order) if asked >> node.id & 1}
+        used |= asked & options.memory_nodes | mask_of(nearest_of_type.values())
     if sum(booking.amount for booking in bookings) < sum(amounts(demand).values()):
         if all(node.memory is not None for node in order):
-            unmet += ("memory is not pinned: the NUMA nodes have less unbooked memory or hugepages than its limits",)
+            unmet += (
+                f"{MEMORY_NOTE}is not pinned: the NUMA nodes have less unbooked memory or hugepages than its limits",
+            )
         used = machine.memory_nodes
     elif options.memory in ("all", "untouched"):
         used = machine.memory_nodes
     elif not demand.memory_limit:
         used |= asked or machine.memory_nodes
     elif beyond := used & ~(asked or mask_of(node.id for node in local)):
-        unmet += (f"memory also on NUMA node {format_cpulist(beyond)}: the nearest had too little room",)
+        unmet += (f"{MEMORY_NOTE}also on NUMA node {format_cpulist(beyond)}: the nearest had too little room",)
     return MemoryShare(used | keep & machine.memory_nodes, tuple(bookings), unmet)
+
+
+def roaming_hugepages(room: Room, demand: Demand, cpu_nodes: int) -> tuple[Booking, ...]:
+    """The hugepages of a container that may use any node. Unless one node is sure to serve it, they count on each."""
+    machine = room.machine
+    is_local = cpu_nodes.bit_count() == 1 and cpu_nodes & room.nodes_that_fit(Demand(hugepages=demand.hugepages))
+    nodes = members(cpu_nodes if is_local else machine.memory_nodes)
+    return tuple(Booking(node, size, amount) for node in nodes for size, amount in demand.hugepages.items())
 
 
 def asked_nodes(machine: Machine, options: Options) -> tuple[int, tuple[str, ...]]:
@@ -102,7 +114,7 @@ def asked_nodes(machine: Machine, options: Options) -> tuple[int, tuple[str, ...
     asked = (typed | options.memory_nodes) & machine.memory_nodes
     if asked and not options.memory_nodes & ~asked:
         return asked, ()
-    return asked, ("this machine lacks memory nodes that memory-types or memory-nodes ask for",)
+    return asked, (f"{MEMORY_NOTE}that memory-types or memory-nodes ask for is not on this machine",)
 
 
 def widened(machine: Machine, mems: int, pressed: int) -> int:

@@ -10,6 +10,7 @@ from numapin.text import quoted, suggestion
 from numapin.topology.cpuset import parse_cpulist
 
 OFF: Literal["off"] = "off"
+Isolation = Level | Literal["off"]
 MEMORY_TYPES = ("dram", "hbm", "pmem")
 
 Settings = dict[str, Any]
@@ -24,7 +25,7 @@ class Options(Wishes):
     shared: bool | None = None
     reserved: bool | None = None
     untouched: bool = False
-    isolated: Level | Literal["off"] | None = None
+    isolated: Isolation | None = None
     near_device: Level | Literal["off"] | None = None
     device: str = ""
     same_node: Level | None = None
@@ -40,6 +41,15 @@ class Options(Wishes):
     @property
     def requires_exclusive(self) -> bool:
         return Level.REQUIRE in (self.whole_cores, self.single_cache, self.isolated)
+
+    @property
+    def opts_in(self) -> bool:
+        """To exclusive CPUs, where it would not get them by default."""
+        return self.shared is False or self.requires_exclusive
+
+    @property
+    def opts_out(self) -> bool:
+        return bool(self.shared) and not self.named_requirement
 
 
 _BOOLEANS = {"true": True, "false": False}

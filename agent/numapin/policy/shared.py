@@ -26,6 +26,7 @@ class Tenant:
     limit: int
     memory: int
     steering: Steering = UNSTEERED
+    one_node: bool = False
     home: "SharedPool" = field(init=False)
     pool: "SharedPool" = field(init=False)
     """Its home, or a wider pool while its home is too small."""
@@ -33,6 +34,10 @@ class Tenant:
     def at_home_in(self, pool: "SharedPool") -> "Tenant":
         self.home = self.pool = pool
         return self
+
+    def accepts(self, pool: "SharedPool") -> bool:
+        """Whether its requirements hold there."""
+        return not pool.nodes & ~self.steering.allowed and not (self.one_node and pool.nodes.bit_count() > 1)
 
 
 @dataclass(eq=False, slots=True)
@@ -92,15 +97,24 @@ class SharedPools:
 
     def choose(self, tenant: Tenant, was_on: int = 0) -> SharedPool | None:
         """None when its requirements leave no CPU. Among equally narrow pools, it stays on the CPUs `was_on`."""
-        steering = tenant.steering
-        if not tenant.limit and not steering.pulls:
+        if not (tenant.limit or tenant.steering.pulls or tenant.one_node):
             return self.machine
         for tier in self._tiers:
-            fitting = [pool for pool in tier if pool.has_room(tenant) and not pool.nodes & ~steering.allowed]
+            fitting = [pool for pool in tier if pool.has_room(tenant) and tenant.accepts(pool)]
             if fitting:
                 stay = [pool for pool in fitting if not was_on & ~pool.span] if was_on else None
                 return stay[0] if stay else self._best(fitting, tenant)
         return self._roomiest(tenant)
+
+    def nearest_home(self, tenant: Tenant) -> SharedPool:
+        """Its home or a pool around it. Failing those, any that it accepts, and in the end the machine."""
+        around = [pool for pool in tenant.home.chain if tenant.accepts(pool)]
+        if fitting := next((pool for pool in around if pool.has_room(tenant)), None):
+            return fitting
+        elsewhere = self._roomiest(tenant)
+        if around and around[-1].size and not (elsewhere and elsewhere.has_room(tenant)):
+            return around[-1]
+        return elsewhere or self.machine
 
     def join(self, tenant: Tenant) -> None:
         pool = tenant.pool
@@ -168,7 +182,7 @@ class SharedPools:
         return next(pool for pool in pools if pool.name == best)
 
     def _roomiest(self, tenant: Tenant) -> SharedPool | None:
-        allowed = [pool for pool in self._narrowest_first if not pool.nodes & ~tenant.steering.allowed]
+        allowed = [pool for pool in self._narrowest_first if tenant.accepts(pool)]
         if self.machine in allowed:
             return self.machine
         return max((pool for pool in allowed if pool.size), key=lambda pool: pool.size - pool.requested, default=None)
@@ -184,10 +198,7 @@ class SharedPools:
     def _refit(self, tenant: Tenant) -> bool:
         before = tenant.pool
         self.leave(tenant)
-        allowed = [pool for pool in tenant.home.chain if not pool.nodes & ~tenant.steering.allowed]
-        fitting = next((pool for pool in allowed if pool.has_room(tenant)), None)
-        widest = allowed[-1] if allowed and allowed[-1].size else None
-        tenant.pool = fitting or widest or self._roomiest(tenant) or self.machine
+        tenant.pool = self.nearest_home(tenant)
         self.join(tenant)
         return tenant.pool is not before
 
@@ -197,7 +208,7 @@ def score_weights(config: Config) -> Weights:
 
 
 def _why_not(pool: SharedPool, tenant: Tenant) -> str:
-    if not tenant.limit and not tenant.steering.pulls:
+    if not (tenant.limit or tenant.steering.pulls or tenant.one_node):
         return "without a CPU limit it may use the whole machine"
     if pool.size < max(1, tenant.limit):
         return f"its {pool.size // 1000} shared CPUs do not cover the limit"

@@ -72,3 +72,13 @@ def test_overrides_wait_for_the_nodes_labels_and_then_follow_them(path):
         source.apply(node.manager)
         reserved.append(format_cpulist(node.manager.plan.reserved))
     assert reserved == ["0,8", "0-1", "0"]
+
+
+def test_without_the_node_a_new_file_applies_with_the_old_reservation_or_says_why_not(path):
+    node, source = Node(reservedCPUCount=4), source_for(path, client=object())
+    write(path, "mode: observe")
+    source.apply(node.manager)
+    assert (node.manager.pinning_enabled, format_cpulist(node.manager.plan.reserved)) == (False, "0-1,8-9")
+    write(path, "overrides: [{matchLabels: {a: b}, config: {}}]")
+    source.apply(node.manager)
+    assert "wait for the node's labels" in source.trouble

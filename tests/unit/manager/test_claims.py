@@ -108,3 +108,13 @@ def test_isolated_cpus_are_claimed_only_from_listed_namespaces():
     with pytest.raises(Refusal, match="isolatedNamespaces"):
         node.claim("a", {1: 2}, isolated=True)
     assert format_cpulist(node.claim("a", {1: 2}, "dpdk", isolated=True).cpus) == "7,15"
+
+
+def test_annotations_judge_a_claim_although_they_cannot_steer_it():
+    node = Node()
+    tokens = (node.claim("a", {0: 1, 1: 1}).token,)
+    with pytest.raises(Refusal, match="have CPUs 1,4, but it requires whole cores, one NUMA node; ask for that"):
+        node.burstable(annotations={"whole-cores": "require", "single-numa-node": "require"}, claim_tokens=tokens)
+    running = node.burstable(annotations={"zones": "1"}, claim_tokens=tokens)
+    node.restart()
+    assert node.decision(running).unmet[-1].endswith("asks for NUMA node 1")

@@ -7,7 +7,7 @@ from numapin.manager.ports import NoticeKind
 from numapin.policy.workloads import NO_QUOTA, Pinning, Qos
 from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.example import synthetic
-from tests.support.builders import GIB, Node, demand
+from tests.support.builders import GIB, Node, demand, pod_object, spec
 
 
 def test_a_guaranteed_container_gets_a_whole_core_and_shared_ones_leave_it():
@@ -285,3 +285,40 @@ class TestResize:
         shared = node.create(node.pod("web", qos=Qos.BURSTABLE), "main", demand(1))
         node.resize(shared, 2)
         assert node.updated == []
+
+
+def test_a_mixed_container_goes_where_the_rest_of_its_request_fits_too():
+    node = Node()
+    node.guaranteed(5)
+    assert node.guaranteed(1.5).cpus == "4-7,12-15"
+
+
+def test_a_container_that_is_mixed_only_by_default_shares_rather_than_fail():
+    node = Node(wholeCores="require")
+    running = node.guaranteed(1.5)
+    assert (node.pool(running), node.decision(running).unmet[0][:9]) == ("shared", "not mixed")
+    with pytest.raises(Refusal, match="as whole cores"):
+        node.guaranteed(1.5, {"pool": "exclusive"})
+
+
+def test_a_pod_wide_requirement_that_no_container_can_meet_refuses_them():
+    node = Node()
+    pod = node.pod("small", cpu=1, annotations={"whole-cores": "require"})
+    node.manager.pod_changed(pod_object(pod, a=spec(0.5), b=spec(0.5)))
+    with pytest.raises(Refusal, match="does not qualify"):
+        node.create(pod, "a", demand(0.5))
+
+
+def test_a_containers_requirement_beats_its_pods_opting_out():
+    assert Node().guaranteed(2, {"pool": "shared", "whole-cores.numapin.dev/main": "require"}).cpus == "1,9"
+
+
+def test_a_wish_for_exclusive_cpus_in_a_burstable_pod_is_reported():
+    node = Node()
+    assert "they need a Guaranteed pod" in node.decision(node.burstable(2, 4, {"pool": "exclusive"})).unmet[0]
+
+
+def test_isolated_cpus_that_a_pod_cannot_use_are_no_room_for_its_containers():
+    node = Node(synthetic(2, 1, 4, 2, isolated=parse_cpulist("2-3,10-11")))
+    pod = node.pod("pair", cpu=4, annotations={"same-node": "require"})
+    assert [node.create(pod, name, demand(2)).mems for name in "ab"] == ["1", "1"]

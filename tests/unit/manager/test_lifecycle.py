@@ -6,6 +6,7 @@ from numapin.manager.ports import NoticeKind
 from numapin.manager.upkeep import CREATION_TIMEOUT
 from numapin.policy.workloads import Pinning, Qos, Role
 from numapin.topology.cpuset import parse_cpulist
+from numapin.topology.example import synthetic
 from tests.support.builders import Node, container, demand, pod_object, spec
 
 
@@ -24,7 +25,6 @@ def test_events_for_a_superseded_container_or_sandbox_are_ignored():
     old = node.guaranteed(2)
     new = node.create(replace(old.sandbox, id="second"), "main", demand(2))
     node.manager.container_stopped(old.id)
-    node.manager.container_removed(old.id)
     node.manager.sandbox_stopped(old.sandbox.id)
     assert [entry.container.id for entry in node.manager.containers()] == [new.id]
     assert node.manager.ledger.exclusive == new.cgroup.cpus
@@ -222,3 +222,56 @@ def test_a_mistyped_annotation_is_reported_and_the_pod_runs():
         'did you mean "whole-cores"?',
         'did you mean "main"?',
     ]
+
+
+def test_a_creation_shows_which_of_two_empty_sandboxes_is_the_current_one():
+    node = Node()
+    old = node.guaranteed(2)
+    del node.running[old.id]
+    node.sandboxes["second"] = replace(old.sandbox, id="second")
+    node.restart()
+    new = node.create(node.sandboxes["second"], "main", demand(2))
+    node.manager.sandbox_stopped(old.sandbox.id)
+    assert (new.cpus, node.guaranteed(2).cpus) == ("1,9", "2,10")
+
+
+@pytest.mark.parametrize("with_pod_object", [True, False])
+def test_an_init_containers_cpus_are_handed_over_although_its_stop_comes_late(with_pod_object):
+    node = Node()
+    pod = node.pod("app", cpu=2)
+    if with_pod_object:
+        node.manager.pod_changed(pod_object(pod, init=spec(2, role=Role.INIT), main=spec(2)))
+    init, main = (node.create(pod, name, demand(2)) for name in ("init", "main"))
+    assert node.manager.ledger.exclusive.bit_count() == 2
+    node.stop(init)
+    assert main.cpus == "1,9"
+
+
+def test_a_late_pod_object_takes_back_what_only_the_pods_request_had_earned():
+    node = Node()
+    pod = node.pod("pooled", cpu=4)
+    side, main = node.create(pod, "side", demand(4)), node.create(pod, "main", demand(2))
+    node.manager.pod_changed(pod_object(pod, own_demand=demand(4), side=spec(), main=spec(2)))
+    node.deliver()
+    assert (node.pool(side), main.cpus, node.snapshots[-1].shared_requests) == ("shared", "1,9", 2000)
+    assert node.pool(node.create(pod, "debugger", demand(4))) == "shared"
+
+
+def test_a_restart_grants_nothing_for_a_pod_level_request_while_the_pods_are_being_listed():
+    node = Node(expects_pods=True)
+    pod = node.pod("pooled", cpu=4)
+    node.manager.pods_listed([pod_object(pod, own_demand=demand(4), main=spec())])
+    node.create(pod, "main", demand(4))
+    late = node.unseen(2)
+    node.restart()
+    assert node.manager.ledger.exclusive == late.cgroup.cpus
+
+
+@pytest.mark.parametrize("lose_store", [False, True])
+def test_a_request_above_what_cpu_shares_can_show_survives_a_restart(lose_store):
+    node = Node(synthetic(2, 1, 96, 2))
+    huge = node.guaranteed(300)
+    huge.container = huge.container._replace(demand=demand(256, limit=0))
+    before = huge.cgroup
+    node.restart(lose_store)
+    assert huge.cgroup == before

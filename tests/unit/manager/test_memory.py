@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from numapin.errors import Refusal
+from numapin.policy.workloads import Qos
 from numapin.topology.example import synthetic, two_socket
 from numapin.topology.reported import ReportedNode
 from tests.support.builders import GIB, Node, demand, pod_object, spec
@@ -100,3 +101,32 @@ def test_a_limit_that_nothing_requests_keeps_nobody_from_a_node():
     node.manager.move([greedy.id], 0)
     node.deliver()
     assert greedy.mems == "0"
+
+
+@pytest.mark.parametrize(("limit", "mems"), [(2, "0"), (0, "0-1")])
+def test_the_hugepages_of_a_shared_container_are_not_promised_to_another(limit, mems):
+    node = Node(synthetic(2, 1, 4, 2, hugepages_per_node={GIB: 2 * GIB}))
+    node.create(node.pod("db", qos=Qos.BURSTABLE), "main", demand(1, limit, hugepages={GIB: 2 * GIB}))
+    assert node.guaranteed(8 if not limit else 2, hugepages={GIB: 2 * GIB}).mems == mems
+
+
+def test_a_resize_cannot_outgrow_a_required_node():
+    node = Node(singleNUMANode="require")
+    pinned = node.guaranteed(2)
+    with pytest.raises(Refusal, match="one NUMA node is required, but 20Gi of memory fit no single NUMA node"):
+        node.resize(pinned, 2, memory=20 * GIB)
+    node.resize(pinned, 2, memory=16 * GIB)
+    assert pinned.mems == "0"
+
+
+def test_what_the_scheduler_was_offered_is_not_refused_by_a_measurement():
+    node = Node(singleNUMANode="require")
+    node.manager.load_observed({0: (0, 9 * GIB), 1: (0, 9 * GIB)})
+    pinned = node.guaranteed(2, memory=8 * GIB)
+    assert (pinned.cpus, pinned.mems) == ("1,9", "0-1")
+
+
+def test_cpus_go_to_the_memory_nodes_that_are_named_and_each_named_type_is_reachable():
+    node = Node(with_memory_only_nodes())
+    assert node.guaranteed(2, {"memory-nodes": "1"}).cpus == "4,12"
+    assert node.guaranteed(2, {"memory-types": "dram,hbm,pmem", "zones": "0"}).mems == "0,2-3"

@@ -141,3 +141,18 @@ class TestMoves:
         node.manager.move([movable.id], 1)
         node.restart()
         assert (movable.cpus, movable.mems) == ("4,12", "1")
+
+
+def test_a_shared_container_that_requires_one_node_changes_nodes_rather_than_widen():
+    node = Node()
+    shared = node.burstable(1, 4, {"single-numa-node": "require"})
+    node.claim("a", {1: 5})
+    assert shared.cpus == "1-3,9-11"
+
+
+def test_a_shared_container_that_is_driven_off_its_required_node_hears_of_it():
+    node = Node()
+    shared = node.burstable(1, 2, {"zones": "1:strict"})
+    node.claim("a", {1: 8})
+    assert shared.cpus == "1-3,9-11"
+    assert node.told(NoticeKind.COMPROMISE)[0].startswith("has left the NUMA nodes that it requires")
