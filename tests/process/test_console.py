@@ -91,6 +91,7 @@ def test_explain_gives_the_reasoning_and_the_real_cgroup_also_after_a_restart(ro
         runtime.run("greedy", cpu=64)
     assert any(line.startswith("Refused:") and "64" in line for line in lines("explain", "greedy", "--host-root", root))
 
+    assert re.search(r"\n\d+s +InvalidAnnotation +1 ", run("explain", "odd", "--host-root", root).stdout)
     before = run_json("explain", "pod/odd", "--host-root", root)
     [container] = before["containers"]
     assert container["actual"] == container["intended"] == {"cpus": "1-2,9", "mems": "0", "quota": -1}

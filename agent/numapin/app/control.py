@@ -8,9 +8,9 @@ import asyncio
 import json
 import logging
 import socket
-import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from datetime import UTC, datetime
 from http import HTTPStatus
 from pathlib import Path
 
@@ -176,5 +176,5 @@ def _compared(view: ContainerView, found: Pinning | None) -> ContainerView:
 
 
 def _happening(entry: Entry) -> Happening:
-    notice, when = entry.notice, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(entry.last_time))
+    notice, when = entry.notice, datetime.fromtimestamp(int(entry.last_time), UTC)
     return Happening(when, notice.kind.value, notice.container, notice.message, entry.times)

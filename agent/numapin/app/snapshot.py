@@ -14,7 +14,7 @@ from numapin.manager.books import Locate
 from numapin.manager.manager import ResourceManager
 from numapin.manager.roster import ContainerEntry, PodEntry
 from numapin.policy.annotations import DOMAIN
-from numapin.policy.ledger import ClaimGrant, Grant, Ledger
+from numapin.policy.ledger import Grant, Ledger
 from numapin.policy.peer_annotations import PEER_DOMAIN
 from numapin.policy.records import from_record, to_record
 from numapin.policy.workloads import ClaimUse, Container, Demand, Pinning, Pod, PodContainer, Qos, Role, Sandbox
@@ -179,7 +179,8 @@ class NodeSnapshot(View):
 
     def ledger(self) -> Ledger:
         ledger = Ledger()
-        for grant in map(from_record, self.grants):
+        for record in self.grants:
+            grant = from_record(record | {"token": record.get("uid")})  # in a replay, a claim's uid does that job
             if twice := grant.cpus & ledger.exclusive:
                 raise InputError(f"grants: CPUs {format_cpulist(twice)} are granted twice")
             ledger = ledger.changed(add=[grant])
@@ -198,7 +199,7 @@ def take_snapshot(
         idle,
         labels=dict(labels),
         config=manager.plan.config.to_json(),
-        grants=tuple(to_record(_without_secret(grant)) for grant in manager.ledger),
+        grants=tuple(map(_record_without_token, manager.ledger)),
         sandboxes=tuple(SavedSandbox.of(pod, manager.device_nodes) for pod in manager.pod_entries()),
         pods=tuple(map(SavedPod.of, (manager.pods or {}).values())),
         agent_pod_uid=own.sandbox.uid if own else "",
@@ -206,6 +207,5 @@ def take_snapshot(
     )
 
 
-def _without_secret(grant: Grant) -> Grant:
-    """In a replay, the claim's uid does the token's job."""
-    return replace(grant, token=grant.uid) if isinstance(grant, ClaimGrant) else grant
+def _record_without_token(grant: Grant) -> dict[str, Any]:
+    return {key: value for key, value in to_record(grant).items() if key != "token"}

@@ -4,7 +4,7 @@ from dataclasses import astuple, dataclass
 from functools import cache
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, PlainSerializer, PlainValidator, TypeAdapter
+from pydantic import AwareDatetime, BeforeValidator, ConfigDict, PlainSerializer, PlainValidator, TypeAdapter
 from pydantic.alias_generators import to_camel
 
 from numapin.topology import Topology
@@ -144,7 +144,7 @@ class Status(View):
 
 @dataclass(frozen=True)
 class Happening(View):
-    time: str
+    time: AwareDatetime
     reason: str
     container: str
     message: str

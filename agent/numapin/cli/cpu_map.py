@@ -33,7 +33,7 @@ class Mark(NamedTuple):
 
 _POOL_MARKS = {
     "shared": Mark(".", ""),
-    "reserved": Mark("#", "reverse dim"),
+    "reserved": Mark("#", "bright_white on bright_black"),
     "isolated": Mark("-", "cyan"),
     "not managed": Mark("~", "dim"),
 }

@@ -1,6 +1,7 @@
 """`numapin explain`."""
 
 from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
 
 import click
 from rich.table import Table
@@ -68,10 +69,16 @@ def describe_pod(explanation: Explanation) -> Iterator[Part]:
         yield from _section(f"Claim {claim.name}", _claim_fields(claim))
     if explanation.events:
         rows = (
-            map(printable, (event.time, event.reason, str(event.count), event.container or "-", event.message))
+            map(printable, (_age(event.time), event.reason, str(event.count), event.container or "-", event.message))
             for event in explanation.events
         )
         yield from ("", table(("LAST SEEN", "REASON", "COUNT", "CONTAINER", "MESSAGE"), rows))
+
+
+def _age(time: datetime) -> str:
+    seconds = max(int((datetime.now(UTC) - time).total_seconds()), 0)
+    units = (("d", 86400), ("h", 3600), ("m", 60))
+    return next((f"{seconds // length}{unit}" for unit, length in units if seconds >= 2 * length), f"{seconds}s")
 
 
 def _section(title: str, fields: Iterable[Field]) -> Iterator[Part]:

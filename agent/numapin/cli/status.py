@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import click
@@ -48,8 +49,10 @@ def command(node: str | None, watch: bool, output: str | None, finder: Finder) -
 
     report = fetch()
     if watch:
-        _watch(_changes(report, fetch, _WATCH_SECONDS if of_one_node else _CLUSTER_WATCH_SECONDS), output)
-    elif output:
+        with suppress(KeyboardInterrupt):
+            _watch(_changes(report, fetch, _WATCH_SECONDS if of_one_node else _CLUSTER_WATCH_SECONDS), output)
+        return
+    if output:
         print_data(report.data, output)
     else:
         show(*report.parts)
