@@ -29,6 +29,7 @@ _WORDS = {
 }
 _INTEGER = re.compile(r"[+-]?[0-9]{1,30}")
 _FLOAT = re.compile(r"[+-]?(?:[0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})(?:[eE][+-]?[0-9]{1,2})?")
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _BLANKS = re.compile(r"\s*")
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {None, "!", *(_STANDARD_TAG + name for name in ("str", "int", "float", "bool", "null", "map", "seq"))}
@@ -95,6 +96,8 @@ def _parse_json(text: str) -> list[Any]:
             raise json.JSONDecodeError("not an object or array", text, position)
         document, end = decoder.raw_decode(text, position)
         _check_depth(document)
+        if _SURROGATE_ESCAPE.search(text, position, end):
+            _check_characters(document)
         documents.append(document)
         position = _skip_blanks(text, end)
     return documents
@@ -131,6 +134,13 @@ def _check_depth(document: Any) -> None:
         if not level:
             return
     raise InputError(_TOO_DEEP)
+
+
+def _check_characters(document: Any) -> None:
+    try:
+        json.dumps(document, ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{quoted(error.object[error.start])} is only half of a character") from None
 
 
 class _YamlReader:

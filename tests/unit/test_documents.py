@@ -71,6 +71,7 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)
         ("a:\n\tb: 1", "line 2: YAML is indented with spaces, not tabs"),
         ("```yaml\na: 1\n```", "line 1: this is Markdown's fence"),
         ('{\n// why\n"a": 1}', "line 2: JSON has no comments"),
+        ('["\\ud800"]', "is only half of a character"),
         ("a: 1\n b: 2", "line 2: mapping values are not allowed"),
         ("a: {{ .Values.cpus }}", "if this is a template, render it first"),
         ("a: !!python/object:os.system x", "is not supported"),

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, NonNegativeInt, PositiveInt
 
 from numapin import __version__
 from numapin.app.views import Mask, SavedTopology, Settings, View
@@ -20,6 +20,14 @@ from numapin.policy.records import from_record, to_record
 from numapin.policy.workloads import ClaimUse, Container, Demand, Pinning, Pod, PodContainer, Qos, Role, Sandbox
 from numapin.topology import Topology
 from numapin.topology.cpuset import format_cpulist
+
+FORMAT = 1
+
+
+def _known_format(number: int) -> int:
+    if number != FORMAT:
+        raise InputError(f"this version reads format {FORMAT}, not {number}; use the version that made the snapshot")
+    return number
 
 
 @dataclass(frozen=True)
@@ -149,7 +157,7 @@ class SavedPod(View):
 @dataclass(frozen=True, kw_only=True)
 class NodeSnapshot(View):
     kind: Literal["NodeSnapshot"]
-    format: Literal[1] = 1
+    format: Annotated[int, AfterValidator(_known_format)] = FORMAT
     version: str = __version__
     node: str
     labels: dict[str, str] = field(default_factory=dict)

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from numapin.app.snapshot import NodeSnapshot
+from numapin.app.views import ContainerView
 from numapin.cli import options
 from numapin.cli.output import print_data, progress, show, warn
 from numapin.cli.simulation_report import describe_simulation, simulation_json
@@ -72,21 +73,18 @@ def command(
         raise InputError("choose one of --example-machine, --host-root and --from")
     if not manifest_files and not snapshot_file:
         raise InputError('name a manifest ("-" reads standard input), or a snapshot with --from')
-    config_file = ConfigFile(read_documents(config), source_name(config)) if config else None
     with progress("Simulating"):
         manifests = _read_manifests(manifest_files, namespace)
         node, saved_labels = _replay(snapshot_file) if snapshot_file else (_empty_node(example_machine, host_root), {})
         changes = None
-        if config and config_file:
-            with _blaming(config):
-                changes = node.enforce(config_file.for_node({**saved_labels, **labels}))
+        if config:
+            changed = _reconfigure(node, config, {**saved_labels, **labels})
+            changes = changed if snapshot_file else None
         elif manifest_files:
             node.enforce(node.manager.plan.config)
         node.run(manifests)
     for warning in (*manifests.warnings, *node.warnings):
         warn(printable(warning))
-    if not snapshot_file:
-        changes = None
     if output:
         print_data(simulation_json(node, changes), output)
     else:
@@ -121,6 +119,12 @@ def _replay(file: Path) -> tuple[SimulatedNode, Mapping[str, str]]:
             raise InputError(f"{source_name(file)} is not a snapshot; make one with `numapin snapshot NODE`")
     with _blaming(file):
         return SimulatedNode(saved), saved.labels
+
+
+def _reconfigure(node: SimulatedNode, file: Path, labels: Mapping[str, str]) -> list[ContainerView]:
+    config = ConfigFile(read_documents(file), source_name(file)).for_node(labels)
+    with _blaming(file):
+        return node.enforce(config)
 
 
 @contextmanager

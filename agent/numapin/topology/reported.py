@@ -187,4 +187,6 @@ def _optional_int(value: Any) -> int | None:
 def _at_least(least: int, value: Any) -> int:
     if int(value) < least:
         raise ValueError(f"{int(value)} is below {least}")
+    if int(value).bit_length() > 63:
+        raise ValueError(f"{int(value)} is too large")
     return int(value)

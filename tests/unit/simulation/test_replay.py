@@ -96,7 +96,7 @@ def test_leaving_observe_mode_is_previewed(save, with_config):
     ("damage", "message"),
     [
         (lambda saved: saved.pop("kind"), "is not a snapshot"),
-        (lambda saved: saved.update(format=2), "format:"),
+        (lambda saved: saved.update(format=2), "reads format 1, not 2"),
         (lambda saved: saved["topology"].pop("cores"), "the topology lacks 'cores'"),
         (lambda saved: saved["config"].update(wholeCore=1), 'did you mean "wholeCores"?'),
         (lambda saved: saved["grants"].extend(saved["grants"]), "CPUs 1,9 are granted twice"),
