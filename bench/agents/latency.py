@@ -20,6 +20,7 @@ KINDS = ("shared", "exclusive")
 BASELINE = "Go baseline"
 ROUNDS = 10
 PAUSE_MICROS = 2000
+LONGEST_TURN_SECONDS = 2  # a slow plugin gives fewer samples
 SETTLE_SECONDS = 0.4  # for the last reports of one turn to end before the next begins
 
 _visitors = itertools.count()
@@ -68,7 +69,8 @@ def against_others(bench: Bench) -> Iterator[Row]:
         at_p99 = 0.5 if other.startswith("topology-aware") else None
         at_p50 = {"shared": 2, "exclusive": 1.5}[kind] if other.startswith(BASELINE) else at_p99
         yield compared(f"{what}, p50", ours.seconds, other, theirs.seconds, p50, at_p50)
-        yield compared(f"{what}, p99", ours.seconds, other, theirs.seconds, p99, at_p99)
+        counted = f"{other}, {sum(map(len, theirs.seconds))} samples"
+        yield compared(f"{what}, p99", ours.seconds, counted, theirs.seconds, p99, at_p99)
         yield compared(f"CPU time for the life of one {kind} pod", ours.cpu_seconds, other, theirs.cpu_seconds, mean)
     for other in others:
         yield compared("Resident memory after that", memory["numapin"], other, memory[other], show=mebibytes)
@@ -133,10 +135,12 @@ def _record_replies(node: Node) -> workloads.Json:
 
 def _alternate(nodes: dict[str, Node], count: int) -> dict[tuple[str, str], Samples]:
     taken: dict[tuple[str, str], Samples] = defaultdict(Samples)
-    for kind, node in itertools.product(KINDS, nodes.values()):
-        Samples().take(node, kind, 10)  # to warm up
+    counts = {}
+    for kind, name in itertools.product(KINDS, nodes):
+        (warm_up := Samples()).take(nodes[name], kind, 5)
+        counts[name, kind] = max(5, min(count, int(LONGEST_TURN_SECONDS / warm_up.cpu_seconds[0][0])))
     for _, kind, name in itertools.product(range(ROUNDS), KINDS, nodes):
-        taken[name, kind].take(nodes[name], kind, count)
+        taken[name, kind].take(nodes[name], kind, counts[name, kind])
     return taken
 
 

@@ -87,7 +87,7 @@ class Node:
         with log_file.open("w") as log:
             started = time.time_ns()
             self._process = subprocess.Popen([*prefix, *self._command], stdout=log, stderr=log)
-        for _ in range(20):
+        for _ in range(40):
             [result] = self.driver.attempt([{"do": "AwaitPlugin", "micros": 3 * 10**6}])
             if "error" not in result or self._process.poll() is not None:
                 break

@@ -32,6 +32,7 @@ func newRuntime(socket string) (*runtime, error) {
 		containers:   map[string]*api.Container{},
 		synchronized: make(chan result, 100),
 	}
+	adaptation.SetPluginRequestTimeout(2 * time.Minute) // instead of 2 s: a slow answer is to be measured, not dropped
 	none := filepath.Join(filepath.Dir(socket), "none") // never launch the plugins installed on this machine
 	nri, err := adaptation.New("nri-driver", "1", r.synchronize, r.updateUnasked,
 		adaptation.WithSocketPath(socket), adaptation.WithPluginPath(none), adaptation.WithPluginConfigPath(none))
