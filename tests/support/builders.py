@@ -34,7 +34,9 @@ class MemoryStore:
         self.config = config
 
     def load(self):
-        return Ledger().changed(add=[from_record(json.loads(json.dumps(to_record(grant)))) for grant in self.ledger])
+        return Ledger(has_pinned=self.ledger.has_pinned).changed(
+            add=[from_record(json.loads(json.dumps(to_record(grant)))) for grant in self.ledger]
+        )
 
     def _check(self):
         if self.failing:

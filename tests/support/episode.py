@@ -118,7 +118,11 @@ class Episode:
             assert adjustment.pinning.cpus or pod.sandbox.namespace == "kube-system"
             created = created._replace(announced_cpus=adjustment.own_cpus)
             pod.live[name] = ModelContainer(pod, created, overlaid(quota, adjustment.pinning))
-            world.reply()
+            batch = world.manager.take_updates(created.id)
+            if self.random.random() < 0.9:
+                world.apply(batch)
+            else:  # a later plugin fails the creation, and the runtime drops the whole reply
+                self._stop(pod.live[name])
 
     @step(25)
     def advance_container(self):

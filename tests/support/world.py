@@ -78,7 +78,7 @@ class World:
         self.reporting.publish(snapshot)
 
     def reply(self):
-        self._apply(self.manager.take_updates())
+        self.apply(self.manager.take_updates())
 
     def send_unsolicited(self):
         if self.unsolicited is None:
@@ -87,7 +87,7 @@ class World:
     def land_unsolicited(self, applied=True):
         batch, self.unsolicited = self.unsolicited or [], None
         if applied:
-            self._apply(batch)
+            self.apply(batch)
         self.manager.updates_settled(batch, applied)
 
     def take_core_offline(self, cpu):
@@ -108,7 +108,7 @@ class World:
             numa_nodes={name: replace(node, cpus=node.cpus & ~gone) for name, node in topology.numa_nodes.items()},
         ).layout()
 
-    def _apply(self, batch):
+    def apply(self, batch):
         by_id = {each.container.id: each for each in self.containers()}
         for container_id, pinning in batch:
             assert pinning != Pinning(), "an update that says nothing"

@@ -27,7 +27,6 @@ from numapin.app.probes import ProbeServer
 from numapin.app.reply_times import ReplyTimes
 from numapin.dra.cdi import recover_claims
 from numapin.dra.driver import DraDriver
-from numapin.errors import StoreError
 from numapin.host.devices import DeviceLocator
 from numapin.host.paths import HostPaths
 from numapin.host.pod_resources import PodResources
@@ -118,12 +117,6 @@ class _Daemon:
         machine, stored = self._topology.layout(), self._store.load()
         ledger = _recovered(self._settings.paths) if stored.ledger is None else stored.ledger
         plan = make_plan(machine, stored.config or await configs.first(machine), ledger.exclusive)
-        try:
-            self._store.save(ledger)
-            if stored.config is None:
-                self._store.save_config(plan.config)
-        except StoreError as error:
-            log.error("no CPUs can be granted until the store can be written", extra={"cause": str(error)})
         manager = ResourceManager(
             plan,
             ledger,
@@ -133,6 +126,7 @@ class _Daemon:
             own_pod_uid=os.environ.get("NUMAPIN_POD_UID", ""),
             locate=self._devices.named,
         )
+        manager.store_all()
         if self._client:
             manager.expect_pods()
         configs.apply(manager)

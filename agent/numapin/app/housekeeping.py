@@ -30,11 +30,17 @@ class Housekeeping:
     async def run(self) -> None:
         for number in itertools.count(1):
             await asyncio.sleep(_PASS_SECONDS)
-            if number % _PASSES_PER_TICK == 0:
-                self._configs.read_kubelet()
-                self._manager.tick()
-            await self._follow_machine(survey=number % _PASSES_PER_SURVEY == 0)
-            self._configs.apply(self._manager)
+            try:
+                await self._pass(number)
+            except Exception:
+                log.exception("housekeeping failed; pinning goes on")
+
+    async def _pass(self, number: int) -> None:
+        await self._follow_machine(survey=number % _PASSES_PER_SURVEY == 0)
+        self._configs.apply(self._manager)
+        if number % _PASSES_PER_TICK == 0:
+            self._configs.read_kubelet()
+            self._manager.tick()
 
     async def _follow_machine(self, survey: bool) -> None:
         """A survey reads all of sysfs, which also shows hugepages and memory that were added."""

@@ -37,13 +37,15 @@ class Books:
         self.ledger = ledger
         self.store = store
         self.store_lags = False
-        """It only ever lags by what can be found out again."""
+        """A write has failed. The store only ever lags by what can be found out again."""
         self.notify = notify
         self.own_pod_uid = own_pod_uid
         self.locate = locate
         self.expects_pod_objects = False
         self.synchronized = False
         self.released = False
+        self.undoing = False
+        """It is released, and had pinned containers."""
         self.pod_objects: Mapping[str, Pod] | None = None
         self.device_nodes: Mapping[tuple[str, str, str], int] = {}
         self.measured: Mapping[int, tuple[float, int]] = {}
@@ -51,7 +53,7 @@ class Books:
 
     @property
     def observing(self) -> bool:
-        return self.plan.config.mode == "observe"
+        return self.plan.config.mode == "observe" and not self.undoing
 
     def start_over(self, plan: Plan) -> None:
         """Forgets all pods and containers, but no grant."""
@@ -75,11 +77,9 @@ class Books:
             self.store.save(ledger)
             self.store_lags = False
         except StoreError as error:
+            self._note_failure(error)
             if promised:
                 raise
-            if not self.store_lags:
-                log.error("the ledger is not stored; trying again", extra={"cause": str(error)})
-            self.store_lags = True
         self.ledger = ledger
         changed, moved = self.pools.resize(ledger.exclusive)
         self.updates.suspect(tenant.id for tenant in moved)
@@ -91,6 +91,14 @@ class Books:
         for pool in changed:
             self.updates.suspect(pool.tenants)
             self._tell_the_squeezed(pool)
+
+    def store_all(self) -> None:
+        try:
+            self.store.save_config(None if self.released else self.plan.config)
+        except StoreError as error:
+            self._note_failure(error)
+        else:
+            self.commit(self.ledger, promised=False)
 
     def promise(self, ledger: Ledger) -> None:
         try:
@@ -125,6 +133,7 @@ class Books:
         self.vacate(entry)
         self.updates.drop(entry.container.id)
         self.roster.remove_container(entry)
+        self.updates.settle(self.roster.containers, entry.carried, applied=False)
 
     def room(self) -> Room:
         booked = self._confined + Counter(self.ledger.booked) if self._confined else self.ledger.booked
@@ -151,6 +160,11 @@ class Books:
         if kind is NoticeKind.MISTYPED or not (self.observing or self.released):
             sandbox = pod.sandbox
             self.notify(Notice(kind, message, sandbox.namespace, sandbox.name, sandbox.uid, container))
+
+    def _note_failure(self, error: StoreError) -> None:
+        if not self.store_lags:
+            log.error("no CPUs can be granted until the store can be written", extra={"cause": str(error)})
+        self.store_lags = True
 
     def _tell_the_squeezed(self, pool: SharedPool) -> None:
         if max(pool.limits, default=0) <= pool.size:

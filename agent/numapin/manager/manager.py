@@ -23,6 +23,7 @@ from numapin.policy.claims import grant_claim
 from numapin.policy.config import Config
 from numapin.policy.ledger import ClaimGrant, Decision, Ledger
 from numapin.policy.plan import Plan
+from numapin.policy.steering import EVERY_NODE
 from numapin.policy.workloads import Claim, Container, Demand, Pinning, Pod, Sandbox
 from numapin.topology.machine import Machine
 
@@ -60,7 +61,7 @@ class ResourceManager:
     def update_node_resources(self) -> None:
         """Ends every change: has all that the node publishes refreshed, and the pending updates delivered."""
         books = self._books
-        if not books.synchronized:
+        if not (books.synchronized or books.released):
             return
         self.version += 1
         offering = not (books.released or books.observing)
@@ -104,7 +105,7 @@ class ResourceManager:
         entry = self._books.roster.containers.get(container_id)
         if entry is None:
             return False
-        entry.unconfirmed_since = None
+        entry.unconfirmed_since, entry.carried = None, ()
         if started:
             self._books.updates.started(entry)
         self.update_node_resources()
@@ -120,9 +121,13 @@ class ResourceManager:
         lifecycle.stop(self._books, container_id)
         self.update_node_resources()
 
-    def take_updates(self) -> Batch:
-        """From now on they count as sent."""
-        return self._books.updates.take(self._books.roster.containers) if self.has_pending else []
+    def take_updates(self, created: str = "") -> Batch:
+        """From now on they count as sent. `created` is the container whose creation's reply is to carry them."""
+        containers = self._books.roster.containers
+        batch = self._books.updates.take(containers) if self.has_pending else []
+        if created:
+            containers[created].carried = batch
+        return batch
 
     def updates_settled(self, batch: Batch, applied: bool) -> None:
         self._books.updates.settle(self._books.roster.containers, batch, applied)
@@ -206,6 +211,10 @@ class ResourceManager:
 
     # The monitor
 
+    def store_all(self) -> None:
+        """For the start. If the store fails, `tick` tries again."""
+        self._books.store_all()
+
     def tick(self) -> None:
         """Call every few seconds."""
         if upkeep.catch_up(self._books, self._clock()) or self._refresh_failed:
@@ -224,10 +233,10 @@ class ResourceManager:
             upkeep.undo_drift(self._books, entry, actual)
             self.update_node_resources()
 
-    def move_targets(self, container_id: str) -> int:
+    def move_targets(self, container_id: str, among: int = EVERY_NODE) -> int:
         """The nodes that have room for the container; 0 if it is not to be moved. Rules are not applied."""
         entry = self._books.roster.containers.get(container_id)
-        return moving.targets(self._books, entry) if entry else 0
+        return moving.targets(self._books, entry, among) if entry else 0
 
     def move(self, container_ids: Sequence[str], node: int) -> None:
         """All of them or none."""

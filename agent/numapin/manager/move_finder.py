@@ -2,7 +2,6 @@
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import cache
-from itertools import islice
 
 from numapin.manager.loads import Measurement, NodeLoad, Transit, memory_follows, zone_name
 from numapin.manager.manager import ResourceManager
@@ -12,7 +11,9 @@ from numapin.policy.ledger import Owner
 from numapin.scheduling import Move, WorkloadStats
 from numapin.topology.cpuset import lowest, mask_of, members, union
 
-_MOST_BUNDLES = 32  # NRI replies wait for the search
+# NRI replies wait for the search, and it plans a grant for each exclusive candidate on each target.
+_MOST_CANDIDATES = 32
+_MOST_TARGETS = 4
 
 Bundle = Sequence[ContainerEntry]
 """Containers that move together."""
@@ -32,11 +33,12 @@ class MoveFinder:
         self._resting = resting
         self._pods = {pod.sandbox.uid: pod for pod in manager.pod_entries()}
         self._advice = cache(manager.advice)
-        self._targets = cache(manager.move_targets)
+        idlest = mask_of(sorted(loads, key=lambda node: loads[node].stats.load)[:_MOST_TARGETS])
+        self._targets = cache(lambda container_id: manager.move_targets(container_id, idlest))
 
     def find(self) -> Moves:
         found: Moves = {}
-        for bundle in islice(self._bundles(), _MOST_BUNDLES):
+        for bundle in self._bundles():
             found |= self._moves(bundle)
         return found
 
@@ -47,10 +49,12 @@ class MoveFinder:
             mask_of(node for node, load in self._loads.items() if load.stats.load > least_load)
         )
         ready = [
-            each for each in self._manager.containers() if not each.wanted.cpus & ~sources and self._is_ready(each)
+            each
+            for each in self._manager.containers()
+            if (each.home_nodes or each.options.movable) and not each.wanted.cpus & ~sources and self._is_ready(each)
         ]
         seen: set[ContainerEntry] = set()
-        for entry in sorted(ready, key=lambda each: (-self._cores([each]), _name(each))):
+        for entry in sorted(ready, key=lambda each: (-self._cores([each]), _name(each)))[:_MOST_CANDIDATES]:
             if entry not in seen and self._targets(entry.container.id):
                 bundle = self._bundle_of(entry)
                 seen.update(bundle)

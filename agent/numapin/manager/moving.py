@@ -32,11 +32,11 @@ def node_of(books: Books, entry: ContainerEntry) -> int | None:
     return nodes.bit_length() - 1 if nodes.bit_count() == 1 else None
 
 
-def targets(books: Books, entry: ContainerEntry) -> int:
+def targets(books: Books, entry: ContainerEntry, among: int) -> int:
     """The other nodes that have room for it. Affinity rules are the caller's concern, as they span containers."""
     source, found = node_of(books, entry), 0
     for node in books.pools.of_node if source is not None else ():
-        if node != source:
+        if node != source and among >> node & 1:
             with suppress(Refusal):
                 _planned(books, entry, node)
                 found |= 1 << node

@@ -19,7 +19,7 @@ from numapin.policy.adoption import Candidate, adopt
 from numapin.policy.claims import mend_claim
 from numapin.policy.eligibility import Pool, is_listed
 from numapin.policy.exclusive import compromises
-from numapin.policy.ledger import ClaimGrant, Decision
+from numapin.policy.ledger import ClaimGrant, Decision, Ledger
 from numapin.topology.cpuset import union
 
 
@@ -36,6 +36,8 @@ class _Turn(IntEnum):
 def review(books: Books, newcomers: bool = False) -> None:
     """With `newcomers`, the containers come fresh from the runtime, and those it started alone are reported as late."""
     entries = list(books.roster.containers.values())
+    if not (books.ledger.has_pinned or books.observing or books.released):
+        books.commit(Ledger(has_pinned=True).changed(add=books.ledger), promised=False)
     _give_up_lost_cpus(books)
     adopt_cpusets(books, entries)
     _keep_memory_nodes(books, entries)

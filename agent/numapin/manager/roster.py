@@ -1,7 +1,7 @@
 """The pods and containers that the runtime has told of, and what each was given."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -59,6 +59,8 @@ class ContainerEntry:
     started: bool
     unconfirmed_since: float | None = None
     """Set until an event shows that its creation succeeded."""
+    carried: Sequence[tuple[str, Pinning]] = ()
+    """The updates in the reply to its creation, until that is confirmed. A failed creation may have lost them."""
     placement: Placement = UNPLACED
     resend: bool = False
     squeezed: bool = False

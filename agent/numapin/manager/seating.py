@@ -85,6 +85,7 @@ def tenant_beside(books: Books, entry: ContainerEntry, own_cpus: int, request: i
 def unpinned(books: Books, entry: ContainerEntry, rule: str) -> Placement:
     """Undoes what was set: an empty cpuset would mean "no change"."""
     machine, was_pinned = books.plan.machine, entry.placement.fixed != Pinning()
+    was_pinned |= books.undoing and bool(entry.sent.cpus) and not entry.options.untouched
     pinning = pinning_for(books, entry, machine.online, machine.memory_nodes) if was_pinned else Pinning()
     return Placement(Pool.UNTOUCHED, Decision(rule), pinning)
 

@@ -29,8 +29,9 @@ def change_machine(books: Books, machine: Machine) -> None:
 
 def release(books: Books) -> None:
     books.store.save_config(None)  # a later install, perhaps to observe, must not start out with it
+    undoing = books.undoing or books.ledger.has_pinned
     books.commit(Ledger(), promised=True)
-    books.released = True
+    books.released, books.undoing = True, undoing
     review(books)
 
 

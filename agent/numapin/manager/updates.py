@@ -50,7 +50,9 @@ class Updates:
             entry.resend = False
             self.forget(entry)
 
-    def settle(self, containers: Mapping[str, ContainerEntry], batch: Batch, applied: bool) -> None:
+    def settle(
+        self, containers: Mapping[str, ContainerEntry], batch: Iterable[tuple[str, Pinning]], applied: bool
+    ) -> None:
         for container_id, pinning in batch:
             entry = containers.get(container_id)
             if entry and (not applied or entry.sent is not pinning):

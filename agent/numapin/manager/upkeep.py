@@ -17,7 +17,7 @@ CREATION_TIMEOUT = 600
 def catch_up(books: Books, now: float) -> bool:
     """True if anything may have changed."""
     if books.store_lags:
-        books.commit(books.ledger, promised=False)
+        books.store_all()
     abandoned = [
         entry
         for entry in books.roster.containers.values()

@@ -20,9 +20,9 @@ EventMessage = wire.EventRequest | wire.StateChangeRequest
 _ROOM_FOR_UPDATES = ttrpc.LARGEST_SENT - 128 * 1024  # the rest is for the adjustment
 
 
-def take_updates(manager: ResourceManager, field: int) -> tuple[Batch, bytes]:
+def take_updates(manager: ResourceManager, field: int, created: str = "") -> tuple[Batch, bytes]:
     """The pending updates that fit into one message, and their bytes. Any others stay pending."""
-    batch = manager.take_updates()
+    batch = manager.take_updates(created)
     while len(encoded := replies.updates(field, batch)) > _ROOM_FOR_UPDATES:
         half = len(batch) // 2
         manager.updates_settled(batch[half:], applied=False)
@@ -79,7 +79,7 @@ class Events:
         if not self._manager.pinning_enabled:
             return b""
         own = replies.adjustment(adjustment.pinning, adjustment.own_cpus)
-        return own + self._updates(replies.IN_CREATE_REPLY)
+        return own + self._updates(replies.IN_CREATE_REPLY, event.container.id)
 
     def _created(self, event: EventMessage) -> None:
         self._note_progress(event, started=False)
@@ -117,8 +117,8 @@ class Events:
         sandbox = self._sandbox(event)
         return sandbox, reading.read_container(event.container, sandbox.qos, self._devices)
 
-    def _updates(self, field: int) -> bytes:
-        return take_updates(self._manager, field)[1] if self._manager.has_pending else b""
+    def _updates(self, field: int, created: str = "") -> bytes:
+        return take_updates(self._manager, field, created)[1] if self._manager.has_pending else b""
 
     def _after_fault(self, name: str, event: EventMessage, fault: Exception) -> bytes:
         """Only a container that may be counting on CPUs of its own is held back. Any other gets the shared pool."""

@@ -87,9 +87,11 @@ Grant = ContainerGrant | ClaimGrant
 
 
 class Ledger:
-    __slots__ = ("booked", "claims", "containers", "exclusive")
+    __slots__ = ("booked", "claims", "containers", "exclusive", "has_pinned")
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_pinned: bool = False) -> None:
+        self.has_pinned = has_pinned
+        """Whether numapin has set any cpuset since the node booted or was released, and so has something to undo."""
         self.containers: Mapping[Owner, ContainerGrant] = {}
         self.claims: Mapping[str, ClaimGrant] = {}
         self.exclusive = 0
@@ -121,7 +123,7 @@ class Ledger:
                 containers[grant.owner] = grant
                 for node, page_size, amount in grant.bookings:
                     booked[node, page_size] = booked.get((node, page_size), 0) + amount
-        ledger = Ledger()
+        ledger = Ledger(has_pinned=self.has_pinned)
         ledger.containers, ledger.claims, ledger.exclusive, ledger.booked = containers, claims, exclusive, booked
         return ledger
 

@@ -76,6 +76,8 @@ class SqliteStore:
                 connection.execute("DELETE FROM grants")
                 connection.execute(_SET_FACT, ("boot", self._boot_id))
                 _write_config(connection, self._config)
+            if saved is not self._saved or saved.has_pinned != ledger.has_pinned:
+                connection.execute(_SET_FACT, ("pinned", str(ledger.has_pinned)))
             _write_difference(connection, saved.claims, ledger.claims)
             _write_difference(connection, saved.containers, ledger.containers)
         self._saved = ledger
@@ -106,7 +108,7 @@ class SqliteStore:
         if facts["boot"] != self._boot_id:
             log.info("the node has rebooted; only claims keep their CPUs")
             return Stored(Ledger().changed(add=[grant for grant in grants if isinstance(grant, ClaimGrant)]), config)
-        self._saved = Ledger().changed(add=grants)
+        self._saved = Ledger(has_pinned=facts.get("pinned") == "True").changed(add=grants)
         return Stored(self._saved, config)
 
     def _connect(self) -> sqlite3.Connection:

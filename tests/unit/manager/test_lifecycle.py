@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from numapin.errors import Refusal
 from numapin.manager.ports import NoticeKind
 from numapin.manager.upkeep import CREATION_TIMEOUT
 from numapin.policy.workloads import Pinning, Qos, Role
@@ -275,3 +276,22 @@ def test_a_request_above_what_cpu_shares_can_show_survives_a_restart(lose_store)
     before = huge.cgroup
     node.restart(lose_store)
     assert huge.cgroup == before
+
+
+def test_the_updates_in_the_reply_to_a_failed_creation_are_sent_again():
+    node = Node()
+    shared, pod = node.burstable(), node.pod("unlucky", cpu=2)
+    failing = container(pod, "main", demand(2))
+    node.manager.container_created(pod, failing)
+    assert node.manager.take_updates(failing.id)
+    assert (node.create(pod, "main", demand(2)).cpus, shared.cpus) == ("1,9", "2-7,10-15")
+
+
+def test_a_refused_write_is_tried_again_so_that_the_store_shows_as_mended():
+    node = Node()
+    node.store.failing = True
+    with pytest.raises(Refusal):
+        node.guaranteed(2)
+    node.store.failing, node.store.ledger, node.store.config = False, None, None
+    node.manager.tick()
+    assert (node.store.ledger, node.store.config) == (node.manager.ledger, node.manager.plan.config)

@@ -3,10 +3,11 @@ from dataclasses import replace
 import pytest
 
 from numapin.errors import InputError, Refusal
+from numapin.manager import ResourceManager
 from numapin.manager.ports import NoticeKind
 from numapin.policy.workloads import Pinning, Qos
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
-from tests.support.builders import Node
+from tests.support.builders import Node, Snapshots
 
 
 def without(machine, cpulist):
@@ -105,3 +106,33 @@ def test_a_release_undoes_everything():
     assert (untouched.cpus, node.guaranteed(2).cpus, list(node.store.ledger)) == ("", "", [])
     assert not node.snapshots[-1].offering
     assert node.store.config is None
+
+
+def test_a_release_while_observing_undoes_what_was_enforced_before():
+    node = Node()
+    shared, pinned = node.burstable(1, 2), node.guaranteed(2)
+    node.reconfigure(mode="observe")
+    node.restart()
+    node.manager.release()
+    node.deliver()
+    assert shared.cgroup == pinned.cgroup == Pinning(0xFFFF, 0b11, 200_000)
+
+
+def test_a_release_leaves_the_cpusets_of_another_manager_that_was_only_observed():
+    node = Node(mode="observe")
+    theirs = node.unseen(2, cpus=parse_cpulist("7,15"))
+    node.restart()
+    node.manager.release()
+    node.deliver()
+    assert theirs.cpus == "7,15"
+
+
+def test_a_release_before_the_runtime_is_heard_withdraws_at_once_and_unpins_then():
+    node = Node()
+    pinned, snapshots = node.guaranteed(2), Snapshots()
+    node.manager = ResourceManager(node.manager.plan, node.store.load(), node.store, snapshots, node.notices.append)
+    node.manager.release()
+    assert [snapshot.offering for snapshot in snapshots] == [False]
+    node.manager.synchronize([pinned.sandbox], [pinned.container._replace(current=pinned.cgroup, started=True)])
+    node.deliver()
+    assert pinned.cgroup == Pinning(0xFFFF, 0b11, 200_000)

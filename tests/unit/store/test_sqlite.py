@@ -40,6 +40,7 @@ def test_what_was_saved_last_is_loaded(tmp_path, ledger):
     assert (list(loaded(tmp_path).ledger), loaded(tmp_path).config) == (list(ledger), CONFIG)
     saved(tmp_path, ledger.changed(remove=ledger.claims.values()))
     assert list(loaded(tmp_path).ledger) == list(ledger.containers.values())
+    assert (loaded(tmp_path).ledger.has_pinned, loaded(tmp_path, "boot-2").ledger.has_pinned) == (True, False)
     assert (tmp_path / FILE_NAME).stat().st_mode & 0o777 == 0o600
 
 
