@@ -45,6 +45,8 @@ def review(books: Books, newcomers: bool = False) -> None:
         held = books.ledger.containers.get(entry.owner)
         before = entry.own_cpus if not newcomers else entry.sent.cpus
         place(books, entry, Occasion.REVIEW)
+        if entry.sandbox.uid == books.own_pod_uid:
+            continue  # it always starts before there is an agent, which is no news
         if newcomers and entry.wanted.cpus and (not entry.sent.cpus or (entry.own_cpus and not held)):
             tell_placement(books, entry, NoticeKind.LATE)
         elif not newcomers and entry.own_cpus != before:

@@ -94,6 +94,14 @@ def test_the_agents_own_pod_always_runs_on_the_reserved_cpus():
     assert (own.cpus, node.manager.own_container_id) == ("0,8", own.id)
 
 
+def test_the_agents_own_pod_is_not_reported_as_late():
+    node = Node()
+    own = node.create(node.pod("agent", namespace="numapin", cpu=1), "agent", demand(1))
+    own.cgroup = own.container.current  # no agent was there to pin it
+    node.restart()
+    assert (own.cpus, node.told(NoticeKind.LATE)) == ("0,8", [])
+
+
 class TestRules:
     def test_apart_pods_take_different_nodes_and_a_third_soft_one_still_runs(self):
         node = Node()
