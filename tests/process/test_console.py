@@ -176,6 +176,13 @@ def test_release_waits_until_the_runtime_has_taken_the_updates(root):
         assert database.cpus == EVERY_CPU
 
 
+def test_a_node_where_nothing_was_pinned_is_released_without_its_runtime(root):
+    with Agent(root) as agent:
+        agent.get("/healthz")
+        eventually((root / "var/lib/numapin/control.sock").exists)
+        assert lines("release", "--host-root", root) == ["node1 released: 0 containers unpinned"]
+
+
 def command(*arguments):
     return subprocess.Popen([sys.executable, "-m", "numapin", *map(str, arguments)], stdout=subprocess.PIPE, text=True)
 

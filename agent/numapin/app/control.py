@@ -19,7 +19,7 @@ from numapin.app import describing
 from numapin.app.http import HttpServer, Query, Response, listen_tcp, socket_address
 from numapin.app.journal import Entry
 from numapin.app.parts import Parts
-from numapin.app.releasing import release
+from numapin.app.releasing import Releaser
 from numapin.app.views import (
     SOCKET_NAME,
     Advised,
@@ -44,6 +44,7 @@ log = logging.getLogger(__name__)
 class ControlServer:
     def __init__(self, parts: Parts, port: int | None) -> None:
         self._parts = parts
+        self._releaser = Releaser(parts)
         self._path = parts.paths.state_dir / SOCKET_NAME
         self._loopback = None if port is None else listen_tcp("127.0.0.1", port)
 
@@ -72,7 +73,7 @@ class ControlServer:
             pools=describing.pools_of(manager),
             containers=len(manager.containers()),
             claims=describing.claims_of(manager),
-            pending_updates=sum(entry.pending for entry in manager.containers()),
+            pending_updates=describing.pending_updates(manager),
             imbalance=balance.imbalance if balance else None,
         )
 
@@ -138,7 +139,7 @@ class ControlServer:
         return take_snapshot(idle, parts.manager, parts.node_labels(), DeviceLocator(parts.paths.sys).named)
 
     async def _release(self, query: Query) -> View:
-        return await release(self._parts, force=query.get("force") == "true")
+        return await self._releaser.release(force=query.get("force") == "true")
 
 
 def _as_json(answer: Callable[[Query], Awaitable[View]]) -> Callable[[Query], Awaitable[Response]]:

@@ -14,6 +14,11 @@ def mode_of(manager: ResourceManager) -> Mode:
     return "released" if manager.released else manager.plan.config.mode
 
 
+def pending_updates(manager: ResourceManager) -> int:
+    """There are none in observe mode, where what would change is never sent."""
+    return sum(entry.pending for entry in manager.containers()) if manager.pinning_enabled else 0
+
+
 def pools_of(manager: ResourceManager) -> Pools:
     plan, exclusive = manager.plan, manager.ledger.exclusive
     return Pools(plan.reserved, plan.ordinary & ~exclusive, exclusive, plan.isolated & ~exclusive)

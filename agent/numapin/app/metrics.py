@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from numapin import __version__
-from numapin.app.describing import mode_of, pools_of
+from numapin.app.describing import mode_of, pending_updates, pools_of
 from numapin.app.parts import Parts
 from numapin.app.views import Mode
 from numapin.manager.ports import NoticeKind
@@ -65,7 +65,7 @@ class Metrics:
         running = Counter(entry.pool for entry in manager.containers())
         yield _gauges("containers", "Running containers.", "pool", {pool: running[pool] for pool in Pool})
         yield _gauge("claims", "Prepared claims.", len(manager.ledger.claims))
-        pending = sum(entry.pending for entry in manager.containers()) if manager.pinning_enabled else 0
+        pending = pending_updates(manager)
         yield _gauge("pending_updates", "Containers whose new settings have not reached the runtime.", pending)
 
     def _activity(self) -> Iterator[Metric]:

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from numapin.app.describing import claims_of
+from numapin.app.describing import claims_of, pending_updates
 from numapin.app.parts import Parts
 from numapin.app.views import RELEASE_SECONDS, Released, Settings
 from numapin.errors import Refusal
@@ -13,44 +13,49 @@ from numapin.text import counted
 _CHECK_SECONDS = 0.1
 
 
-async def release(parts: Parts, *, force: bool) -> Released:
-    manager = parts.manager
-    if not force and (claims := claims_of(manager)):
-        raise Refusal("; ".join(claim.holding for claim in claims))
-    manager.release()
-    unpinned = sum(entry.pending for entry in manager.containers()) if manager.pinning_enabled else 0
-    problems = await asyncio.gather(_unpin(parts), _withdraw(parts))
-    return Released(parts.node_name, unpinned, tuple(problem for found in problems for problem in found))
+class Releaser:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._had_pinned = False  # the ledger forgets it at the first attempt, which may have to be repeated
 
+    async def release(self, *, force: bool) -> Released:
+        manager = self._parts.manager
+        if not force and (claims := claims_of(manager)):
+            raise Refusal("; ".join(claim.holding for claim in claims))
+        self._had_pinned |= manager.ledger.has_pinned
+        manager.release()
+        unpinned = pending_updates(manager)
+        not_unpinned, not_withdrawn = await asyncio.gather(self._unpin(), self._withdraw())
+        return Released(self._parts.node_name, unpinned, (*not_unpinned, *not_withdrawn))
 
-async def _unpin(parts: Parts) -> list[str]:
-    deadline = asyncio.get_running_loop().time() + RELEASE_SECONDS
-    while True:
-        await asyncio.sleep(_CHECK_SECONDS)
-        problem = parts.nri.trouble or await _still_pinned(parts)
-        if not problem or asyncio.get_running_loop().time() > deadline:
-            return [*filter(None, [problem]), *await parts.monitor.restore_quotas()]
+    async def _unpin(self) -> list[str]:
+        if not self._had_pinned:
+            return []  # as on a node whose runtime has NRI off, which must not hold up an uninstall
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + RELEASE_SECONDS
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            problem = self._parts.nri.trouble or await self._still_pinned()
+            if not problem or loop.time() > deadline:
+                return [*filter(None, [problem]), *await self._parts.monitor.restore_quotas()]
 
+    async def _still_pinned(self) -> str | None:
+        """Sent is not applied, so the cgroups have the last word wherever they can be read."""
+        entries, cgroups = list(self._parts.manager.containers()), Cgroups(self._parts.paths.cgroups)
+        found = await in_thread(lambda: [cgroups.pinning(entry.container.cgroups_path) for entry in entries])
+        count = sum(
+            entry.pending or (actual is not None and not Settings(*entry.wanted).is_met_by(Settings(*actual)))
+            for entry, actual in zip(entries, found, strict=True)
+        )
+        return f"the runtime has not unpinned {counted(count, 'container')}" if count else None
 
-async def _still_pinned(parts: Parts) -> str | None:
-    """Sent is not applied, so the cgroups have the last word wherever they can be read."""
-    if not parts.manager.pinning_enabled:
-        return None
-    entries, cgroups = list(parts.manager.containers()), Cgroups(parts.paths.cgroups)
-    found = await in_thread(lambda: [cgroups.pinning(entry.container.cgroups_path) for entry in entries])
-    count = sum(
-        entry.pending or (actual is not None and not Settings(*entry.wanted).is_met_by(Settings(*actual)))
-        for entry, actual in zip(entries, found, strict=True)
-    )
-    return f"the runtime has not unpinned {counted(count, 'container')}" if count else None
-
-
-async def _withdraw(parts: Parts) -> list[str]:
-    if parts.reporter is None:
+    async def _withdraw(self) -> list[str]:
+        reporter = self._parts.reporter
+        if reporter is None:
+            return []
+        try:
+            await asyncio.wait_for(reporter.flush(), RELEASE_SECONDS)
+        except TimeoutError:
+            troubles = reporter.troubles or {"reports": "the API server has not answered"}
+            return [f"{name} not withdrawn: {trouble}" for name, trouble in troubles.items()]
         return []
-    try:
-        await asyncio.wait_for(parts.reporter.flush(), RELEASE_SECONDS)
-    except TimeoutError:
-        troubles = parts.reporter.troubles or {"reports": "the API server has not answered"}
-        return [f"{name} not withdrawn: {trouble}" for name, trouble in troubles.items()]
-    return []

@@ -150,9 +150,8 @@ def _cpus_asked(asked: Alternative, device: Device) -> int:
 def _holds(constraint: Constraint, shares: Sequence[_Share]) -> bool:
     named = set(constraint.requests)
     bound = [share for share in shares if not named or named & {share.request, share.request.partition("/")[0]}]
-    values = [
-        share.device.attributes.get(constraint.match_attribute or constraint.distinct_attribute) for share in bound
-    ]
-    return None not in values and len(set(values)) == (
-        min(len(values), 1) if constraint.match_attribute else len(values)
-    )
+    attribute = constraint.match_attribute or constraint.distinct_attribute
+    values = {share.device.attributes.get(attribute) for share in bound}
+    if None in values:
+        return False
+    return len(values) <= 1 if constraint.match_attribute else len(values) == len(bound)
