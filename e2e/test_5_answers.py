@@ -13,8 +13,9 @@ from e2e.harness.workloads import numbers
 
 @pytest.fixture(scope="module")
 def odd(agent, lasting_pods):
-    """The CPUs of a pod that cannot have whole cores, and that mistypes an annotation."""
-    lasting_pods.start(guaranteed("odd", 3, annotations={"numapin.dev/whole-core": "require"}))
+    """The CPUs of a pod that prefers isolated ones on a NUMA node that has none, and mistypes an annotation."""
+    wishes = {"numapin.dev/isolated": "prefer", "numapin.dev/zones": "1:strict", "numapin.dev/whole-core": "require"}
+    lasting_pods.start(guaranteed("odd", 2, annotations=wishes))
     return lasting_pods.cgroup("odd").cpus
 
 
@@ -22,8 +23,8 @@ def test_describe_shows_the_cpus_the_compromise_and_the_mistake(cluster, odd, po
     for attempt in eventually():
         with attempt:
             described = cluster.kubectl("describe", "pod", "odd")
-            assert "not on whole cores" in described
-            assert "numapin.dev/whole-cores" in described
+            assert "not on isolated CPUs" in described
+            assert 'did you mean "whole-cores"?' in described
     assert numbers(described.split("exclusive CPUs ")[1].split(", ")[0]) == odd
 
 
@@ -33,7 +34,7 @@ def test_explain_gives_the_reasoning_and_the_real_cgroup(cluster, odd):
     assert numbers(container["intended"]["cpus"]) == numbers(container["actual"]["cpus"]) == odd
     assert "Guaranteed" in container["reasoning"]["rule"]
     assert "0" in container["reasoning"]["passedOver"]
-    assert "not on whole cores" in cluster.numapin("explain", "odd")
+    assert "not on isolated CPUs" in cluster.numapin("explain", "odd")
 
 
 def test_status_shows_the_owners(cluster, agent, odd):

@@ -137,18 +137,19 @@ def test_restarting_the_kubelet_moves_nothing_and_the_slice_returns(cluster, age
 def test_the_agents_token_cannot_write_another_nodes_objects(cluster, agent, pods):
     uid = agent.pod()["metadata"]["uid"]
     token = cluster.node.sh(f"cat /var/lib/kubelet/pods/{uid}/volumes/*projected/*/token")
-    as_agent = (f"--token={token}", "--dry-run=server")
     pods.create({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "node2"}})
-    capacity = json.dumps({"status": {"capacity": {"numapin.dev/exclusive-cpus": "1"}}})
-    patch = ("patch", *as_agent, "--subresource=status", "--type=merge", f"--patch={capacity}", "node")
+    capacity = {"status": {"capacity": {"numapin.dev/exclusive-cpus": "1"}}}
 
-    cluster.kubectl(*patch, node.NAME)
+    def write(method, path, body):
+        cluster.control_plane.request(token, method, f"{path}?dryRun=All", body)
+
+    write("PATCH", f"/api/v1/nodes/{node.NAME}/status", capacity)
     with pytest.raises(CommandError, match="its own node"):
-        cluster.kubectl(*patch, "node2")
-    for own in (cluster.get("nrt", node.NAME), *agent.slices()):
-        theirs = json.dumps(own | {"metadata": {"name": "node2"}}).replace(node.NAME, "node2")
+        write("PATCH", "/api/v1/nodes/node2/status", capacity)
+    for plural, own in (("noderesourcetopologies", cluster.get("nrt", node.NAME)), ("resourceslices", *agent.slices())):
+        theirs = json.loads(json.dumps(own).replace(node.NAME, "node2")) | {"metadata": {"name": "node2"}}
         with pytest.raises(CommandError, match="its own node"):
-            cluster.kubectl("create", *as_agent, "--validate=false", "-f-", stdin=theirs)
+            write("POST", f"/apis/{own['apiVersion']}/{plural}", theirs)
 
 
 def test_a_claim_has_its_cpus_again_after_a_reboot(cluster, agent, owners, pods):

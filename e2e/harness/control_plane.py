@@ -57,7 +57,16 @@ class ControlPlane:
             "--node-monitor-grace-period=1h",  # an emulated node misses heartbeats
         )
 
-    def write_kubeconfig(self, path, token):
+    def request(self, token, method, path, body):
+        """One write with this token's rights alone. kubectl would read first."""
+        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        return self._network.run(
+            *("curl", "--silent", "--fail-with-body", "--noproxy", "*", "--cacert", self._certificate),
+            *("--oauth2-bearer", token, "--header", f"Content-Type: {content_type}"),
+            *("--request", method, "--data", json.dumps(body), f"https://{HOST_ADDRESS}{path}"),
+        )
+
+    def _write_kubeconfig(self, token):
         authority = base64.b64encode(self._certificate.read_bytes()).decode()
         server = {"server": f"https://{HOST_ADDRESS}", "certificate-authority-data": authority}
         config = {
@@ -68,7 +77,7 @@ class ControlPlane:
             "contexts": [{"name": "e2e", "context": {"cluster": "e2e", "user": "e2e"}}],
             "current-context": "e2e",
         }
-        path.write_text(json.dumps(config))
+        self.kubeconfig.write_text(json.dumps(config))
 
     def _start(self, name, gates, *options):
         self._network.start(name, tool(name), f"--feature-gates={gates}", *options)
@@ -80,4 +89,4 @@ class ControlPlane:
         )
         token = secrets.token_hex()
         self._tokens.write_text(f"{token},admin,admin,system:masters\n")
-        self.write_kubeconfig(self.kubeconfig, token)
+        self._write_kubeconfig(token)

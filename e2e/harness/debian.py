@@ -8,6 +8,7 @@ RELEASE = "trixie"
 HOST_PACKAGES = (
     "buildah",
     "busybox-static",
+    "curl",
     "debian-archive-keyring",
     "e2fsprogs",
     "iproute2",

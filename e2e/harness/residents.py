@@ -21,7 +21,6 @@ KINDS = (
     "deviceclasses",
     "jobs",
     "namespaces",
-    "pods",
     "resourceslices",
     "rolebindings",
     "roles",
