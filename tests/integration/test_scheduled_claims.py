@@ -116,6 +116,12 @@ def test_a_zone_that_claims_have_filled_blocks_no_other(consumable):
         assert node.cpus_of(node.schedule("rest", request(capacity={"cpu": "7"}))).bit_count() == 7
 
 
+def test_a_claim_is_rounded_up_to_whole_cores_where_the_node_requires_them(consumable):
+    with ScheduledNode(consumable) as node:
+        start(node, "numa-1", wholeCores="require")
+        assert node.cpus_of(node.schedule("odd", request(zone=1, capacity={"cpu": "3"}))) == parse_cpulist("4-5,12-13")
+
+
 def test_a_zone_that_plain_pods_have_filled_takes_no_claim(consumable):
     with ScheduledNode(consumable) as node:
         node.start().run("plain", cpu=8)

@@ -21,8 +21,8 @@ from numapin.policy.capacity import EXTENDED_RESOURCES
 from numapin.reporting.queue import SnapshotQueue
 from numapin.reporting.reporter import make_writers
 from numapin.reporting.slices import SLICES
+from numapin.reporting.stamps import versions_of
 from numapin.reporting.topology import TOPOLOGIES
-from numapin.reporting.writer import versions_of
 
 KINDS = TOPOLOGY, NODE, SLICE = TOPOLOGIES, NODES, SLICES
 

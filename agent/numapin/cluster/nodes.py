@@ -13,6 +13,7 @@ from numapin.kube.fields import section, sections, text
 from numapin.quantity import parse_bytes, parse_millis
 from numapin.scheduling import WorkloadStats, ZoneStats
 from numapin.topology.cpuset import parse_cpulist
+from numapin.topology.machine import zone_name
 
 _ZONE_NAME = re.compile(r"node-([0-9]{1,4})")
 
@@ -26,7 +27,7 @@ class Zone(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"node-{self.id}"
+        return zone_name(self.id)
 
     @property
     def stats(self) -> ZoneStats:

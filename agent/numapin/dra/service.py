@@ -18,6 +18,7 @@ from numapin.errors import NumapinError, Refusal, StoreError
 from numapin.kube.client import ApiError, Json, KubeClient
 from numapin.kube.threads import in_thread
 from numapin.manager.manager import ResourceManager
+from numapin.policy.devices import drivers
 from numapin.policy.ledger import ClaimGrant
 from numapin.text import printable, quoted
 
@@ -57,7 +58,7 @@ class ClaimService:
             await self._wait_for_runtime()
             allocated = self._allocated_here(driver, claim, document)
             reserves = not all(each.admin_access for each in allocated)
-            grant = self._grant(claim.uid, document) if reserves else None
+            grant = self._grant(driver, claim.uid, document) if reserves else None
         except Exception as error:
             return wire.Prepared(error=_explained("prepare", claim, error))
         self._on_prepared()
@@ -77,10 +78,12 @@ class ClaimService:
             return wire.Unprepared(error=_explained("unprepare", claim, error))
         return wire.Unprepared()
 
-    def _grant(self, uid: str, document: Json) -> ClaimGrant:
+    def _grant(self, driver: str, uid: str, document: Json) -> ClaimGrant:
         if grant := self._manager.ledger.claims.get(uid):
             self._cdi.write(grant)  # no rollback: containers may be running on it
             return grant
+        if driver not in drivers(self._manager.plan.config):
+            raise Refusal(f"this node no longer serves {driver}; turn dra.draCPUCompatibility on, or use another class")
         claim = read_claim(document, self._manager.plan, self._manager.ledger.exclusive)
         try:
             grant = self._manager.claim_allocated(claim)

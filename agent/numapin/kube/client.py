@@ -83,12 +83,15 @@ class KubeClient:
     def delete(self, path: str, preconditions: Json | None = None) -> Json:
         return self._request("DELETE", path, {}, {"preconditions": preconditions or {}})
 
-    def watch(self, path: str, seconds: int, **query: str) -> Iterator[Json]:
+    def watch(
+        self, path: str, seconds: int, on_open: Callable[[], None] = lambda: None, **query: str
+    ) -> Iterator[Json]:
         """The events of one watch request, which the server ends after `seconds`."""
         query |= {"watch": "true", "timeoutSeconds": str(seconds)}
         with self._open("GET", path, query, None, self._timeout) as response:
             if response.connection and response.connection.sock:  # the headers come at once; events need not
                 response.connection.sock.settimeout(seconds + self._timeout)
+            on_open()
             for line in response:
                 event = _parse(line)
                 if event.get("type") == "ERROR":

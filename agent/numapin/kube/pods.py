@@ -9,7 +9,7 @@ from numapin.kube.client import Json, KubeClient
 from numapin.kube.fields import section, sections, text
 from numapin.kube.watch import Watch
 from numapin.policy.workloads import ClaimUse, Demand, Pod, PodContainer, Qos, Role
-from numapin.quantity import parse_bytes, parse_millis
+from numapin.quantity import LARGEST, parse_bytes, parse_millis
 from numapin.text import printable, quoted
 
 _HUGEPAGES = "hugepages-"
@@ -53,6 +53,7 @@ class _Resources(NamedTuple):
 def read_pod(document: Json) -> Pod:
     """A manifest gets the default requests and the QoS class that the API server would give it."""
     metadata, spec, status = (section(document, key) for key in ("metadata", "spec", "status"))
+    stored = "resourceVersion" in metadata
     containers: dict[str, PodContainer] = {}
     resources = []
     for key in ("initContainers", "containers"):
@@ -61,7 +62,7 @@ def read_pod(document: Json) -> Pod:
             if not name or name in containers:
                 raise InputError(f"spec.{key}: every container needs a name of its own; found {quoted(name)}")
             try:
-                own = _read_resources(entry)
+                own = _read_resources(entry, stored)
                 role = _role(key, entry)
                 finished = _has_finished(entry, role, spec, status)
                 containers[name] = PodContainer(
@@ -74,29 +75,31 @@ def read_pod(document: Json) -> Pod:
     uid = text(metadata, "uid", f"{namespace}/{name}")
     pod = Pod(uid, namespace, name, _qos(resources), text(status, "phase", "Pending"), containers)
     if section(spec, "resources"):
-        whole = _read_resources(spec, {name: pod.request(name) for name in _QOS_RESOURCES})
+        whole = _read_resources(spec, stored, {name: pod.request(name) for name in _QOS_RESOURCES})
         if whole.requests:
             pod = replace(pod, own_demand=whole.demand(), qos=_qos([whole]))
     return pod
 
 
-def _read_resources(owner: Json, default_requests: Mapping[str, int] | None = None) -> _Resources:
-    limits = _amounts(owner, "limits")
+def _read_resources(owner: Json, stored: bool, default_requests: Mapping[str, int] | None = None) -> _Resources:
+    limits = _amounts(owner, "limits", stored)
     defaults = limits | {name: amount for name, amount in (default_requests or {}).items() if amount}
-    requests = defaults | _amounts(owner, "requests")
+    requests = defaults | _amounts(owner, "requests", stored)
     for name, limit in limits.items():
         if requests[name] > limit:
             raise InputError(f"resources.requests.{printable(name)} is above its limit; lower it, or raise the limit")
     return _Resources(requests, limits)
 
 
-def _amounts(owner: Json, key: str) -> dict[str, int]:
+def _amounts(owner: Json, key: str, stored: bool) -> dict[str, int]:
     amounts = {}
     for name, value in section(owner, "resources", key).items():
         try:
             amounts[name] = parse_millis(value) if name == "cpu" else parse_bytes(value)
         except InputError as error:
-            raise InputError(f"resources.{key}.{printable(name)}: {error}") from None
+            if not stored:
+                raise InputError(f"resources.{key}.{printable(name)}: {error}") from None
+            amounts[name] = LARGEST  # the API server took it, so its only fault can be its size
     return amounts
 
 

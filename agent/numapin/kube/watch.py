@@ -48,7 +48,7 @@ class Watch(Generic[T]):
         self._on_delete = on_delete
         self._position: str | None = None
         self._stopped = threading.Event()
-        self._failing = False
+        self.trouble: str | None = None
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -69,7 +69,7 @@ class Watch(Generic[T]):
             except ApiError as error:
                 retry_after = error.retry_after
                 self._failed(error)
-            except (LookupError, TypeError) as error:  # something in between answered in the server's place
+            except Exception as error:  # something in between answered in the server's place
                 self._position = None
                 self._failed(ApiError(f"the answer is not a Kubernetes object: {error!r}"))
             else:
@@ -82,7 +82,6 @@ class Watch(Generic[T]):
         for page in self._client.pages(self._path, _PAGE_SIZE, fieldSelector=self._selector):
             items += self._read_all(page.pop("items"))
         self._position = page["metadata"]["resourceVersion"]
-        self._failing = False
         if not self._stopped.is_set():
             loop.call_soon_threadsafe(self._on_list, items)
 
@@ -90,6 +89,7 @@ class Watch(Generic[T]):
         events = self._client.watch(
             self._path,
             random.randint(*_WATCH_SECONDS),
+            self._opened,
             fieldSelector=self._selector,
             resourceVersion=self._position or "",
             allowWatchBookmarks="true",
@@ -98,10 +98,12 @@ class Watch(Generic[T]):
             if self._stopped.is_set():
                 return
             self._position = event["object"]["metadata"]["resourceVersion"]
-            self._failing = False
             if event["type"] != "BOOKMARK":
                 for item in self._read_all([event["object"]]):
                     loop.call_soon_threadsafe(self._on_delete if event["type"] == "DELETED" else self._on_change, item)
+
+    def _opened(self) -> None:
+        self.trouble = None
 
     def _read_all(self, objects: list[Json]) -> list[T]:
         items = []
@@ -118,6 +120,6 @@ class Watch(Generic[T]):
             self._position = None
         if error.status == HTTPStatus.GONE:
             return
-        if not self._failing:
+        if self.trouble is None:
             log.warning("cannot watch; retrying", extra={"path": self._path, "error": str(error)})
-        self._failing = True
+        self.trouble = str(error)

@@ -10,6 +10,7 @@ from numapin.policy.ledger import ORDINARY_PAGES
 from numapin.policy.memory import capacity
 from numapin.policy.plan import Plan
 from numapin.scheduling import ZoneStats
+from numapin.topology.machine import zone_name
 
 _UNKNOWN_MEMORY = 1 << 60
 
@@ -74,10 +75,6 @@ def node_loads(
             stats = ZoneStats(zone_name(node.id), cores, here.bit_count(), used_memory, memory or _UNKNOWN_MEMORY)
             loads[node.id] = NodeLoad(stats, shared_cores)
     return loads
-
-
-def zone_name(node: int) -> str:
-    return f"node-{node}"
 
 
 def memory_follows(plan: Plan, entry: ContainerEntry) -> bool:

@@ -3,13 +3,14 @@
 from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import cache
 
-from numapin.manager.loads import Measurement, NodeLoad, Transit, memory_follows, zone_name
+from numapin.manager.loads import Measurement, NodeLoad, Transit, memory_follows
 from numapin.manager.manager import ResourceManager
 from numapin.manager.roster import ContainerEntry
 from numapin.policy.eligibility import Pool
 from numapin.policy.ledger import Owner
 from numapin.scheduling import Move, WorkloadStats
 from numapin.topology.cpuset import lowest, mask_of, members, union
+from numapin.topology.machine import zone_name
 
 # NRI replies wait for the search, and it plans a grant for each exclusive candidate on each target.
 _MOST_CANDIDATES = 32

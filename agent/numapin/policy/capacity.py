@@ -106,7 +106,7 @@ def device_capacities(plan: Plan, ledger: Ledger, shared_requests: int, devices:
     """
     booked = booked_on_devices(ledger)
     free = _grantable(plan, ledger)
-    spare = max((plan.ordinary & ~ledger.exclusive).bit_count() - -(-shared_requests // 1000), 0)
+    spare = spare_cpus(plan, ledger, shared_requests)
     offered: Counter[int] = Counter()
     capacities = {}
     for device in devices:
@@ -121,6 +121,11 @@ def device_capacities(plan: Plan, ledger: Ledger, shared_requests: int, devices:
             capacities[device] = further
             offered[device.node] += 0 if device.isolated else further
     return capacities
+
+
+def spare_cpus(plan: Plan, ledger: Ledger, shared_requests: int) -> int:
+    """How many shared CPUs could be granted, and still leave the shared containers what they request."""
+    return max((plan.ordinary & ~ledger.exclusive).bit_count() * 1000 - shared_requests, 0) // 1000
 
 
 def booked_on_devices(ledger: Ledger) -> Counter[str]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from numapin.policy.config import Config
+from numapin.policy.guarantees import Level
 from numapin.policy.plan import Plan
 from numapin.topology.cpuset import lowest, members
 
@@ -40,6 +41,12 @@ def devices(plan: Plan, driver: str, *, divisible: bool) -> Iterator[Device]:
 def devices_by_name(plan: Plan, driver: str) -> dict[str, Device]:
     """Of both kinds, as a claim may have been allocated before the cluster changed."""
     return {device.name: device for kind in (True, False) for device in devices(plan, driver, divisible=kind)}
+
+
+def claim_step(plan: Plan, device: Device) -> int:
+    """The CPUs that a claim is rounded up to: a core where the node requires whole ones and all are of one size."""
+    sizes = {core.bit_count() for core in plan.machine.cores if core & device.cpus == core}
+    return sizes.pop() if plan.config.whole_cores is Level.REQUIRE and len(sizes) == 1 else 1
 
 
 def free_twin(plan: Plan, core: Device, unavailable: int) -> Device | None:

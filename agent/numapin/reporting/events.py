@@ -46,7 +46,6 @@ class EventSender:
         self._windows: OrderedDict[str, _Window] = OrderedDict()
         self._last_serial = 0
         self._refused_before = False
-        self.dropped = 0
 
     def notice(self, notice: Notice) -> None:
         """Returns at once. Within a window a pod hears each thing once, and only so many things."""
@@ -54,21 +53,16 @@ class EventSender:
             return  # a sandbox that the kubelet did not make
         now = self._clock()
         heard, key = self._heard_by(notice.uid, now), hash(notice)
-        if key in heard:
-            return
-        if len(heard) >= MOST_PER_SUBJECT:
-            self.dropped += 1
+        if key in heard or len(heard) >= MOST_PER_SUBJECT:
             return
         heard.add(key)
         if self._waiting.full():
             self._waiting.get_nowait()
-            self.dropped += 1
         self._waiting.put_nowait((notice, now))
 
     async def run(self) -> None:
         while True:
-            if not await self._send(self._event(*await self._waiting.get())):
-                self.dropped += 1
+            await self._send(self._event(*await self._waiting.get()))
             await asyncio.sleep(PAUSE_SECONDS)
 
     def _heard_by(self, uid: str, now: float) -> set[int]:
@@ -79,7 +73,7 @@ class EventSender:
                 self._windows.popitem(last=False)
         return window.heard
 
-    async def _send(self, event: Json) -> bool:
+    async def _send(self, event: Json) -> None:
         path = f"/api/v1/namespaces/{quote(event['metadata']['namespace'], '')}/events"
         backoff = Backoff(1.0, 30.0)
         for _ in range(_ATTEMPTS):
@@ -93,9 +87,7 @@ class EventSender:
                     level = logging.DEBUG if self._refused_before else logging.WARNING
                     log.log(level, "an Event was refused", extra={"error": str(error)})
                     self._refused_before = True
-                    return False
-            return True
-        return False
+            return
 
     def _event(self, notice: Notice, when: float) -> Json:
         self._last_serial = max(self._last_serial + 1, int(when * 1e9))

@@ -18,13 +18,15 @@ from numapin.manager.ports import Snapshot
 from numapin.reporting.extended import ExtendedResourcesSubject
 from numapin.reporting.queue import SnapshotQueue
 from numapin.reporting.slices import SliceSubject
+from numapin.reporting.stamps import Versions
 from numapin.reporting.topology import TopologySubject
-from numapin.reporting.writer import Versions, Writer
+from numapin.reporting.writer import Writer
 
 log = logging.getLogger(__name__)
 
 PAUSE_SECONDS = 0.25  # after each attempt; whatever changes meanwhile goes into the next one
 _LONGEST_BACKOFF_SECONDS = 3.0
+_ROUTINE_CONFLICTS = 2  # in a row; the kubelet writes the Node too
 
 
 def make_writers(queue: SnapshotQueue, client: KubeClient, node_name: str) -> list[Writer]:
@@ -86,7 +88,8 @@ class Lane:
             on_delete=self._deleted,
         )
         self.failures = 0
-        self.trouble: str | None = None
+        self._conflicts = 0
+        self._error: str | None = None
         self._waiting_since: float | None = None
         """When the oldest change came that no attempt has taken up yet."""
         self._unpublished_since: float | None = None
@@ -94,6 +97,10 @@ class Lane:
         self._woken = asyncio.Event()
         self._watched: Versions = {}
         self._watch_has_news = False
+
+    @property
+    def trouble(self) -> str | None:
+        return self._error or ("the node's pods have not been listed yet" if self.writer.lacks_input else None)
 
     @property
     def lag(self) -> float:
@@ -118,6 +125,7 @@ class Lane:
                 self._succeeded()
                 await self._woken.wait()
                 continue
+            self._unpublished_since = self._unpublished_since or time.monotonic()  # a change from outside
             try:
                 await in_thread(self.writer.step)
             except Exception as error:  # a fault in one report must stop neither the agent nor later reports
@@ -128,23 +136,24 @@ class Lane:
                 await asyncio.sleep(PAUSE_SECONDS)
 
     def _succeeded(self) -> None:
-        if self.trouble:
+        if self._error:
             log.info("publishing again", extra={"object": self.name})
-        self.trouble = self._unpublished_since = None
+        self._error, self._conflicts = None, 0
+        if not self.writer.lacks_input:
+            self._unpublished_since = None
         self._on_progress()
 
     def _failed(self, error: Exception) -> float:
         """Returns the delay that the server asked for."""
         self.failures += 1
         refused = error if isinstance(error, ApiError) else None
-        if refused and refused.status == HTTPStatus.CONFLICT:
-            log.debug("the object has changed; reading it again", extra={"object": self.name})
+        if refused and refused.status == HTTPStatus.CONFLICT and self._conflicts < _ROUTINE_CONFLICTS:
+            self._conflicts += 1
             return refused.retry_after
-        if self.trouble is None:
-            log.warning(
-                "cannot publish; retrying", extra={"object": self.name, "error": str(error)}, exc_info=not refused
-            )
-        self.trouble = str(error)
+        if self._error is None:
+            details = {"object": self.name, "error": str(error)}
+            log.warning("cannot publish; retrying", extra=details, exc_info=not refused)
+        self._error = str(error)
         return refused.retry_after if refused else 0.0
 
     def _read(self, stored: Json) -> Versions:

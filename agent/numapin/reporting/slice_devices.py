@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from numapin.kube.client import Json
 from numapin.manager.ports import Snapshot
 from numapin.policy.capacity import booked_on_devices, device_capacities
-from numapin.policy.devices import COMPATIBLE_DRIVER, Device, devices
+from numapin.policy.devices import COMPATIBLE_DRIVER, Device, claim_step, devices
 from numapin.policy.guarantees import CoreKind
+from numapin.policy.plan import Plan
 from numapin.topology.cpuset import lowest
 from numapin.topology.machine import Machine
 
@@ -26,7 +27,7 @@ def render_devices(snapshot: Snapshot, driver: str, *, divisible: bool, roomiest
     for device, amount in capacities:
         if compatible and not amount:
             continue  # a claim that names no amount would take all of it, and get no CPU
-        entry = (_compatible_entry if compatible else _own_entry)(plan.machine, device, amount)
+        entry = (_compatible_entry if compatible else _own_entry)(plan, device, amount)
         if device.divisible:
             entry["allowMultipleAllocations"] = True
         if plan.config.dra.node_allocatable:
@@ -35,25 +36,29 @@ def render_devices(snapshot: Snapshot, driver: str, *, divisible: bool, roomiest
     return entries
 
 
-def _own_entry(machine: Machine, device: Device, amount: int) -> Json:
+def _own_entry(plan: Plan, device: Device, amount: int) -> Json:
+    machine = plan.machine
     attributes: Json = {"socket": _index(machine.packages, device), "isolated": device.isolated}
     capacity: Json = {"value": str(amount)}
     if device.divisible:
-        capacity["requestPolicy"] = _whole_cpus(amount)
+        capacity = _in_steps(amount, claim_step(plan, device))
     else:
         attributes["cache"] = _index(machine.caches, device)
         attributes["coreKind"] = (_core_kind(machine, device) or CoreKind.PERFORMANCE).value
     return _entry(device, attributes) | {"capacity": {"cpu": capacity}}
 
 
-def _whole_cpus(amount: int) -> Json:
+def _in_steps(amount: int, step: int) -> Json:
     """The API server refuses a minimum, or a minimum and one step, above the capacity."""
-    if amount == 0:
-        return {"default": "1"}
-    return {"default": "1", "validRange": {"min": "1"} if amount == 1 else {"min": "1", "step": "1"}}
+    steps = amount // step
+    policy: Json = {"default": str(step)}
+    if steps:
+        policy["validRange"] = {"min": str(step)} if steps == 1 else {"min": str(step), "step": str(step)}
+    return {"value": str(steps * step), "requestPolicy": policy}
 
 
-def _compatible_entry(machine: Machine, device: Device, amount: int) -> Json:
+def _compatible_entry(plan: Plan, device: Device, amount: int) -> Json:
+    machine = plan.machine
     attributes: Json = {
         "dra.cpu/numaNodeID": device.node,
         "dra.cpu/socketID": _index(machine.packages, device),

@@ -10,7 +10,7 @@ from numapin.kube.client import ApiError, Json, KubeClient
 from numapin.manager.ports import Snapshot
 from numapin.policy.devices import DRIVER, DRIVERS, drivers
 from numapin.reporting.slice_devices import MAPPING_FIELDS, render_devices
-from numapin.reporting.stamps import NodeOwned, Objects, is_stamped
+from numapin.reporting.stamps import NodeOwned, Objects, is_stamped, versions_of
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,11 @@ class _Cluster(NamedTuple):
     """The scheduler of 1.34 wants room on a slice's first device, whichever one it allocates (kubernetes#133705)."""
 
 
+class _Pool(NamedTuple):
+    devices: list[Json]
+    slices: Objects
+
+
 class SliceSubject:
     name = "resourceslice"
     path = SLICES
@@ -39,6 +44,8 @@ class SliceSubject:
         self._node_name = node_name
         self._objects = NodeOwned(client, node_name, SLICES)
         self._generation = 0
+        self._settled: dict[str, _Pool] = {}
+        """By driver, where the last write succeeded. One pool's trouble does not rewrite the other."""
         self._cluster: _Cluster | None = None
         self._warned_of_mapping = False
 
@@ -68,18 +75,30 @@ class SliceSubject:
     def write(self, live: Objects, wanted: Pools, sequence: int) -> Objects:
         # The scheduler reads only a pool's highest generation, so it never sees a mixture of two states.
         self._generation = max([self._generation, *(each["spec"]["pool"]["generation"] for each in live.values())]) + 1
-        written = {}
+        self._settled = {driver: pool for driver, pool in self._settled.items() if driver in wanted}
+        versions = versions_of(live).items()
+        written: Objects = {}
         for driver, devices in wanted.items():
-            starts = range(0, max(len(devices), 1), _DEVICES_PER_SLICE)
-            for index, start in enumerate(starts):
-                name = self._slice_name(driver, str(index))
-                body = self._body(driver, devices[start : start + _DEVICES_PER_SLICE], len(starts))
-                written[name] = self._objects.store(name, body, live.get(name), sequence)
-                self._check_kept(body, written[name])
+            pool = self._settled.pop(driver, None)  # and gone if the write fails, so that the next one fences it
+            if pool is None or pool.devices != devices or not versions_of(pool.slices).items() <= versions:
+                pool = _Pool(devices, self._write_pool(driver, devices, live, sequence))
+            self._settled[driver] = pool
+            written |= pool.slices
         return written | self._delete([live[name] for name in live.keys() - written.keys()], wanted)
 
     def remove(self, live: Objects, sequence: int, *, in_doubt: bool) -> Objects:
+        self._settled = {}
         return self._delete(live.values(), [DRIVER])
+
+    def _write_pool(self, driver: str, devices: list[Json], live: Objects, sequence: int) -> Objects:
+        written = {}
+        starts = range(0, max(len(devices), 1), _DEVICES_PER_SLICE)
+        for index, start in enumerate(starts):
+            name = self._slice_name(driver, str(index))
+            body = self._body(driver, devices[start : start + _DEVICES_PER_SLICE], len(starts))
+            written[name] = self._objects.store(name, body, live.get(name), sequence)
+            self._check_kept(body, written[name])
+        return written
 
     def _delete(self, surplus: Iterable[Json], served: Collection[str]) -> Objects:
         """Returns the slices that stay: those of dra-driver-cpu itself, unless its name has been taken over."""

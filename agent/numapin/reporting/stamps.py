@@ -1,13 +1,22 @@
 """The metadata that fences a write: the version that it replaces, and a sequence number that makes it a change."""
 
-from numapin.kube.client import Json, KubeClient
+from http import HTTPStatus
+
+from numapin.kube.client import ApiError, Json, KubeClient
 from numapin.kube.nodes import NODES
+from numapin.text import quoted
 
 SEQUENCE = "numapin.dev/write-sequence"
 _MOST_DIGITS = 18
 
 Objects = dict[str, Json]
 """By name."""
+Versions = dict[str, str]
+"""Object name to resourceVersion."""
+
+
+def versions_of(objects: Objects) -> Versions:
+    return {name: stored["metadata"]["resourceVersion"] for name, stored in objects.items()}
 
 
 def is_stamped(stored: Json) -> bool:
@@ -44,7 +53,9 @@ class NodeOwned:
 
     def _owners(self) -> list[Json]:
         node = self._client.find(f"{NODES}/{self._node_name}")
-        if node is None:
-            return []
+        if node is None:  # an object without an owner would stay for ever
+            raise ApiError(
+                f"there is no Node {quoted(self._node_name)}; check --node-name", HTTPStatus.FAILED_DEPENDENCY
+            )
         uid = node["metadata"]["uid"]
         return [{"apiVersion": "v1", "kind": "Node", "name": self._node_name, "uid": uid, "controller": True}]

@@ -13,6 +13,7 @@ from numapin.quantity import format_bytes
 from numapin.reporting import fingerprint
 from numapin.reporting.stamps import NodeOwned, Objects, is_stamped
 from numapin.topology.cpuset import format_cpulist
+from numapin.topology.machine import zone_name
 
 _API_VERSION = "topology.node.k8s.io/v1alpha2"
 TOPOLOGIES = f"/apis/{_API_VERSION}/noderesourcetopologies"
@@ -57,9 +58,9 @@ def _zone(zone: capacity.Zone) -> Json:
         "memory set": "" if node.memory == 0 else str(node.id),
     }
     return {
-        "name": f"node-{node.id}",
+        "name": zone_name(node.id),
         "type": "Node",
-        "costs": _pairs({f"node-{other}": distance for other, distance in node.distances.items()}),
+        "costs": _pairs({zone_name(other): distance for other, distance in node.distances.items()}),
         "attributes": _pairs(attributes),
         "resources": resources,
     }

@@ -16,10 +16,7 @@ from typing import Any, Protocol
 from numapin.kube.client import ApiError, Json
 from numapin.manager.ports import Snapshot
 from numapin.reporting.queue import SnapshotQueue
-from numapin.reporting.stamps import Objects, sequence_of
-
-Versions = dict[str, str]
-"""Object name to resourceVersion."""
+from numapin.reporting.stamps import Objects, Versions, sequence_of, versions_of
 
 
 class Subject(Protocol):
@@ -63,7 +60,8 @@ class Writer:
         self._sequence = 0
         self._considered: tuple[object, ...] = ()
         """The inputs of the last step."""
-        self._could_render = False
+        self.lacks_input = False
+        """Whether the last step could not tell what the objects should say."""
         self.version = 0
         """Of the newest snapshot that the objects are known to show."""
         self.writes = 0
@@ -75,7 +73,7 @@ class Writer:
             return True
         if self._live is None or self.subject.inputs(newest) != self._considered:
             return False
-        if self._could_render:
+        if not self.lacks_input:
             self.version = newest.version
         return True
 
@@ -97,8 +95,8 @@ class Writer:
         elif wanted is not None and (self._in_doubt or self._written != (wanted, self._content(live))):
             live = self._send(live, lambda sequence: self.subject.write(live, wanted, sequence))
             self._written = (wanted, self._content(live))
-        self._could_render = wanted is not None or not snapshot.offering
-        if self._could_render:
+        self.lacks_input = snapshot.offering and wanted is None
+        if not self.lacks_input:
             self.version = snapshot.version
         self._considered = self.subject.inputs(snapshot)
         self._live = live
@@ -116,7 +114,3 @@ class Writer:
 
     def _content(self, objects: Objects) -> dict[str, object]:
         return {name: self.subject.content_of(stored) for name, stored in objects.items()}
-
-
-def versions_of(objects: Objects) -> Versions:
-    return {name: stored["metadata"]["resourceVersion"] for name, stored in objects.items()}

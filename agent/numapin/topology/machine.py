@@ -9,6 +9,11 @@ from itertools import combinations
 from numapin.topology.cpuset import lowest, mask_of, members, union
 
 
+def zone_name(node: int) -> str:
+    """A NUMA node's name in a NodeResourceTopology."""
+    return f"node-{node}"
+
+
 @dataclass(frozen=True, slots=True)
 class NumaNode:
     id: int

@@ -47,10 +47,10 @@ class Node:
             raise self.api_errors.pop(0)
         return self.documents[path.rpartition("/")[2]]
 
-    async def prepare(self, *claims):
+    async def prepare(self, *claims, driver=DRIVER):
         for claim in claims:
             self.documents.setdefault(claim["metadata"]["name"], claim)
-        answers = (await self.service.prepare(DRIVER, references(claims))).claims
+        answers = (await self.service.prepare(driver, references(claims))).claims
         return answers[claims[0]["metadata"]["uid"]] if len(claims) == 1 else answers
 
     def unprepare(self, claim):
@@ -143,6 +143,12 @@ async def test_the_object_must_be_this_claim_allocated_here(node, claim, found, 
 async def test_a_passing_api_failure_is_retried(node, claim, statuses, succeeds):
     node.api_errors = [ApiError("not now", status) for status in statuses]
     assert (await node.prepare(claim)).error == ("" if succeeds else "cannot prepare claim default/db: not now")
+
+
+async def test_a_new_claim_for_the_compatible_driver_is_refused_once_its_option_is_off(node):
+    claim = allocated_claim("db", {"cpudevnuma001": 2}, driver="dra.cpu")
+    assert "dra.draCPUCompatibility" in (await node.prepare(claim, driver="dra.cpu")).error
+    assert node.holdings() == NOTHING
 
 
 async def test_a_standalone_agent_says_that_it_cannot_prepare(node, claim):

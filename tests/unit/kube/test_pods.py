@@ -37,6 +37,13 @@ def test_a_container_has_its_own_demand():
     assert pod(container(limits=limits)).containers["app"].demand == Demand(2000, 2000, 1 << 30, {2 << 20: 8 << 20})
 
 
+def test_a_stored_pod_is_read_however_much_it_asks_for():
+    spec = {
+        "containers": [container(requests={"ephemeral-storage": "1Mi"}, limits=BOTH | {"ephemeral-storage": "10E"})]
+    }
+    assert read_pod({"metadata": {"resourceVersion": "7"}, "spec": spec}).qos is Qos.GUARANTEED
+
+
 def test_pod_level_resources_decide_the_qos_and_stay_off_the_containers():
     read = pod(container(), resources={"limits": BOTH})
     assert (read.qos, read.own_demand.cpu_request, read.containers["app"].demand) == (Qos.GUARANTEED, 2000, Demand())

@@ -9,7 +9,7 @@ from numapin.kube.watch import Watch
 
 
 class ScriptedClient:
-    """Each list or watch takes the next entry: a list of pages or of events, where an ApiError is raised."""
+    """Each list or watch takes the next entry: a list of pages or of events, where an exception is raised."""
 
     def __init__(self, *script):
         self.script = list(script)
@@ -19,7 +19,7 @@ class ScriptedClient:
     def pages(self, path, page_size, **query):
         return self._next("list")
 
-    def watch(self, path, seconds, **query):
+    def watch(self, path, seconds, on_open, **query):
         return self._next(f"watch from {query['resourceVersion']}")
 
     def _next(self, call):
@@ -28,7 +28,7 @@ class ScriptedClient:
             self.exhausted.set()
             self.finished.wait()
         for entry in self.script.pop(0) if self.script else ():
-            if isinstance(entry, ApiError):
+            if isinstance(entry, Exception):
                 raise entry
             yield entry
 
@@ -83,6 +83,11 @@ async def test_an_expired_watch_lists_again_and_half_a_list_is_never_handed_on()
 
 async def test_an_answer_that_is_no_list_is_asked_for_again():
     assert await follow(ScriptedClient([{"status": "ok"}], [page("5", thing("a"))])) == [("list", ["a"])]
+
+
+async def test_a_malformed_event_ends_neither_the_watch_nor_the_agent():
+    client = ScriptedClient([page("5")], [AttributeError("the event's object is null")], [page("6", thing("a"))])
+    assert await follow(client) == [("list", []), ("list", ["a"])]
 
 
 async def test_an_unreadable_object_is_skipped():

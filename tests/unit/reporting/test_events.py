@@ -68,21 +68,20 @@ async def test_a_noisy_pod_crowds_out_no_other():
     assert names == ["quiet"] + ["db"] * MOST_PER_SUBJECT
 
 
-def test_the_queue_is_bounded():
-    sender = EventSender(Recorder(), "node1")
+async def test_a_full_queue_drops_its_oldest():
+    sender = EventSender(client := Recorder(), "node1")
     for number in range(MOST_WAITING + 10):
         sender.notice(refusal(pod=f"p{number}"))
-    assert sender.dropped == 10
+    names = [event["involvedObject"]["name"] for event in await drain(sender, client)]
+    assert names == [f"p{number}" for number in range(11, MOST_WAITING + 10)]
 
 
-@pytest.mark.parametrize(
-    ("statuses", "attempts", "dropped"), [((0, 409), 2, 0), ((429, 503), 3, 0), ((403,), 1, 1), ((500,) * 5, 5, 1)]
-)
-async def test_passing_failures_are_retried_under_one_name(statuses, attempts, dropped):
+@pytest.mark.parametrize(("statuses", "attempts"), [((0, 409), 2), ((429, 503), 3), ((403,), 1), ((500,) * 5, 5)])
+async def test_passing_failures_are_retried_under_one_name(statuses, attempts):
     sender = EventSender(client := Recorder(*statuses), "node1")
     sender.notice(refusal())
     names = [event["metadata"]["name"] for event in await drain(sender, client)]
-    assert (len(names), len(set(names)), sender.dropped) == (attempts, 1, dropped)
+    assert (len(names), len(set(names))) == (attempts, 1)
 
 
 def test_the_manual_lists_every_reason():

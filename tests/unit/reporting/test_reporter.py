@@ -86,3 +86,24 @@ async def test_a_fault_in_rendering_stops_no_later_report(api, reporter):
     reporter.publish(snapshot())
     await reporter.flush()
     assert api.objects[SLICE]
+
+
+async def test_waiting_for_the_pods_shows_as_trouble_and_lag(reporter):
+    reporter.publish(snapshot(pods=None))
+    await until(lambda: "not been listed" in reporter.troubles.get("node", ""))
+    assert reporter.lanes[1].lag > 0
+    reporter.publish(snapshot())
+    await reporter.flush()
+
+
+async def test_a_repair_that_keeps_meeting_conflicts_shows_as_trouble_and_lag(api, reporter):
+    def conflict(path):
+        raise ApiError("already exists", 409)
+
+    reporter.publish(snapshot())
+    await reporter.flush()
+    api.disturb(SLICE)
+    api.before_request = conflict
+    reporter.lanes[2].watch._on_list([])
+    await until(lambda: reporter.troubles == {"resourceslice": "already exists"})
+    assert reporter.lanes[2].lag > 0

@@ -1,7 +1,7 @@
 import pytest
 
 from numapin.topology.example import synthetic
-from tests.support.api_model import SLICE, ModelReporting
+from tests.support.api_model import SLICE, Fault, ModelReporting
 from tests.support.snapshots import claimed, plain, plan_of, snapshot
 
 
@@ -70,6 +70,36 @@ def test_the_compatible_pool_comes_and_goes_with_its_option():
     assert reporting.devices()["cpudevnuma001"]["capacity"] == {"dra.cpu/cpu": {"value": "8"}}
     show(reporting)
     assert list(reporting.devices()) == ["numa-0", "numa-1"]
+
+
+def test_a_pool_whose_writes_are_refused_does_not_rewrite_the_other():
+    show(reporting := ModelReporting())
+    reporting.publish(snapshot(plan=plan_of(dra={"draCPUCompatibility": True})))
+    reporting.api.faults = [Fault.REFUSE] * 3
+    for _ in range(4):
+        reporting.step(SLICE)
+    assert [write.method for write in reporting.api.applied if write.kind == SLICE] == ["POST", "POST"]
+
+
+def test_a_lost_delete_of_the_compatible_pool_is_fenced_when_it_is_wanted_again():
+    plan = plan_of(dra={"draCPUCompatibility": True})
+    show(reporting := ModelReporting(), plan=plan)
+    reporting.publish(snapshot())
+    reporting.api.faults = [Fault.DELAY]
+    reporting.step(SLICE)
+    show(reporting, plan=plan)
+    assert not reporting.api.land()
+
+
+@pytest.mark.parametrize(
+    ("shared_requests", "value", "valid"),
+    [(0, "8", {"min": "2", "step": "2"}), (11_000, "2", {"min": "2"}), (13_000, "0", None)],
+)
+def test_the_scheduler_rounds_to_whole_cores_where_the_node_requires_them(shared_requests, value, valid):
+    show(reporting := ModelReporting(), plan=plan_of(wholeCores="require"), shared_requests=shared_requests)
+    capacity = reporting.devices()["numa-1"]["capacity"]["cpu"]
+    policy = capacity["requestPolicy"]
+    assert (capacity["value"], policy["default"], policy.get("validRange")) == (value, "2", valid)
 
 
 def test_dra_driver_cpus_own_slice_stays_until_its_name_is_taken_over():

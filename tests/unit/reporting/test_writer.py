@@ -102,6 +102,14 @@ def test_extended_resources_wait_for_the_pods():
     assert reporting.topology()
 
 
+def test_nothing_is_created_for_a_deleted_node():
+    reporting = published()
+    for objects in reporting.api.objects.values():
+        objects.clear()
+    reporting.settle()
+    assert not any(reporting.api.objects.values())
+
+
 def test_observing_writes_nothing_and_leaves_other_agents_their_objects():
     reporting = ModelReporting()
     reporting.api.create(TOPOLOGY, {"metadata": {"name": "node1"}, "attributes": [], "zones": []})
