@@ -145,6 +145,18 @@ def test_optional_objects_come_only_when_asked_for():
     }
 
 
+def test_one_override_is_enough_to_serve_dra_cpu():
+    override = {"matchLabels": {"pool": "old"}, "config": {"dra": {"draCPUCompatibility": True}}}
+    assert ("DeviceClass", "dra.cpu") in render(config={"overrides": [override]})
+    assert ("DeviceClass", "dra.cpu") not in render(config={"dra": {"draCPUCompatibility": "false"}})
+
+
+def test_the_release_job_tolerates_named_taints_but_no_dead_node():
+    dedicated = {"key": "dedicated", "operator": "Exists"}
+    job = render(tolerations=[{"operator": "Exists"}, dedicated])["Job", "numapin-release"]
+    assert job["spec"]["template"]["spec"]["tolerations"] == [dedicated]
+
+
 def test_the_dashboard_and_the_alerts_keep_their_own_templates():
     objects = render(**EVERYTHING)
     dashboard = json.loads(objects["ConfigMap", "numapin-dashboard"]["data"]["numapin.json"])

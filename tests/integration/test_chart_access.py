@@ -130,6 +130,14 @@ def test_other_slices_are_closed(cluster, agent, difference):
         agent.delete(f"{SLICES}/{theirs['metadata']['name']}")
 
 
+def test_a_slice_that_the_agent_wrote_for_a_former_driver_can_only_be_deleted(cluster, agent):
+    former = resource_slice(driver="former.example")
+    former["metadata"]["annotations"] = {"numapin.dev/write-sequence": "1"}
+    with refused("CPU slices of its own node"):
+        agent.create(SLICES, former)
+    agent.delete(f"{SLICES}/{cluster.client.create(SLICES, former)['metadata']['name']}")
+
+
 def test_the_agent_sets_and_removes_its_own_keys_of_its_node(agent):
     for value in ("4", None):
         keys = {"numapin.dev/exclusive-cpus": value}

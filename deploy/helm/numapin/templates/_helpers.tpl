@@ -31,8 +31,11 @@ app.kubernetes.io/component: agent
 {{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
 {{- end }}
 
+{{/* Not empty if any node may serve dra.cpu. */}}
 {{- define "numapin.servesDraCpu" -}}
-{{ if (.Values.config.dra).draCPUCompatibility }}true{{ end }}
+{{- range append (.Values.config.overrides | default list) (dict "config" .Values.config) }}
+{{- if has (((.config).dra).draCPUCompatibility | toString | lower) (list "true" "yes" "on" "1") }}true{{ end }}
+{{- end }}
 {{- end }}
 
 {{/* The DRA drivers that the agent acts as, as a JSON list. */}}

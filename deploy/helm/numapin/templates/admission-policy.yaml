@@ -54,10 +54,13 @@ spec:
     - expression: variables.resource != "nodes" || variables.restOfNode[0] == variables.restOfNode[1]
       message: the agent may change only the numapin.dev resources and annotations of its node
       reason: Forbidden
+    # It may also delete a slice that it wrote for a driver that it no longer serves.
     - expression: >-
         variables.resource != "resourceslices" ||
-        variables.versions.all(slice, slice.spec.driver in variables.drivers &&
-          slice.spec.?nodeName.orValue("") == variables.node && slice.spec.pool.name == variables.node)
+        variables.versions.all(slice,
+          slice.spec.?nodeName.orValue("") == variables.node && slice.spec.pool.name == variables.node &&
+          (slice.spec.driver in variables.drivers ||
+            request.operation == "DELETE" && slice.metadata.?annotations["numapin.dev/write-sequence"].hasValue()))
       messageExpression: '"the agent of " + variables.node + " may write only the CPU slices of its own node"'
       reason: Forbidden
     - expression: variables.resource != "resourceclaims" || variables.restOfClaim[0] == variables.restOfClaim[1]

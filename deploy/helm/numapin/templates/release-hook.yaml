@@ -28,6 +28,7 @@ metadata:
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
 spec:
   backoffLimit: 0
+  activeDeadlineSeconds: 900
   template:
     metadata:
       labels:
@@ -38,10 +39,21 @@ spec:
       restartPolicy: Never
       serviceAccountName: numapin-release
       imagePullSecrets: {{- toYaml .Values.image.pullSecrets | nindent 8 }}
-      # It runs where an agent does, since those nodes have the image.
-      nodeSelector: {{- toYaml .Values.nodeSelector | nindent 8 }}
-      affinity: {{- toYaml .Values.affinity | nindent 8 }}
-      tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
+      nodeSelector: {kubernetes.io/os: linux}
+      affinity:
+        podAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution: # an agent's node has the image
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {{- include "numapin.agentLabels" . | nindent 20 }}
+      tolerations: # only those that name a taint: a blanket one would also accept a dead or cordoned node
+        {{- range .Values.tolerations }}
+        {{- if .key }}
+        - {{ toJson . }}
+        {{- end }}
+        {{- end }}
       containers:
         - name: release
           image: {{ include "numapin.image" . }}
