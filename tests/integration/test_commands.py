@@ -156,3 +156,11 @@ def test_releasing_every_node_as_the_uninstall_hook_does(cluster, nodes):
             cluster.client.list("/apis/resource.k8s.io/v1/resourceslices", fieldSelector=f"spec.nodeName={name}")
         )
         assert "numapin.dev/" not in json.dumps(cluster.client.get(f"/api/v1/nodes/{name}"))
+
+
+def test_kubernetes_accepts_the_examples_and_simulate_reads_a_rendered_chart(cluster):
+    examples = [f"--filename={CHECKOUT}/examples/{name}.yaml" for name in ("demo", "claim", "dpdk")]
+    assert len(cluster.run("kubectl", "create", "--dry-run=server", "--validate=strict", *examples).splitlines()) == 7
+    rendered = cluster.run("helm", "template", CHECKOUT / "deploy/helm/numapin")
+    rows = run_json("simulate", "--example-machine", "-", stdin=rendered)["containers"]
+    assert [(row["pod"], row["error"]) for row in rows] == [("numapin-0", None), ("numapin-release-0", None)]

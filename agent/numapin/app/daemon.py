@@ -149,6 +149,7 @@ class _Daemon:
             nri=NriPlugin(manager, paths, self._devices, replies.observe),
             dra=DraDriver(manager, client, paths, node_name),
             reporter=reporter,
+            pod_watch=PodWatch(client, node_name, manager) if client else None,
             monitor=Monitor(manager, paths, self._notify),
             journal=self._journal,
             replies=replies,
@@ -168,7 +169,7 @@ class _Daemon:
             pod_resources,
             reporter,
             self._events,
-            PodWatch(client, node_name, manager) if client else None,
+            parts.pod_watch,
         ]
         return [runner for runner in runners if runner]
 

@@ -12,6 +12,7 @@ from numapin.app.describing import mode_of, pending_updates, pools_of
 from numapin.app.parts import Parts
 from numapin.app.views import Mode
 from numapin.manager.ports import NoticeKind
+from numapin.policy.capacity import spare_cpus
 from numapin.policy.eligibility import Pool
 
 _PREFIX = "numapin_"
@@ -59,7 +60,7 @@ class Metrics:
                 sizes.add_metric([pool, str(node.id)], (cpus & node.cpus).bit_count())
         yield sizes
         sharing = (entry.placement.tenant for entry in manager.containers() if entry.pool is not Pool.RESERVED)
-        spare = max(pools.shared.bit_count() * 1000 - sum(tenant.request for tenant in sharing if tenant), 0) // 1000
+        spare = spare_cpus(manager.plan, manager.ledger, sum(tenant.request for tenant in sharing if tenant))
         grantable = {"exclusive": spare, "isolated": pools.isolated.bit_count()}
         yield _gauges("allocatable_cpus", "CPUs that could still be granted.", "pool", grantable)
         running = Counter(entry.pool for entry in manager.containers())

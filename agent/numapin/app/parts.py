@@ -10,6 +10,7 @@ from numapin.app.reply_times import ReplyTimes
 from numapin.dra.driver import DraDriver
 from numapin.host.kubelet import KubeletSettings
 from numapin.host.paths import HostPaths
+from numapin.kube.pods import PodWatch
 from numapin.manager.manager import ResourceManager
 from numapin.nri.plugin import NriPlugin
 from numapin.reporting.reporter import Reporter
@@ -31,6 +32,7 @@ class Parts:
     nri: NriPlugin
     dra: DraDriver
     reporter: Reporter | None
+    pod_watch: PodWatch | None
     monitor: Monitor
     journal: Journal
     replies: ReplyTimes
@@ -49,6 +51,7 @@ class Parts:
             Check("kubelet", self.kubelet().conflict, is_vital=self.manager.pinning_enabled),
             # Without an API server there are no claims to prepare.
             Check("dra", self.dra.trouble or (unregistered if self.reporter else None)),
+            *([Check("pods", self.pod_watch.trouble)] if self.pod_watch else ()),
             *(Check(lane.name, lane.trouble) for lane in (self.reporter.lanes if self.reporter else ())),
         ]
 

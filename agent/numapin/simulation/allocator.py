@@ -1,5 +1,6 @@
 """A stand-in for the scheduler's allocation of a claim: like it, it takes the first devices that fit."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import combinations
@@ -144,7 +145,9 @@ def _cpus_asked(asked: Alternative, device: Device) -> int:
         if qualified(name, device.driver) != qualified(device.capacity_name, device.driver):
             raise Refusal(f'{device.name} has no capacity {quoted(name)}; ask for "{device.capacity_name}"')
     amount = next(iter(asked.capacity.requests.values()), None)
-    return device.default_cpus if amount is None else max(-(-parse_millis(amount) // 1000), 1)
+    if amount is None:
+        return device.default_cpus
+    return max(math.ceil(parse_millis(amount) / 1000 / device.step), 1) * device.step
 
 
 def _holds(constraint: Constraint, shares: Sequence[_Share]) -> bool:

@@ -19,15 +19,18 @@ class Device:
     cpus: int
     default_cpus: int
     """What a request gets that names no amount."""
+    step: int
+    """Amounts are rounded up to a multiple of it."""
     attributes: Json = field(compare=False)
     """By names that have their domain. They follow from the device's name."""
 
     @classmethod
     def from_slice(cls, driver: str, entry: Json) -> Self:
         [(capacity_name, capacity)] = entry["capacity"].items()
-        default = capacity.get("requestPolicy", {}).get("default", capacity["value"])
+        cpus, policy = int(capacity["value"]), capacity.get("requestPolicy", {})
+        default, step = int(policy.get("default", cpus)), int(policy.get("default", 1))  # numapin's default is one step
         attributes = {qualified(key, driver): next(iter(value.values())) for key, value in entry["attributes"].items()}
-        return cls(driver, entry["name"], capacity_name, int(capacity["value"]), int(default), attributes)
+        return cls(driver, entry["name"], capacity_name, cpus, default, step, attributes)
 
 
 def qualified(name: str, driver: str) -> str:

@@ -24,6 +24,7 @@ def parts_of(node, cpu_manager="none"):
         nri=SimpleNamespace(synchronized=True, trouble=None),
         dra=SimpleNamespace(registered=True, trouble=None),
         reporter=SimpleNamespace(queued_version=7, lanes=[lane]),
+        pod_watch=SimpleNamespace(trouble="pods cannot be listed"),
         monitor=SimpleNamespace(balance=SimpleNamespace(cpu_loads={0: 0.75, 1: 0.25}, imbalance=0.5)),
         journal=Journal(),
         replies=ReplyTimes(),
@@ -59,6 +60,10 @@ def test_an_api_outage_shows_as_lag_and_leaves_the_agent_ready():
         'numapin_zone_cpu_usage_ratio{numa_node="0"} 0.75',
         "numapin_imbalance_ratio 0.5",
     }
+
+
+def test_what_fails_in_an_api_outage_is_named():
+    assert [check.name for check in parts_of(Node()).checks() if check.trouble] == ["pods", "resourceslice"]
 
 
 @pytest.mark.parametrize(("mode", "ready"), [("enforce", False), ("observe", True)])

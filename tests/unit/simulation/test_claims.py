@@ -60,6 +60,12 @@ def test_amounts_default_to_one_and_round_up():
     assert (outcome(ask()), outcome(ask("1500m"))) == ("1", "1,9")
 
 
+def test_amounts_round_up_to_cores_where_the_node_requires_whole_ones(tmp_path):
+    (tmp_path / "config.yaml").write_text("wholeCores: require")
+    options = ("--example-machine", "--config", tmp_path / "config.yaml")
+    assert placed(claim("c", ask(3)), user("p", "c"), options=options) == {"p/main": "1-2,9-10"}
+
+
 def test_claims_and_plain_pods_draw_on_the_same_cpus():
     first_zone = f"{NUMA_NODE} == 0"
     claims = [claim(name, ask(2, first_zone)) for name in "ab"]
