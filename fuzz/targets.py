@@ -100,7 +100,7 @@ def _check_message(message: str) -> None:
     assert len(message) < 4096, message
 
 
-_CALL = ttrpc.request(1, "nri.pkg.api.v1alpha1.Plugin", "Configure", b"\x12\x04fake", timeout=2)
+_CALL = ttrpc.request(1, "nri.pkg.api.v1alpha1.Plugin", "Configure", b"\x12\x04fake")
 
 TARGETS = {
     "multiplexer": Target(check_multiplexer, [mux.frame(1, _CALL) + mux.frame(2, ttrpc.response(1, b""))]),

@@ -4,6 +4,7 @@ import json
 import signal
 import struct
 import threading
+import time
 
 from numapin.topology.cpuset import parse_cpulist
 from tests.support.agent import Agent, eventually
@@ -19,8 +20,10 @@ def test_the_probes_tell_the_truth_as_the_runtime_comes_and_goes(root):
         assert (agent.get("/readyz")[0], agent.get("/healthz")[0]) == (503, 200)
         assert "disable = false" in agent.log
 
-        with FakeRuntime(root):
+        time.sleep(2)  # waiting for the socket must not count towards the time that Synchronize may take
+        with FakeRuntime(root, sync_timeout=2) as runtime:
             agent.wait_ready()
+            assert runtime.connections == 1
             assert agent.metric("nri_connected") == 1
 
         eventually(lambda: "nothing listens" in agent.get("/readyz")[1])

@@ -63,7 +63,7 @@ class FakeContainer:
 
 
 class FakeRuntime:
-    def __init__(self, root, nri_version=NEW_NRI, cri=False):
+    def __init__(self, root, nri_version=NEW_NRI, cri=False, sync_timeout=PATIENCE):
         self.paths = HostPaths.under(root)
         self.nri_version = nri_version
         self.pods, self.containers = {}, {}  # by id
@@ -75,6 +75,7 @@ class FakeRuntime:
         self.unsolicited_errors = []  # the answers to the next unsolicited updates
         self.lock = threading.Condition()  # held across each event, as the node-wide lock of a real runtime is
         self._with_cri = cri
+        self._sync_timeout = sync_timeout  # as told to the plugin
         self._events = 0
 
     def __enter__(self):
@@ -259,7 +260,7 @@ class FakeRuntime:
         for part in range(parts):
             more = part < parts - 1
             request = wire.SynchronizeRequest(pods=pods[part::parts], containers=specs[part::parts], more=more)
-            reply = plugin.call("Synchronize", request.SerializeToString(), PATIENCE, stated)
+            reply = plugin.call("Synchronize", request.SerializeToString(), PATIENCE, stated or self._sync_timeout)
             answer = wire.SynchronizeResponse.FromString(reply)
             assert answer.more == more
             assert not (more and answer.update)

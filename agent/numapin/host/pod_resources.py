@@ -13,6 +13,7 @@ from pathlib import Path
 import grpc
 from google.protobuf.message import DecodeError
 
+from numapin.host.channel import unix_channel
 from numapin.host.wire.pod_resources_pb2 import Listing
 from numapin.topology.cpuset import mask_of
 from numapin.topology.reported import HIGHEST_NODE
@@ -26,11 +27,6 @@ _LIST = "/v1.PodResourcesLister/List"
 _POLL_SECONDS = 30.0
 _SHORTEST_GAP_SECONDS = 0.05  # far below the kubelet's limit of 100 calls a second
 _TIMEOUT_SECONDS = 5.0
-_CHANNEL_OPTIONS = (
-    ("grpc.default_authority", "localhost"),  # the default is the socket's path, which Go's server can refuse
-    ("grpc.max_receive_message_length", 16 << 20),
-    ("grpc.use_local_subchannel_pool", 1),  # or a new channel would inherit the last one's back-off
-)
 
 
 class PodResources:
@@ -70,7 +66,7 @@ class PodResources:
 
     async def _list(self) -> Listing:
         self._socket.stat()  # spares a node without the socket a channel for every pod
-        async with grpc.aio.insecure_channel(f"unix:{self._socket}", _CHANNEL_OPTIONS) as channel:
+        async with unix_channel(self._socket) as channel:
             call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_LIST)
             return Listing.FromString(await call(b"", timeout=_TIMEOUT_SECONDS))
 

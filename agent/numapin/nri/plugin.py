@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,8 +64,7 @@ class NriPlugin:
         # A handshake can stall every container operation on the node, so a failing one is not repeated eagerly.
         backoff = Backoff(0.1, 30)
         while True:
-            session = Session(self._events, self._on_reply)
-            connection = await self._dial(session)
+            session, connection = await self._dial()
             try:
                 trouble = await self._shake_hands(session, connection)
                 if not trouble:
@@ -76,19 +76,19 @@ class NriPlugin:
             self._report(f"{trouble}; connecting again. Containers start unpinned meanwhile")
             await asyncio.sleep(backoff.delay())
 
-    async def _dial(self, session: Session) -> Connection:
+    async def _dial(self) -> tuple[Session, Connection]:
         backoff = Backoff(0.05, 1)  # dialling is cheap, and containers start unpinned until it succeeds
         path = self._paths.nri_socket
         while True:
+            session = Session(self._events, self._on_reply)  # anew, as its clock for Synchronize starts now
+            protocol = partial(Connection, session.serve, session.served)
             try:
-                _, connection = await asyncio.get_running_loop().create_unix_connection(
-                    lambda: Connection(session.serve, session.served), str(path)
-                )
+                _, connection = await asyncio.get_running_loop().create_unix_connection(protocol, str(path))
             except OSError as error:
                 self._report(_why_not_connected(path, error))
                 await asyncio.sleep(backoff.delay())
             else:
-                return connection
+                return session, connection
 
     async def _shake_hands(self, session: Session, connection: Connection) -> str | None:
         """Why the plugin is not active, if so. After a failed or late Synchronize, the runtime may not hang up."""

@@ -9,6 +9,7 @@ from pathlib import Path
 import grpc
 
 from numapin.backoff import Backoff
+from numapin.host.channel import unix_channel
 from numapin.manager.manager import ResourceManager
 from numapin.nri import replies
 from numapin.nri.connection import CallFailed, Connection
@@ -83,8 +84,7 @@ class Pusher:
     async def _prompt(self) -> None:
         """An empty resize of the agent's own container makes the runtime call UpdateContainer."""
         request = UpdateContainerResourcesRequest(container_id=self._manager.own_container_id, linux={})
-        options = [("grpc.default_authority", "localhost"), ("grpc.use_local_subchannel_pool", 1)]
-        async with grpc.aio.insecure_channel(f"unix:{self._cri_socket}", options) as channel:
+        async with unix_channel(self._cri_socket) as channel:
             update: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_PROMPT_METHOD)
             try:
                 await update(request.SerializeToString(), timeout=_PROMPT_TIMEOUT)

@@ -58,9 +58,9 @@ class Reader:
         return messages
 
 
-def request(stream: int, service: str, method: str, payload: bytes, timeout: float = 0) -> bytes:
-    """Stream ids must be odd and increase. A timeout of 0 seconds is none."""
-    body = Request(service=service, method=method, payload=payload, timeout_nano=int(timeout * 1e9))
+def request(stream: int, service: str, method: str, payload: bytes) -> bytes:
+    """Stream ids must be odd and increase."""
+    body = Request(service=service, method=method, payload=payload)
     return _message(stream, _REQUEST, body.SerializeToString())
 
 
