@@ -112,6 +112,7 @@ class _Daemon:
             for runner in self._runners(manager, configs, reporter):
                 tasks.create_task(runner.run())
             gc.freeze()  # later collections, some during a reply, need not walk the imported modules
+            gc.enable()
 
     async def _manager(self, configs: ConfigSource, reporter: Reporter | None) -> ResourceManager:
         machine, stored = self._topology.layout(), self._store.load()

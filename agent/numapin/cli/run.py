@@ -1,10 +1,11 @@
 """`numapin run`: the daemon."""
 
+import gc
 from pathlib import Path
 
 import click
 
-from numapin.app import daemon, logs
+from numapin.app import logs
 from numapin.cli import options
 from numapin.host.paths import HostPaths
 from numapin.text import quoted
@@ -64,4 +65,7 @@ def command(
         raise click.UsageError("--standalone uses no API server, so it cannot go with --kubeconfig")
     logs.configure(log_level)
     paths = HostPaths.under(host_root or Path("/"), **overrides)
+    gc.disable()  # until the daemon is up: collecting among the imports finds nothing, and delays the first reply
+    from numapin.app import daemon
+
     daemon.run(daemon.Settings(node_name, paths, config, kubeconfig, standalone, http, control_port))
