@@ -41,10 +41,10 @@ def format_millis(millis: int) -> str:
 
 
 def rounded_bytes(amount: int) -> str:
-    """For people: "15.6Gi"."""
+    """For people: "15.6Gi", "943Mi"."""
     for unit, size in reversed(_BINARY.items()):
         if amount >= size:
-            return f"{amount / size:.1f}".removesuffix(".0") + unit
+            return f"{round(amount / size, 1 if amount < 100 * size else 0):g}{unit}"
     return str(amount)
 
 

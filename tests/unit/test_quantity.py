@@ -51,4 +51,4 @@ def test_formatting_loses_nothing(number, shift):
 
 def test_formats():
     assert [format_bytes(amount) for amount in (0, 1000, 2**21, 3 * 2**29)] == ["0", "1000", "2Mi", "1536Mi"]
-    assert [rounded_bytes(amount) for amount in (0, 2**30, 3 * 2**29)] == ["0", "1Gi", "1.5Gi"]
+    assert [rounded_bytes(amount) for amount in (0, 2**30, 3 * 2**29, 10**9)] == ["0", "1Gi", "1.5Gi", "954Mi"]

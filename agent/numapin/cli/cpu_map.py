@@ -60,23 +60,26 @@ class CpuMap:
         draw = self._numbered if self._machine.online.bit_count() <= _MOST_NUMBERED_CPUS else self._compact
         rows = {node.id: list(draw(node)) for node in self._machine.nodes}
         label_width = max(len(label) for drawn in rows.values() for label, _ in drawn)
+        facts = {node.id: self._facts(node, by_id[node.id]) for node in self._machine.nodes}
+        widths = [max(map(len, column)) for column in zip(*facts.values(), strict=True)]
         for node in self._machine.nodes:
-            yield self._heading(node, by_id[node.id])
+            title, pinned, booked = facts[node.id]
+            heading = Text.assemble(
+                (title.ljust(widths[0]), "bold"), f"   {pinned:>{widths[1]}}   {booked:>{widths[2]}}"
+            )
+            load = by_id[node.id].load
+            yield heading if load is None else Text.assemble(heading, "   ", _load_bar(load))
             for label, cells in rows[node.id]:
                 yield Text.assemble("  ", (label.ljust(label_width), "dim"), "  ", cells)
         yield self._legend()
 
-    def _heading(self, node: NumaNode, zone: ZoneView) -> Text:
+    def _facts(self, node: NumaNode, zone: ZoneView) -> tuple[str, str, str]:
         sockets = [str(number) for number, cpus in enumerate(self._machine.packages) if cpus & node.cpus]
-        title = f"Socket {'+'.join(sockets)}, NUMA node {node.id}" if sockets else f"NUMA node {node.id}"
-        facts = [Text(title, "bold")]
-        if node.cpus:
-            facts.append(Text(f"{(node.cpus & self._pools.exclusive).bit_count()}/{node.cpus.bit_count()} pinned"))
-        if node.memory:
-            facts.append(Text(f"{rounded_bytes(zone.memory_booked)}/{rounded_bytes(node.memory)} booked"))
-        if zone.load is not None:
-            facts.append(_load_bar(zone.load))
-        return Text("   ").join(facts)
+        return (
+            f"Socket {'+'.join(sockets)}, NUMA node {node.id}" if sockets else f"NUMA node {node.id}",
+            f"{(node.cpus & self._pools.exclusive).bit_count()}/{node.cpus.bit_count()} pinned" if node.cpus else "",
+            f"{rounded_bytes(zone.memory_booked)}/{rounded_bytes(node.memory)} booked" if node.memory else "",
+        )
 
     def _cores_by_cache(self, node: NumaNode) -> Iterator[tuple[int, list[int]]]:
         cores = [core for core in self._machine.cores if core & node.cpus]

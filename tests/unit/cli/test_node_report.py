@@ -48,7 +48,7 @@ def test_a_small_machine_shows_each_cpus_number(draw):
         "Socket 0, NUMA node 0   2/8 pinned   1Gi/16Gi booked   load [||||||||| ] 93%",
         "  cache 0    0 #    1 A    2 .    3 .",
         "             8 #    9 A   10 .   11 .",
-        "Socket 1, NUMA node 1   2/8 pinned   0/16Gi booked   load [|         ] 10%",
+        "Socket 1, NUMA node 1   2/8 pinned     0/16Gi booked   load [|         ] 10%",
         "  cache 1    4 B    5 .    6 ~    7 -",
         "            12 B   13 .   14 ~   15 -",
         ". shared (6)   # reserved (2)   - isolated (2)   ~ not managed (2)   A-z exclusive (4)",
