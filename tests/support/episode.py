@@ -107,11 +107,8 @@ class Episode:
         if not world.connected:
             pod.live[name] = ModelContainer(pod, created._replace(announced_cpus=self.random.getrandbits(4)), quota)
             return
-        # With no Pod object, a stopped container's CPUs may go to another of its pod.
-        self.promises.may_move |= {
-            Owner(pod.sandbox.uid, other) for other in pod.demands.keys() - pod.live.keys() - {name}
-        }
         self._deliver_late_events(only_of=(pod.sandbox.uid, name))
+        self.promises.check()
         asks_nothing = pod.sandbox.qos is not Qos.GUARANTEED and not pod.sandbox.annotations
         with self.promises.request(may_refuse=not asks_nothing):
             adjustment = world.manager.container_created(pod.sandbox, created)

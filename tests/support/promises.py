@@ -50,10 +50,22 @@ class Promises:
         now |= {uid: (claim.cpus, 0) for uid, claim in ledger.claims.items()}
         for key, (cpus, mems) in self.pinned.items():
             if key not in self.may_move and (isinstance(key, str) or key.pod_uid in self.world.pods):
+                if key not in now and self._was_handed_on(key, now):
+                    continue
                 new_cpus, new_mems = now.get(key, (0, 0))
                 assert not cpus & ~new_cpus, f"{key} lost CPUs"
                 assert not mems & ~new_mems, f"{key} lost memory nodes"
         self.pinned, self.may_move = now, set()
+
+    def _was_handed_on(self, owner, now):
+        """With no Pod object, a stopped container's CPUs may go to another of its pod."""
+        if isinstance(owner, str) or owner.pod_uid in (self.world.manager.pods or ()):
+            return False
+        pod = self.world.pods[owner.pod_uid]
+        siblings = [Owner(owner.pod_uid, name) for name in pod.demands]
+        return owner.container not in pod.live and any(
+            now.get(each) != self.pinned.get(each) for each in siblings if each in now
+        )
 
     def _lasts(self, grant):
         """The memory of a container on a claim is its own only for as long as the claim is."""
@@ -97,6 +109,9 @@ class Promises:
         request, config = entry.container.demand.cpu_request, self.world.manager.plan.config
         is_applied = each.spec[:2] == entry.wanted[:2]
         others = union(other.spec.cpus for other in self.world.containers() if other is not each)
+        held = self.world.manager.ledger.containers[entry.owner].cpus
+        if entry.options.one_thread_per_core and self.world.machine.with_siblings(held) != held:
+            return False  # no cpuset shows which idle siblings are its own
         is_announced = each.container.announced_cpus == entry.own_cpus
         still_eligible = eligibility(entry.sandbox, request, entry.options, config).pool == "exclusive"
         return (

@@ -6,7 +6,7 @@ from numapin.errors import Refusal
 from numapin.manager.asks import demand_of, has_devices
 from numapin.manager.books import Books
 from numapin.manager.granting import Ask, exclusive_grant
-from numapin.manager.placing import Occasion, place, record
+from numapin.manager.placing import Occasion, place
 from numapin.manager.ports import NoticeKind
 from numapin.manager.roster import ContainerEntry, Placement
 from numapin.manager.telling import tell_placement
@@ -66,7 +66,7 @@ def _move(books: Books, entry: ContainerEntry, node: int) -> None:
         raise Refusal(f"container {entry.container.name} cannot be moved to NUMA node {node}")
     planned = _planned(books, entry, node)
     if isinstance(planned, ContainerGrant):
-        record(books, books.ledger.containers[entry.owner], planned)
+        books.promise(books.ledger.changed(remove=[books.ledger.containers[entry.owner]], add=[planned]))
         place(books, entry, Occasion.REVIEW)
     else:
         books.vacate(entry)

@@ -40,16 +40,6 @@ def eligible(books: Books, entry: ContainerEntry, demand: Demand) -> Eligibility
     return eligibility(entry.sandbox, demand.cpu_request, entry.options, books.plan.config)
 
 
-def record(books: Books, old: ContainerGrant | None, new: ContainerGrant | None, *donors: ContainerGrant) -> None:
-    if new == old and not donors:
-        return
-    ledger = books.ledger.changed(remove=[old, *donors] if old else donors, add=[new] if new else [])
-    if new and new.cpus & ~(old.cpus if old else 0):
-        books.promise(ledger)
-    else:
-        books.commit(ledger, promised=False)
-
-
 class _Placing:
     def __init__(self, books: Books, entry: ContainerEntry, occasion: Occasion) -> None:
         self.books = books
@@ -116,8 +106,19 @@ class _Placing:
             return "it was not on CPUs of its own, and stays off them until its Pod object is known"
         return None
 
+    def _record(self, new: ContainerGrant | None, *donors: ContainerGrant) -> None:
+        books, old = self.books, self.old
+        if new == old and not donors:
+            return
+        ledger = books.ledger.changed(remove=[old, *donors] if old else donors, add=[new] if new else [])
+        before, after = (grant.cpus if grant else 0 for grant in (old, new))
+        if after & ~before or (before and self.occasion is Occasion.RESIZE):
+            books.promise(ledger)
+        else:
+            books.commit(ledger, promised=False)
+
     def _without_grant(self, placement: Placement) -> Placement:
-        record(self.books, self.old, None)
+        self._record(None)
         return placement
 
     def _exclusive(self, ask: Ask, unmet: Notes = ()) -> Placement:
@@ -128,7 +129,7 @@ class _Placing:
         grant = exclusive_grant(self.books, ask, self.old)
         if unmet := tuple(note for note in unmet if note not in grant.decision.unmet):
             grant = replace(grant, decision=replace(grant.decision, unmet=unmet + grant.decision.unmet))
-        record(self.books, self.old, grant, *ask.donors)
+        self._record(grant, *ask.donors)
         return self._on_grant(grant)
 
     def _on_grant(self, grant: ContainerGrant) -> Placement:
@@ -154,7 +155,7 @@ class _Placing:
         passed_over = claims[0].decision.passed_over if len(claims) == 1 else {}
         decision = Decision(rule, tuple(dict.fromkeys(unmet)), passed_over)
         grant = grant_for(books, Ask(entry, self.demand, rule), old, (), decision, cpus)
-        record(books, old, grant)
+        self._record(grant)
         pool = Pool.EXCLUSIVE if cpus & books.plan.ordinary else Pool.ISOLATED
         return Placement(pool, grant.decision, pinning_for(books, entry, cpus, grant.mems, alone=True), claims=claims)
 

@@ -75,7 +75,7 @@ def adopt_cpusets(books: Books, entries: Sequence[ContainerEntry]) -> None:
     for entry in strangers:
         cpus = adopted.get(entry.container.id, 0)
         claimed = union(claim.usable for claim in claims_of(books, entry))
-        if cpus or claimed == entry.sent.cpus:
+        if cpus or not entry.sent.cpus & ~claimed:
             _adopt(books, entry, cpus)
 
 

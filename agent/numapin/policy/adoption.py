@@ -52,9 +52,14 @@ def _own_part(candidate: Candidate, shared: int) -> int:
 
 
 def _with_hidden_threads(plan: Plan, candidate: Candidate, cpus: int, in_use: int) -> int:
-    """With one thread per core, the threads that it owns besides are those that nobody runs on."""
+    """With one thread per core, the threads that it owns besides are higher ones that nobody runs on."""
     if not candidate.one_thread_per_core or cpus.bit_count() >= candidate.size:
         return cpus
-    siblings = plan.machine.with_siblings(cpus) & ~cpus
-    idle_first = sorted(members(siblings), key=lambda cpu: in_use >> cpu & 1)
+    higher = [
+        other
+        for cpu in members(cpus & plan.machine.online)
+        for other in members(plan.machine.core_of[cpu])
+        if other > cpu
+    ]
+    idle_first = sorted(higher, key=lambda cpu: in_use >> cpu & 1)
     return cpus | mask_of(idle_first[: candidate.size - cpus.bit_count()])

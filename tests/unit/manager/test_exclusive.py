@@ -265,6 +265,14 @@ class TestResize:
         assert (node.manager.ledger, node.manager.take_updates()) == (ledger, [])
         assert node.manager.container(pinned.id).container.demand.cpu_request == 2000
 
+    def test_giving_cpus_back_is_stored_before_it_is_answered_too(self):
+        node = Node()
+        pinned = node.guaranteed(4)
+        node.store.failing = True
+        with pytest.raises(Refusal, match="cannot be stored"):
+            node.resize(pinned, 2)
+        assert node.manager.ledger.exclusive == pinned.cgroup.cpus
+
     def test_into_and_out_of_the_shared_pool(self):
         node = Node()
         running = node.guaranteed(0.5)
