@@ -37,13 +37,13 @@ def memory(bench: Bench) -> Iterator[Row]:
         for batch in range(batches):
             numbers = range(batch * _BATCH, (batch + 1) * _BATCH)
             node.driver.run([step for number in numbers for step in _lifetime(number)])
-            resident.append(node.resident_bytes())
+            resident.append(node.resident_bytes("RssAnon"))  # pages of files can be reclaimed, and so hide a leak
         peak = node.resident_bytes("VmHWM")
     what = f"over {batches * _BATCH:,} container lifetimes"
     yield checked(f"Peak resident memory {what}", mebibytes(peak), "at most 100 MiB", peak <= 100 << 20)
     early, last = resident[batches // 10], resident[-1]
     figure = f"{mebibytes(early)} after a tenth, {mebibytes(last)} at the end"
-    yield checked(f"Resident memory {what}", figure, "flat (within 1 MiB)", last - early <= _FLAT)
+    yield checked(f"Anonymous memory {what}", figure, "flat (within 1 MiB)", last - early <= _FLAT)
 
 
 def _lifetime(number: int) -> list[workloads.Json]:
