@@ -68,7 +68,7 @@ def find_cpus(plan: Plan, ledger: Ledger, need: Need) -> Found:
         except Refusal as refusal:
             if isolated is Level.REQUIRE:
                 raise _explained(f"isolated CPUs: {refusal}", plan, ledger, need) from None
-            unmet.append(f"not on isolated CPUs: {refusal}")
+            unmet.append(f"not on isolated CPUs: {_explained(str(refusal), plan, ledger, need)}")
     try:
         choice = _shaped(machine, free & plan.ordinary, request, need)
     except Refusal as refusal:

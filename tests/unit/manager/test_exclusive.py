@@ -185,6 +185,11 @@ class TestIsolated:
         pools = [node.pool(node.guaranteed(*each)) for each in ((1,), (2,), (2, {"isolated": "prefer"}))]
         assert pools == ["isolated", "exclusive", "isolated"]
 
+    def test_a_rule_that_kept_a_container_from_them_is_named(self):
+        node = Node(self.machine, isolatedNamespaces=["default"])
+        (note,) = node.decision(node.guaranteed(2, {"isolated": "prefer", "zones": "0:strict"})).unmet
+        assert note.endswith("asks for NUMA node 0")
+
     def test_they_are_all_or_nothing(self):
         node = Node(self.machine, isolatedNamespaces=["default"])
         with pytest.raises(Refusal, match="isolated CPUs: asked for 6"):
