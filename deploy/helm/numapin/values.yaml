@@ -50,7 +50,7 @@ monitoring:
 # No limits: the runtime waits for the agent, so the agent must never be throttled.
 resources:
   requests:
-    cpu: 50m
+    cpu: 100m
     memory: 100Mi
 
 securityContext:
