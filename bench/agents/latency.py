@@ -160,7 +160,7 @@ def _pods_churning(kubeconfig: Path, node: Node) -> Iterator[None]:
 
 
 def _churn(kubeconfig: Path, node_name: str, pods_path: str, churning: "multiprocessing.synchronize.Event") -> None:
-    """About 20 changes a second, each of which changes the pod fingerprint that the node reports."""
+    """Up to 30 changes a second. A running Guaranteed pod counts in the fingerprint, so the node keeps reporting."""
     client = connect(kubeconfig)
     manifest = workloads.visitor("exclusive", 0).manifest
     manifest["metadata"] = {"generateName": "churn-"}
@@ -168,6 +168,7 @@ def _churn(kubeconfig: Path, node_name: str, pods_path: str, churning: "multipro
     recent: list[str] = []
     while True:
         recent.append(client.create(pods_path, manifest)["metadata"]["name"])
+        client.patch(f"{pods_path}/{recent[-1]}/status", {"status": {"phase": "Running"}})
         time.sleep(0.045)
         if len(recent) > 1:
             client.delete(f"{pods_path}/{recent.pop(0)}")
