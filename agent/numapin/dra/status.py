@@ -18,6 +18,7 @@ from numapin.topology.cpuset import format_cpulist
 log = logging.getLogger(__name__)
 
 _HOPELESS = (HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
+_HEAD_START_SECONDS = 0.1  # for the kubelet's answer and the node's reports: a status is only for people to read
 
 
 class StatusWriter:
@@ -34,6 +35,7 @@ class StatusWriter:
         backoff = Backoff(0.2, 10.0)
         while True:
             await self._woken.wait()
+            await asyncio.sleep(_HEAD_START_SECONDS)
             self._woken.clear()
             claims = self._manager.ledger.claims
             self._shown = {uid: grant for uid, grant in self._shown.items() if claims.get(uid) is grant}
