@@ -41,8 +41,8 @@ def memory(bench: Bench) -> Iterator[Row]:
         peak = node.resident_bytes("VmHWM")
     what = f"over {batches * _BATCH:,} container lifetimes"
     yield checked(f"Peak resident memory {what}", mebibytes(peak), "at most 100 MiB", peak <= 100 << 20)
-    early, last = resident[batches // 10], resident[-1]
-    figure = f"{mebibytes(early)} after a tenth, {mebibytes(last)} at the end"
+    early, middle, last = resident[batches // 10], resident[batches // 2], resident[-1]
+    figure = f"{mebibytes(early)} after a tenth, {mebibytes(middle)} after half, {mebibytes(last)} at the end"
     yield checked(f"Anonymous memory {what}", figure, "flat (within 1 MiB)", last - early <= _FLAT)
 
 
