@@ -18,7 +18,7 @@ from numapin.policy.choice import CpuRequest, choose_cpus
 from numapin.policy.config_file import read_config
 from numapin.policy.ledger import Ledger
 from numapin.policy.plan import make_plan
-from numapin.policy.workloads import Container, Demand, Qos, Sandbox
+from numapin.policy.workloads import Container, Qos, Resources, Sandbox
 from numapin.topology import Topology
 from numapin.topology.cpuset import format_cpulist, mask_of, members, union
 from numapin.topology.example import synthetic
@@ -66,10 +66,10 @@ def new_manager(machine):
 
 
 def start(manager, name, size, memory=0):
-    demand = Demand(size * 1000, size * 1000, memory)
-    sandbox = Sandbox(name, name, "default", name, Qos.GUARANTEED, demand.cpu_request)
+    resources = Resources(size * 1000, size * 1000, memory)
+    sandbox = Sandbox(name, name, "default", name, Qos.GUARANTEED, resources.cpu_request)
     manager.sandbox_started(sandbox)
-    return manager.container_created(sandbox, Container(name, name, "main", demand)).pinning.cpus
+    return manager.container_created(sandbox, Container(name, name, "main", resources)).pinning.cpus
 
 
 def stop(manager, name):

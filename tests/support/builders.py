@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from numapin.errors import StoreError
 from numapin.manager import ResourceManager
 from numapin.policy.config_file import read_config
-from numapin.policy.guarantees import Wishes
+from numapin.policy.guarantees import Constraints
 from numapin.policy.ledger import Ledger
 from numapin.policy.plan import make_plan
 from numapin.policy.records import from_record, to_record
-from numapin.policy.workloads import Claim, ClaimPart, Container, Demand, Pinning, Pod, PodContainer, Qos, Sandbox
+from numapin.policy.workloads import Claim, ClaimPart, Container, Pinning, Pod, PodContainer, Qos, Resources, Sandbox
 from numapin.topology.cpuset import format_cpulist
 from numapin.topology.example import two_socket
 
@@ -49,7 +49,7 @@ class Snapshots(list):
 
 def demand(cpu=0, limit=None, memory=GIB, hugepages=None):
     """In CPUs. The limit is the request unless it is given."""
-    return Demand(round(cpu * 1000), round((cpu if limit is None else limit) * 1000), memory, hugepages or {})
+    return Resources(round(cpu * 1000), round((cpu if limit is None else limit) * 1000), memory, hugepages or {})
 
 
 def sandbox(name, qos=Qos.GUARANTEED, cpu=0, namespace="default", annotations=None, labels=None):
@@ -63,12 +63,12 @@ def container(pod, name, wants, **fields):
     return Container(f"container-{next(_numbers)}", pod.id, name, wants, Pinning(quota=wants.cpu_limit * 100), **fields)
 
 
-def pod_object(pod, phase="Running", own_demand=None, **containers):
-    return Pod(pod.uid, pod.namespace, pod.name, pod.qos, phase, containers, own_demand)
+def pod_object(pod, phase="Running", own_resources=None, **containers):
+    return Pod(pod.uid, pod.namespace, pod.name, pod.qos, phase, containers, own_resources)
 
 
 def spec(cpu=0, hugepages=None, **fields):
-    return PodContainer(demand=demand(cpu, hugepages=hugepages), requests={"cpu": round(cpu * 1000)}, **fields)
+    return PodContainer(resources=demand(cpu, hugepages=hugepages), requests={"cpu": round(cpu * 1000)}, **fields)
 
 
 def overlaid(old, new):
@@ -184,7 +184,7 @@ class Node:
         requested = Pinning(quota=wants.cpu_limit * 100)
         self.manager.container_resized(running.id, wants, requested)
         running.container, running.cgroup = (
-            running.container._replace(demand=wants),
+            running.container._replace(resources=wants),
             overlaid(running.cgroup, requested),
         )
         self.deliver()
@@ -192,7 +192,7 @@ class Node:
     def claim(self, name, counts, namespace="default", isolated=False, **wishes):
         """`counts` is CPUs by NUMA node."""
         parts = tuple(
-            ClaimPart("cpus", f"numa-{node}", count, self.machine.node[node].cpus, isolated, Wishes(**wishes))
+            ClaimPart("cpus", f"numa-{node}", count, self.machine.node[node].cpus, isolated, Constraints(**wishes))
             for node, count in counts.items()
         )
         grant = self.manager.claim_allocated(Claim(f"uid-{name}", namespace, name, parts))

@@ -4,7 +4,7 @@ import random
 from dataclasses import replace
 
 from numapin.policy.config_file import read_config
-from numapin.policy.guarantees import Level, Wishes
+from numapin.policy.guarantees import Constraints, Level
 from numapin.policy.ledger import Owner
 from numapin.policy.workloads import Claim, ClaimPart, Container, Pinning, Qos
 from numapin.topology.cpuset import members, parse_cpulist
@@ -164,13 +164,13 @@ class Episode:
         each = self._any(c for c in world.containers() if c.started and c.pod.sandbox.qos is not Qos.BEST_EFFORT)
         if not each or not world.connected:
             return
-        wants = self._demand(each.pod.sandbox.qos)._replace(hugepages=each.container.demand.hugepages)
+        wants = self._demand(each.pod.sandbox.qos)._replace(hugepages=each.container.resources.hugepages)
         requested = Pinning(quota=wants.cpu_limit * 100)
         owner = Owner(each.pod.sandbox.uid, each.container.name)
         before = self.promises.pinned.get(owner, (0, 0))[0]
         with self.promises.request():
             world.manager.container_resized(each.container.id, wants, requested)
-            each.container = each.container._replace(demand=wants)
+            each.container = each.container._replace(resources=wants)
             each.pod.demands[owner.container] = wants
             each.update(requested)
             world.reply()
@@ -182,7 +182,7 @@ class Episode:
     def prepare_claim(self):
         world, choice = self.world, self.random.choice
         nodes = self.random.sample(world.machine.cpu_nodes, min(choice([1, 1, 2]), len(world.machine.cpu_nodes)))
-        wishes = Wishes(whole_cores=choice([Level.PREFER, Level.PREFER, Level.REQUIRE]))
+        wishes = Constraints(whole_cores=choice([Level.PREFER, Level.PREFER, Level.REQUIRE]))
         parts = tuple(ClaimPart("r", f"numa-{node.id}", choice([1, 2, 4]), node.cpus, False, wishes) for node in nodes)
         name = f"claim{next(world.numbers)}"
         claim = Claim(name, choice("ab"), name, parts, {part.device: part.count for part in parts})
@@ -325,7 +325,7 @@ class Episode:
             c.container.id for c in world.containers()
         }
         for each in world.containers():
-            assert overlaid(each.cgroup, world.manager.container(each.container.id).wanted) == each.cgroup
+            assert overlaid(each.cgroup, world.manager.container(each.container.id).desired) == each.cgroup
         assert {owner.pod_uid for owner in world.manager.ledger.containers} <= world.pods.keys()
         assert list(world.store.ledger) == list(world.manager.ledger)
         world.reporting.settle()

@@ -30,7 +30,7 @@ class Promises:
         assert sum(grant.cpus.bit_count() for grant in ledger) == ledger.exclusive.bit_count()
         assert not ledger.exclusive & (plan.reserved | ~plan.machine.online)
         for entry in manager.containers():
-            namespace, cpus = entry.sandbox.namespace, entry.wanted.cpus
+            namespace, cpus = entry.sandbox.namespace, entry.desired.cpus
             if entry.pool == "untouched":
                 assert namespace == "kube-system"
                 continue
@@ -40,7 +40,7 @@ class Promises:
             own |= grant.cpus if grant else 0
             assert cpus
             assert not cpus & ~own & (ledger.exclusive | plan.isolated)
-            assert not grant or grant.cpus.bit_count() <= entry.container.demand.cpu_request // 1000
+            assert not grant or grant.cpus.bit_count() <= entry.container.resources.cpu_request // 1000
             if cpus & plan.reserved and namespace != "kube-system":
                 assert not plan.ordinary & ~ledger.exclusive, "on the reserved CPUs while shared ones are left"
 
@@ -78,14 +78,14 @@ class Promises:
         """What is granted is stored by the time it is answered; what is refused changes nothing and says why."""
         manager, store = self.world.manager, self.world.store
         ledger, plan = manager.ledger, manager.plan
-        wanted = {entry: entry.wanted for entry in manager.containers()}
+        wanted = {entry: entry.desired for entry in manager.containers()}
         try:
             yield
         except (Refusal, InputError, StoreError) as refusal:
             assert may_refuse, refusal  # noqa: PT017
             assert len(str(refusal)) > 10  # noqa: PT017
             assert (manager.ledger, manager.plan) == (ledger, plan)
-            assert {entry: entry.wanted for entry in manager.containers()} == wanted
+            assert {entry: entry.desired for entry in manager.containers()} == wanted
             self.outcomes["refused"] += 1
         else:
             if gained := manager.ledger.exclusive & ~ledger.exclusive:
@@ -106,8 +106,8 @@ class Promises:
                 self.may_move.add(owner)
 
     def _is_recognisable(self, each, entry):
-        request, config = entry.container.demand.cpu_request, self.world.manager.plan.config
-        is_applied = each.spec[:2] == entry.wanted[:2]
+        request, config = entry.container.resources.cpu_request, self.world.manager.plan.config
+        is_applied = each.spec[:2] == entry.desired[:2]
         others = union(other.spec.cpus for other in self.world.containers() if other is not each)
         held = self.world.manager.ledger.containers[entry.owner].cpus
         if entry.options.one_thread_per_core and self.world.machine.with_siblings(held) != held:

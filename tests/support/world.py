@@ -7,7 +7,7 @@ from numapin.manager import ResourceManager
 from numapin.policy.config_file import read_config
 from numapin.policy.ledger import Ledger
 from numapin.policy.plan import make_plan
-from numapin.policy.workloads import Container, Demand, Pinning, Sandbox
+from numapin.policy.workloads import Container, Pinning, Resources, Sandbox
 from numapin.topology.cpuset import lowest
 from tests.support.api_model import ModelReporting
 from tests.support.builders import MemoryStore, overlaid
@@ -32,7 +32,7 @@ class ModelContainer:
 @dataclass
 class ModelPod:
     sandbox: Sandbox
-    demands: dict[str, Demand]
+    demands: dict[str, Resources]
     tokens: tuple[str, ...] = ()
     live: dict[str, ModelContainer] = field(default_factory=dict)
 

@@ -34,7 +34,7 @@ from numapin.host.sysfs import read_topology
 from numapin.kube.client import KubeClient, connect
 from numapin.kube.pods import PodWatch
 from numapin.manager import ResourceManager
-from numapin.manager.ports import Notice, NoticeKind, Snapshot
+from numapin.manager.ports import Event, EventKind, Snapshot
 from numapin.nri.plugin import NriPlugin
 from numapin.policy.ledger import Ledger
 from numapin.policy.plan import make_plan
@@ -174,11 +174,11 @@ class _Daemon:
         ]
         return [runner for runner in runners if runner]
 
-    def _notify(self, notice: Notice) -> None:
+    def _notify(self, notice: Event) -> None:
         asyncio.get_running_loop().call_soon(self._spread, notice)  # once the reply is out
 
-    def _spread(self, notice: Notice) -> None:
-        level = logging.INFO if notice.kind in (NoticeKind.PLACED, NoticeKind.MOVED) else logging.WARNING
+    def _spread(self, notice: Event) -> None:
+        level = logging.INFO if notice.kind in (EventKind.PLACED, EventKind.MOVED) else logging.WARNING
         subject = {notice.subject.lower(): f"{notice.namespace}/{notice.name}", "container": notice.container}
         log.log(level, notice.message, extra={"reason": notice.kind.value, **subject})
         self._journal.add(notice)

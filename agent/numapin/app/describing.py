@@ -53,8 +53,8 @@ def container_view(manager: ResourceManager, entry: ContainerEntry) -> Container
         running=True,
         own_cpus=grant.cpus if grant else 0,
         claims=tuple(claim.name for claim in entry.placement.claims),
-        intended=Settings(*entry.wanted),
-        actual=Settings(*entry.sent),
+        intended=Settings(*entry.desired),
+        actual=Settings(*entry.last_sent),
         pending=entry.pending,
         reasoning=_reasoning(manager.decision(entry)),
     )

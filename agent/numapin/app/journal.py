@@ -5,23 +5,23 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from numapin.manager.ports import Notice, NoticeKind
+from numapin.manager.ports import Event, EventKind
 
 MOST_ENTRIES = 1000
 
 
 class Entry(NamedTuple):
-    notice: Notice
+    notice: Event
     last_time: float
     times: int
 
 
 class Journal:
     def __init__(self) -> None:
-        self.counts: Counter[NoticeKind] = Counter()
-        self._entries: dict[tuple[str, str, NoticeKind], Entry] = {}  # oldest first
+        self.counts: Counter[EventKind] = Counter()
+        self._entries: dict[tuple[str, str, EventKind], Entry] = {}  # oldest first
 
-    def add(self, notice: Notice) -> None:
+    def add(self, notice: Event) -> None:
         """Keeps one entry per container and kind, so that a pod in a crash loop pushes out nobody else's."""
         self.counts[notice.kind] += 1
         key = notice.uid, notice.container, notice.kind

@@ -11,19 +11,19 @@ from numapin import __version__
 from numapin.app.describing import mode_of, pending_updates, pools_of
 from numapin.app.parts import Parts
 from numapin.app.views import Mode
-from numapin.manager.ports import NoticeKind
+from numapin.manager.ports import EventKind
 from numapin.policy.capacity import spare_cpus
 from numapin.policy.eligibility import Pool
 
 _PREFIX = "numapin_"
 _NOTICE_COUNTERS = {
-    NoticeKind.PLACED: ("placements", "Containers given exclusive CPUs with every preference met."),
-    NoticeKind.COMPROMISE: ("compromises", "Placements that left a preference unmet."),
-    NoticeKind.REFUSED: ("refusals", "Containers, resizes and claims that were refused."),
-    NoticeKind.LATE: ("late_pins", "Containers that ran for a while without their CPUs."),
-    NoticeKind.MOVED: ("moves", "Running containers moved to other CPUs."),
-    NoticeKind.MISTYPED: ("invalid_annotations", "Annotations that could not be read."),
-    NoticeKind.DRIFT: ("drifts", "Cpusets found changed by someone else."),
+    EventKind.PLACED: ("placements", "Containers given exclusive CPUs with every preference met."),
+    EventKind.COMPROMISE: ("compromises", "Placements that left a preference unmet."),
+    EventKind.REFUSED: ("refusals", "Containers, resizes and claims that were refused."),
+    EventKind.LATE: ("late_pins", "Containers that ran for a while without their CPUs."),
+    EventKind.MOVED: ("moves", "Running containers moved to other CPUs."),
+    EventKind.MISTYPED: ("invalid_annotations", "Annotations that could not be read."),
+    EventKind.DRIFT: ("drifts", "Cpusets found changed by someone else."),
 }
 
 

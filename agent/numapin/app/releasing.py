@@ -44,7 +44,7 @@ class Releaser:
         entries, cgroups = list(self._parts.manager.containers()), Cgroups(self._parts.paths.cgroups)
         found = await in_thread(lambda: [cgroups.pinning(entry.container.cgroups_path) for entry in entries])
         count = sum(
-            entry.pending or (actual is not None and not Settings(*entry.wanted).is_met_by(Settings(*actual)))
+            entry.pending or (actual is not None and not Settings(*entry.desired).is_met_by(Settings(*actual)))
             for entry, actual in zip(entries, found, strict=True)
         )
         return f"the runtime has not unpinned {counted(count, 'container')}" if count else None

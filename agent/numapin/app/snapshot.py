@@ -17,7 +17,7 @@ from numapin.policy.annotations import DOMAIN
 from numapin.policy.ledger import Grant, Ledger
 from numapin.policy.peer_annotations import PEER_DOMAIN
 from numapin.policy.records import from_record, to_record
-from numapin.policy.workloads import ClaimUse, Container, Demand, Pinning, Pod, PodContainer, Qos, Role, Sandbox
+from numapin.policy.workloads import ClaimUse, Container, Pinning, Pod, PodContainer, Qos, Resources, Role, Sandbox
 from numapin.topology import Topology
 from numapin.topology.cpuset import format_cpulist
 
@@ -38,11 +38,11 @@ class SavedDemand(View):
     hugepages: dict[PositiveInt, NonNegativeInt]
 
     @classmethod
-    def of(cls, demand: Demand) -> Self:
+    def of(cls, demand: Resources) -> Self:
         return cls(demand.cpu_request, demand.cpu_limit, demand.memory_limit, dict(demand.hugepages))
 
-    def restored(self) -> Demand:
-        return Demand(self.cpu_request, self.cpu_limit, self.memory_limit, self.hugepages)
+    def restored(self) -> Resources:
+        return Resources(self.cpu_request, self.cpu_limit, self.memory_limit, self.hugepages)
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ class SavedContainer(View):
         container, sandbox = entry.container, entry.sandbox
         return cls(
             name=container.name,
-            demand=SavedDemand.of(container.demand),
-            settings=Settings(*entry.sent),
+            demand=SavedDemand.of(container.resources),
+            settings=Settings(*entry.last_sent),
             claim_uids=tuple(claim.uid for claim in entry.placement.claims),
             announced_cpus=container.announced_cpus,
             has_devices=container.has_devices,
@@ -74,7 +74,7 @@ class SavedContainer(View):
             id=f"{sandbox_id}/{self.name}",
             sandbox_id=sandbox_id,
             name=self.name,
-            demand=self.demand.restored(),
+            resources=self.demand.restored(),
             current=Pinning(self.settings.cpus, self.settings.mems, self.settings.quota),
             started=True,
             claim_tokens=self.claim_uids,
@@ -124,7 +124,7 @@ class SavedSpec(View):
 
     @classmethod
     def of(cls, name: str, spec: PodContainer) -> Self:
-        return cls(name, spec.role, SavedDemand.of(spec.demand), dict(spec.requests), spec.claims, spec.finished)
+        return cls(name, spec.role, SavedDemand.of(spec.resources), dict(spec.requests), spec.claims, spec.finished)
 
     def restored(self) -> PodContainer:
         return PodContainer(self.role, self.demand.restored(), self.requests, self.claims, self.finished)
@@ -145,7 +145,7 @@ class SavedPod(View):
     @classmethod
     def of(cls, pod: Pod) -> Self:
         specs = tuple(SavedSpec.of(name, spec) for name, spec in pod.containers.items())
-        own_demand = SavedDemand.of(pod.own_demand) if pod.own_demand else None
+        own_demand = SavedDemand.of(pod.own_resources) if pod.own_resources else None
         return cls(pod.uid, pod.namespace, pod.name, pod.qos, pod.phase, specs, own_demand)
 
     def restored(self) -> Pod:

@@ -70,8 +70,8 @@ def read_needs(document: Json) -> PodNeeds:
     rules, complaints = read_rules(pod.namespace, {}, annotations, (), EVERY_NODE)
     resources = {CPU}.union(*(container.requests for container in pod.containers.values()))
     requests = {resource: pod.request(resource) for resource in resources}
-    if pod.own_demand:
-        requests[MEMORY] = requests.get(MEMORY) or pod.own_demand.memory_limit
+    if pod.own_resources:
+        requests[MEMORY] = requests.get(MEMORY) or pod.own_resources.memory_limit
     needs = Needs(
         requests=_amounts(requests),
         containers=tuple(_container_needs(pod, each, options.of(name)) for name, each in pod.containers.items()),
@@ -89,14 +89,14 @@ def read_needs(document: Json) -> PodNeeds:
 
 
 def _container_needs(pod: Pod, container: PodContainer, options: Options) -> ContainerNeeds:
-    demand = container.demand
+    resources = container.resources
     sandbox = Sandbox("", pod.uid, pod.namespace, pod.name, pod.qos)
-    pool = eligibility(sandbox, demand.cpu_request, options, DEFAULTS).pool
-    takes = {f"hugepages-{format_bytes(size)}": amount for size, amount in demand.hugepages.items()}
+    pool = eligibility(sandbox, resources.cpu_request, options, DEFAULTS).pool
+    takes = {f"hugepages-{format_bytes(size)}": amount for size, amount in resources.hugepages.items()}
     if pool is Pool.EXCLUSIVE:
-        takes[ISOLATED if options.isolated is Level.REQUIRE else CPU] = demand.cpu_request // 1000 * 1000
-        takes[MEMORY] = demand.memory_limit
-    shares = {CPU: demand.cpu_limit or demand.cpu_request} if pool is Pool.SHARED else {}
+        takes[ISOLATED if options.isolated is Level.REQUIRE else CPU] = resources.cpu_request // 1000 * 1000
+        takes[MEMORY] = resources.memory_limit
+    shares = {CPU: resources.cpu_limit or resources.cpu_request} if pool is Pool.SHARED else {}
     return ContainerNeeds(_amounts(takes | shares), () if container.role is Role.INIT else _amounts(takes))
 
 

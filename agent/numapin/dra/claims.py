@@ -11,7 +11,7 @@ from numapin.kube.client import Json
 from numapin.kube.fields import section, sections, text
 from numapin.policy.claim_parameters import read_parameters
 from numapin.policy.devices import COMPATIBLE_DRIVER, DRIVER, Device, devices_by_name, drivers, free_twin
-from numapin.policy.guarantees import Wishes
+from numapin.policy.guarantees import Constraints
 from numapin.policy.plan import Plan
 from numapin.policy.workloads import Claim, ClaimPart
 from numapin.quantity import format_millis, parse_millis
@@ -75,8 +75,10 @@ def read_claim(document: Json, plan: Plan, held: int = 0) -> Claim:
             name = f"{part.device}, {device.name}"
             parts[key] = replace(part, device=name, count=part.count + count, among=part.among | device.cpus)
         else:
-            wishes = _wishes(document, allocation)
-            parts[key] = ClaimPart(allocation.main_request, device.name, count, device.cpus, device.isolated, wishes)
+            constraints = _constraints(document, allocation)
+            parts[key] = ClaimPart(
+                allocation.main_request, device.name, count, device.cpus, device.isolated, constraints
+            )
     metadata = section(document, "metadata")
     identity = (text(metadata, "uid"), text(metadata, "namespace", "default"), text(metadata, "name"))
     return Claim(*identity, parts=tuple(parts.values()), devices=dict(booked))
@@ -103,7 +105,7 @@ def _count(allocation: Allocation, device: Device) -> int:
     return millis // 1000
 
 
-def _wishes(document: Json, allocation: Allocation) -> Wishes:
+def _constraints(document: Json, allocation: Allocation) -> Constraints:
     entries = [
         entry
         for entry in sections(section(document, "status", "allocation", "devices"), "config")

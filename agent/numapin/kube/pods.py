@@ -8,7 +8,7 @@ from numapin.errors import InputError
 from numapin.kube.client import Json, KubeClient
 from numapin.kube.fields import section, sections, text
 from numapin.kube.watch import Watch
-from numapin.policy.workloads import ClaimUse, Demand, Pod, PodContainer, Qos, Role
+from numapin.policy.workloads import ClaimUse, Pod, PodContainer, Qos, Resources, Role
 from numapin.quantity import LARGEST, parse_bytes, parse_millis
 from numapin.text import printable, quoted
 
@@ -37,17 +37,19 @@ class PodWatch(Watch[Pod]):
         )
 
 
-class _Resources(NamedTuple):
+class _Stated(NamedTuple):
     requests: dict[str, int]
     limits: dict[str, int]
 
-    def demand(self) -> Demand:
+    def resources(self) -> Resources:
         hugepages = {
             parse_bytes(name.removeprefix(_HUGEPAGES)): amount
             for name, amount in self.limits.items()
             if name.startswith(_HUGEPAGES) and amount
         }
-        return Demand(self.requests.get("cpu", 0), self.limits.get("cpu", 0), self.limits.get("memory", 0), hugepages)
+        return Resources(
+            self.requests.get("cpu", 0), self.limits.get("cpu", 0), self.limits.get("memory", 0), hugepages
+        )
 
 
 def read_pod(document: Json) -> Pod:
@@ -66,7 +68,7 @@ def read_pod(document: Json) -> Pod:
                 role = _role(key, entry)
                 finished = _has_finished(entry, role, spec, status)
                 containers[name] = PodContainer(
-                    role, own.demand(), own.requests, _claims(entry, spec, status), finished
+                    role, own.resources(), own.requests, _claims(entry, spec, status), finished
                 )
             except InputError as error:
                 raise InputError(f"container {quoted(name)}: {error}") from None
@@ -77,18 +79,18 @@ def read_pod(document: Json) -> Pod:
     if section(spec, "resources"):
         whole = _read_resources(spec, stored, {name: pod.request(name) for name in _QOS_RESOURCES})
         if whole.requests:
-            pod = replace(pod, own_demand=whole.demand(), qos=_qos([whole]))
+            pod = replace(pod, own_resources=whole.resources(), qos=_qos([whole]))
     return pod
 
 
-def _read_resources(owner: Json, stored: bool, default_requests: Mapping[str, int] | None = None) -> _Resources:
+def _read_resources(owner: Json, stored: bool, default_requests: Mapping[str, int] | None = None) -> _Stated:
     limits = _amounts(owner, "limits", stored)
     defaults = limits | {name: amount for name, amount in (default_requests or {}).items() if amount}
     requests = defaults | _amounts(owner, "requests", stored)
     for name, limit in limits.items():
         if requests[name] > limit:
             raise InputError(f"resources.requests.{printable(name)} is above its limit; lower it, or raise the limit")
-    return _Resources(requests, limits)
+    return _Stated(requests, limits)
 
 
 def _amounts(owner: Json, key: str, stored: bool) -> dict[str, int]:
@@ -103,7 +105,7 @@ def _amounts(owner: Json, key: str, stored: bool) -> dict[str, int]:
     return amounts
 
 
-def _qos(resources: Iterable[_Resources]) -> Qos:
+def _qos(resources: Iterable[_Stated]) -> Qos:
     pairs = [(each.requests.get(name, 0), each.limits.get(name, 0)) for each in resources for name in _QOS_RESOURCES]
     if not any(request or limit for request, limit in pairs):
         return Qos.BEST_EFFORT

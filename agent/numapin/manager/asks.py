@@ -8,7 +8,7 @@ from numapin.policy.guarantees import Level
 from numapin.policy.ledger import ClaimGrant
 from numapin.policy.options import OFF
 from numapin.policy.steering import Pull, Towards
-from numapin.policy.workloads import Demand, PodContainer, Qos, Role
+from numapin.policy.workloads import PodContainer, Qos, Resources, Role
 from numapin.text import counted, quoted
 from numapin.topology.cpuset import format_cpulist, mask_of, union
 
@@ -18,25 +18,27 @@ def spec_of(books: Books, entry: ContainerEntry) -> PodContainer | None:
     return pod.containers.get(entry.container.name) if pod else None
 
 
-def demand_of(books: Books, entry: ContainerEntry) -> Demand:
+def demand_of(books: Books, entry: ContainerEntry) -> Resources:
     """The runtime shows a pod-level request on each container, and hugepages only if it manages their cgroup."""
-    demand = entry.container.demand
+    resources = entry.container.resources
     pod = books.pod_object(entry.pod)
     if pod is None:
-        return demand
-    own = spec.demand if (spec := pod.containers.get(entry.container.name)) else Demand()  # ephemeral ones have none
-    if pod.own_demand and not own.cpu_request:
-        demand = demand._replace(cpu_request=0)
-    return demand._replace(hugepages=own.hugepages) if own.hugepages else demand
+        return resources
+    own = (
+        spec.resources if (spec := pod.containers.get(entry.container.name)) else Resources()
+    )  # ephemeral ones have none
+    if pod.own_resources and not own.cpu_request:
+        resources = resources._replace(cpu_request=0)
+    return resources._replace(hugepages=own.hugepages) if own.hugepages else resources
 
 
 def shared_request(books: Books, entry: ContainerEntry) -> int:
     """For a container that requests no CPU: its even part of what its pod requests beyond its containers."""
     pod = books.pod_object(entry.pod)
-    if pod is None or pod.own_demand is None or entry.container.name not in pod.containers:
+    if pod is None or pod.own_resources is None or entry.container.name not in pod.containers:
         return 0
-    requests = [spec.demand.cpu_request for spec in pod.containers.values() if spec.role is not Role.INIT]
-    return max(0, pod.own_demand.cpu_request - sum(requests)) // max(1, requests.count(0))
+    requests = [spec.resources.cpu_request for spec in pod.containers.values() if spec.role is not Role.INIT]
+    return max(0, pod.own_resources.cpu_request - sum(requests)) // max(1, requests.count(0))
 
 
 def check_can_share(books: Books, entry: ContainerEntry, rule: str) -> None:
@@ -57,7 +59,7 @@ def _has_pinned_sibling(books: Books, entry: ContainerEntry) -> bool:
         return is_guaranteed and (not entry.pod.cpu_budget or entry.pod.cpu_budget >= 1000)
     ours = {claim.name for claim in books.ledger.claims.values() if claim.namespace == pod.namespace}
     return any(
-        (is_guaranteed and spec.demand.cpu_request >= 1000) or any(use.claim in ours for use in spec.claims)
+        (is_guaranteed and spec.resources.cpu_request >= 1000) or any(use.claim in ours for use in spec.claims)
         for spec in pod.containers.values()
     )
 
@@ -85,7 +87,7 @@ def check_claims_arrived(books: Books, entry: ContainerEntry, arrived: tuple[Cla
 
 
 def pulls_on(books: Books, entry: ContainerEntry, unmet: list[str], *, exclusive: bool) -> list[Pull]:
-    """Adds to `unmet` the wishes that cannot even be stated, and refuses such requirements."""
+    """Adds to `unmet` the constraints that cannot even be stated, and refuses such requirements."""
     pulls: list[Pull] = []
     options = entry.options
     if exclusive or options.near_device or options.device:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 
 from numapin.errors import Refusal, StoreError
-from numapin.manager.ports import Notice, NoticeKind, Store
+from numapin.manager.ports import Event, EventKind, Store
 from numapin.manager.roster import ContainerEntry, Placement, PodEntry, Roster
 from numapin.manager.updates import Updates
 from numapin.policy.affinity import Advice
@@ -30,7 +30,7 @@ class Books:
         plan: Plan,
         ledger: Ledger,
         store: Store,
-        notify: Callable[[Notice], None],
+        notify: Callable[[Event], None],
         own_pod_uid: str,
         locate: Locate,
     ) -> None:
@@ -87,7 +87,7 @@ class Books:
             if not tenant.accepts(tenant.pool):
                 entry = self.roster.containers[tenant.id]
                 message = "has left the NUMA nodes that it requires, since grants took all their shared CPUs"
-                self.tell(NoticeKind.COMPROMISE, entry.pod, entry.container.name, message)
+                self.tell(EventKind.COMPROMISE, entry.pod, entry.container.name, message)
         for pool in changed:
             self.updates.suspect(pool.tenants)
             self._tell_the_squeezed(pool)
@@ -156,10 +156,10 @@ class Books:
     def advice(self, pod_uid: str) -> Advice | None:
         return self.roster.advice(pod_uid, self.nodes_of)
 
-    def tell(self, kind: NoticeKind, pod: PodEntry, container: str, message: str) -> None:
-        if kind is NoticeKind.MISTYPED or not (self.observing or self.released):
+    def tell(self, kind: EventKind, pod: PodEntry, container: str, message: str) -> None:
+        if kind is EventKind.MISTYPED or not (self.observing or self.released):
             sandbox = pod.sandbox
-            self.notify(Notice(kind, message, sandbox.namespace, sandbox.name, sandbox.uid, container))
+            self.notify(Event(kind, message, sandbox.namespace, sandbox.name, sandbox.uid, container))
 
     def _note_failure(self, error: StoreError) -> None:
         if not self.store_lags:
@@ -173,7 +173,7 @@ class Books:
             entry = self.roster.containers[tenant.id]
             if not entry.squeezed and (shortfall := squeeze(entry)):
                 entry.squeezed = True
-                self.tell(NoticeKind.COMPROMISE, entry.pod, entry.container.name, shortfall)
+                self.tell(EventKind.COMPROMISE, entry.pod, entry.container.name, shortfall)
 
 
 def squeeze(entry: ContainerEntry) -> str | None:

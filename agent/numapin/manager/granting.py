@@ -15,7 +15,7 @@ from numapin.policy.memory import MEMORY_NOTE, Room, amounts, capacity, share_me
 from numapin.policy.options import OFF
 from numapin.policy.shared import score_weights
 from numapin.policy.steering import EVERY_NODE, Pull, Steering, Towards
-from numapin.policy.workloads import Demand, Role
+from numapin.policy.workloads import Resources, Role
 from numapin.quantity import format_bytes
 from numapin.scheduling import WorkloadStats, ZoneStats, rank_zones
 from numapin.topology.cpuset import format_cpulist, mask_of, union
@@ -23,7 +23,7 @@ from numapin.topology.cpuset import format_cpulist, mask_of, union
 
 class Ask(NamedTuple):
     entry: ContainerEntry
-    demand: Demand
+    resources: Resources
     rule: str
     donors: tuple[ContainerGrant, ...] = ()
     """Grants of its pod's finished containers, which end when this one is made."""
@@ -44,22 +44,22 @@ def donors_for(books: Books, entry: ContainerEntry, count: int) -> tuple[Contain
 def exceeds_pod(books: Books, ask: Ask) -> bool:
     """Whether the grant would give the pod more than it requests, as when the runtime shows pod-level figures."""
     pod_object = books.pod_object(ask.entry.pod)
-    if pod_object and not pod_object.own_demand:
+    if pod_object and not pod_object.own_resources:
         return False
     budget = max(ask.entry.pod.cpu_budget, pod_object.request("cpu") if pod_object else 0)
-    budget = budget and max(budget, ask.demand.cpu_request)  # the sandbox does not show resizes
+    budget = budget and max(budget, ask.resources.cpu_request)  # the sandbox does not show resizes
     kept = (grant for grant in books.grants_of(ask.entry.pod) if grant not in ask.donors)
     held = sum(grant.cpus.bit_count() for grant in kept if grant.owner != ask.entry.owner)
-    return 0 < budget < (held + ask.demand.cpu_request // 1000) * 1000
+    return 0 < budget < (held + ask.resources.cpu_request // 1000) * 1000
 
 
 def exclusive_grant(books: Books, ask: Ask, old: ContainerGrant | None) -> ContainerGrant:
-    count, options = ask.demand.cpu_request // 1000, ask.entry.options
+    count, options = ask.resources.cpu_request // 1000, ask.entry.options
     portions = old.portions if old and ask.only_node is None else ()
     held = union(portions)
     if old and held.bit_count() == count:
         decision = old.decision
-        if old.request != ask.entry.container.demand.cpu_request:
+        if old.request != ask.entry.container.resources.cpu_request:
             decision = replace(decision, rule=ask.rule)
     elif old and held.bit_count() > count:
         portions = shrink(books.plan, portions, count, options)
@@ -79,12 +79,12 @@ def grant_for(
 ) -> ContainerGrant:
     """Adds the memory. It is worked out again only when the CPUs or the limits have changed."""
     entry, sandbox = ask.entry, ask.entry.sandbox
-    if old and old.portions == portions and _is_booked(old, ask.demand):
+    if old and old.portions == portions and _is_booked(old, ask.resources):
         mems, bookings = old.mems, old.bookings
     else:
         keep = old.mems if old and ask.only_node is None else 0
         nodes = books.plan.machine.nodes_of(runs_on)
-        mems, bookings, unmet = share_memory(_room(books, ask, old), ask.demand, entry.options, nodes, keep)
+        mems, bookings, unmet = share_memory(_room(books, ask, old), ask.resources, entry.options, nodes, keep)
         about_cpus = [note for note in decision.unmet if not note.startswith(MEMORY_NOTE)]
         decision = replace(decision, unmet=(*about_cpus, *unmet))
     return ContainerGrant(
@@ -92,7 +92,7 @@ def grant_for(
         namespace=sandbox.namespace,
         pod=sandbox.name,
         sandbox_id=sandbox.id,
-        request=entry.container.demand.cpu_request,
+        request=entry.container.resources.cpu_request,
         portions=portions,
         mems=mems,
         bookings=bookings,
@@ -102,11 +102,11 @@ def grant_for(
     )
 
 
-def _is_booked(grant: ContainerGrant, demand: Demand) -> bool:
+def _is_booked(grant: ContainerGrant, resources: Resources) -> bool:
     booked: dict[int, int] = {}
     for _, page_size, amount in grant.bookings:
         booked[page_size] = booked.get(page_size, 0) + amount
-    return booked == amounts(demand)
+    return booked == amounts(resources)
 
 
 def _room(books: Books, ask: Ask, old: ContainerGrant | None) -> Room:
@@ -115,7 +115,7 @@ def _room(books: Books, ask: Ask, old: ContainerGrant | None) -> Room:
 
 
 def _more_cpus(books: Books, ask: Ask, old: ContainerGrant | None, held: int) -> tuple[int, Decision]:
-    entry, plan, request = ask.entry, books.plan, ask.demand.cpu_request
+    entry, plan, request = ask.entry, books.plan, ask.resources.cpu_request
     namespace, unmet = entry.sandbox.namespace, []
     isolated = isolation(namespace, request, entry.options, plan)
     if isolated != OFF and not is_listed(namespace, plan.config.isolated_namespaces):
@@ -136,7 +136,7 @@ def _more_cpus(books: Books, ask: Ask, old: ContainerGrant | None, held: int) ->
         pulls.append(_spreading_pull(books, ask, ledger))
     need = Need(
         count=request // 1000,
-        wishes=entry.options,
+        constraints=entry.options,
         rule=ask.rule,
         shared_requests=books.pools.requests + request % 1000,
         isolated=isolated,
@@ -151,7 +151,7 @@ def _more_cpus(books: Books, ask: Ask, old: ContainerGrant | None, held: int) ->
 
 def check_memory_fits(books: Books, ask: Ask, grant: ContainerGrant) -> None:
     """For a resize, which cannot take the container to another node."""
-    if not _is_booked(grant, ask.demand):
+    if not _is_booked(grant, ask.resources):
         steering = Steering(_memory_pulls(books, ask, _room(books, ask, grant)))
         if books.plan.machine.nodes_of(grant.cpus) & ~steering.allowed:
             raise Refusal(f"one NUMA node is required, but {steering.requirements(books.plan.machine)}")
@@ -167,27 +167,27 @@ def _memory_pulls(books: Books, ask: Ask, room: Room) -> list[Pull]:
         why = f"its memory is to be on NUMA node {format_cpulist(named)}"
         return [Towards.nearest(machine, named, is_required, why)] if named else []
     pulls: list[Pull] = []
-    fitting = room.nodes_that_fit(ask.demand)
+    fitting = room.nodes_that_fit(ask.resources)
     if fitting.bit_count() == len(machine.cpu_nodes):
         return pulls
     if is_required:  # by the bookings alone, which are what the scheduler is told
-        bookable = replace(room, measured={}).nodes_that_fit(ask.demand)
-        pulls.append(Towards.only(machine, bookable, True, _where_it_fits(ask.demand, bookable)))
+        bookable = replace(room, measured={}).nodes_that_fit(ask.resources)
+        pulls.append(Towards.only(machine, bookable, True, _where_it_fits(ask.resources, bookable)))
     if fitting or ask.only_node is not None:
-        pulls.append(Towards.only(machine, fitting, ask.only_node is not None, _where_it_fits(ask.demand, fitting)))
+        pulls.append(Towards.only(machine, fitting, ask.only_node is not None, _where_it_fits(ask.resources, fitting)))
     return pulls
 
 
-def _where_it_fits(demand: Demand, nodes: int) -> str:
+def _where_it_fits(resources: Resources, nodes: int) -> str:
     needs = " and ".join(
         f"{format_bytes(amount)} of {format_bytes(size) + ' hugepages' if size else 'memory'}"
-        for size, amount in amounts(demand).items()
+        for size, amount in amounts(resources).items()
     )
     return f"{needs} fit only NUMA node {format_cpulist(nodes)}" if nodes else f"{needs} fit no single NUMA node"
 
 
 def _mixing_pull(books: Books, ask: Ask, ledger: Ledger, takes_shared: bool) -> Pull:
-    plan, request = books.plan, ask.demand.cpu_request
+    plan, request = books.plan, ask.resources.cpu_request
     shared, needed = plan.ordinary & ~ledger.exclusive, request if takes_shared else request % 1000
     nodes = mask_of(
         node
@@ -208,6 +208,8 @@ def _spreading_pull(books: Books, ask: Ask, ledger: Ledger) -> Pull:
         used = (cpus & ledger.exclusive).bit_count() + books.pools.of_node[node.id].requested / 1000
         booked = total - room.left(node, ORDINARY_PAGES)
         zones.append(ZoneStats(str(node.id), used, cpus.bit_count(), booked, total or 1))
-    memory = ask.demand.memory_limit if all(node.memory for node in plan.machine.cpu_nodes) else 0
-    scores = rank_zones(zones, WorkloadStats(0, ask.demand.cpu_request // 1000, 0, memory), score_weights(plan.config))
+    memory = ask.resources.memory_limit if all(node.memory for node in plan.machine.cpu_nodes) else 0
+    scores = rank_zones(
+        zones, WorkloadStats(0, ask.resources.cpu_request // 1000, 0, memory), score_weights(plan.config)
+    )
     return Towards(EVERY_NODE, False, "", {int(name): (-round(score, 9),) for name, score in scores})

@@ -12,13 +12,13 @@ from numapin.errors import Refusal
 from numapin.manager.asks import demand_of
 from numapin.manager.books import Books
 from numapin.manager.placing import Occasion, place
-from numapin.manager.ports import NoticeKind
+from numapin.manager.ports import EventKind
 from numapin.manager.review import adopt_cpusets, review, review_some
 from numapin.manager.roster import ContainerEntry, PodEntry
 from numapin.manager.telling import tell_placement
 from numapin.policy.annotations import MOST_COMPLAINTS
 from numapin.policy.ledger import ContainerGrant
-from numapin.policy.workloads import NO_QUOTA, Container, Demand, Pinning, Pod, Qos, Role, Sandbox
+from numapin.policy.workloads import NO_QUOTA, Container, Pinning, Pod, Qos, Resources, Role, Sandbox
 from numapin.text import quoted, suggestion
 from numapin.topology.cpuset import format_cpulist
 
@@ -84,12 +84,12 @@ def create(books: Books, sandbox: Sandbox, container: Container, now: float) -> 
         books.retire(entry)
         if isinstance(error, Refusal):
             pod.refusals[container.name] = str(error)
-            books.tell(NoticeKind.REFUSED, pod, container.name, str(error))
+            books.tell(EventKind.REFUSED, pod, container.name, str(error))
         raise
     pod.refusals.pop(container.name, None)
     books.updates.drop(container.id)
     if not books.observing:
-        entry.sent = entry.wanted
+        entry.last_sent = entry.desired
     tell_placement(books, entry)
     return entry
 
@@ -103,24 +103,24 @@ def find(books: Books, sandbox: Sandbox, container: Container) -> None:
     place(books, entry, Occasion.REVIEW)
     if entry.pending:
         books.updates.suspect([container.id])
-        tell_placement(books, entry, NoticeKind.LATE)
+        tell_placement(books, entry, EventKind.LATE)
 
 
-def resize(books: Books, entry: ContainerEntry, demand: Demand, requested: Pinning) -> None:
+def resize(books: Books, entry: ContainerEntry, resources: Resources, requested: Pinning) -> None:
     container, quota, budget = entry.container, entry.quota, entry.pod.cpu_budget
-    held = entry.own_cpus, entry.wanted.mems
-    entry.container = container._replace(demand=demand)
+    held = entry.own_cpus, entry.desired.mems
+    entry.container = container._replace(resources=resources)
     entry.quota = requested.quota if requested.quota > 0 else quota
-    entry.pod.cpu_budget = budget and budget + demand.cpu_request - container.demand.cpu_request
+    entry.pod.cpu_budget = budget and budget + resources.cpu_request - container.resources.cpu_request
     try:
-        if demand != container.demand or entry.quota != quota:
+        if resources != container.resources or entry.quota != quota:
             place(books, entry, Occasion.RESIZE)
     except Refusal as refusal:
         entry.container, entry.quota, entry.pod.cpu_budget = container, quota, budget
-        books.tell(NoticeKind.REFUSED, entry.pod, container.name, f"cannot be resized: {refusal}")
+        books.tell(EventKind.REFUSED, entry.pod, container.name, f"cannot be resized: {refusal}")
         raise
     _note_requested(books, entry, requested)
-    if (entry.own_cpus, entry.wanted.mems) != held:
+    if (entry.own_cpus, entry.desired.mems) != held:
         tell_placement(books, entry)
         review_some(books, [other for other in books.owed.values() if other is not entry])
 
@@ -143,7 +143,7 @@ def read_pod_objects(books: Books, pod_objects: Mapping[str, Pod], changed: Iter
             _end(books, [grant for grant in books.grants_of(pod) if _is_over(books, grant)])
             if pod_object.uid not in before:
                 _check_container_names(books, pod)
-                news = [each for each in pod.containers.values() if demand_of(books, each) != each.container.demand]
+                news = [each for each in pod.containers.values() if demand_of(books, each) != each.container.resources]
                 review_some(books, [*news, *(each for each in pod.containers.values() if each.placement.owed)])
 
 
@@ -160,15 +160,15 @@ def _enter(books: Books, pod: PodEntry, container: Container) -> ContainerEntry:
 def _recall_what_the_quota_said(books: Books, entry: ContainerEntry) -> None:
     """Lifting it lost the quota itself, and the only sign of a very large request."""
     container, grant = entry.container, books.ledger.containers.get(entry.owner)
-    if container.demand.cpu_request == _LARGEST_SHOWN_REQUEST:
+    if container.resources.cpu_request == _LARGEST_SHOWN_REQUEST:
         known = grant.request if grant else (container.announced_cpus & container.current.cpus).bit_count() * 1000
         entry.container = container._replace(
-            demand=container.demand._replace(cpu_request=max(known, _LARGEST_SHOWN_REQUEST))
+            resources=container.resources._replace(cpu_request=max(known, _LARGEST_SHOWN_REQUEST))
         )
     if grant:
         entry.quota = grant.quota
     elif container.announced_cpus and entry.sandbox.qos is Qos.GUARANTEED:
-        entry.quota = entry.container.demand.cpu_request * _QUOTA_PER_MILLICORE
+        entry.quota = entry.container.resources.cpu_request * _QUOTA_PER_MILLICORE
 
 
 def _retire_earlier_inits(books: Books, pod: PodEntry, name: str) -> None:
@@ -182,13 +182,13 @@ def _retire_earlier_inits(books: Books, pod: PodEntry, name: str) -> None:
 
 def _note_requested(books: Books, entry: ContainerEntry, requested: Pinning) -> None:
     """The runtime is about to apply `requested`, unless the reply has an update for this container."""
-    is_foreign = requested.cpus not in (0, entry.sent.cpus, entry.container.current.cpus, entry.wanted.cpus)
-    if is_foreign and entry.wanted.cpus:
+    is_foreign = requested.cpus not in (0, entry.last_sent.cpus, entry.container.current.cpus, entry.desired.cpus)
+    if is_foreign and entry.desired.cpus:
         message = (
             f"asked by someone else to run on CPUs {format_cpulist(requested.cpus)}; is the kubelet's CPU manager on?"
         )
-        books.tell(NoticeKind.DRIFT, entry.pod, entry.container.name, message)
-    entry.sent = Pinning(*(new or old for new, old in zip(requested, entry.sent, strict=True)))
+        books.tell(EventKind.DRIFT, entry.pod, entry.container.name, message)
+    entry.last_sent = Pinning(*(new or old for new, old in zip(requested, entry.last_sent, strict=True)))
     books.updates.suspect([entry.container.id])
     if entry.own_cpus and not books.observing:
         books.updates.forget(entry)  # an earlier resize may have failed after its answer
@@ -212,7 +212,7 @@ def _end(books: Books, grants: Sequence[ContainerGrant]) -> None:
 
 def _tell_complaints(books: Books, pod: PodEntry) -> None:
     for complaint in pod.complaints:
-        books.tell(NoticeKind.MISTYPED, pod, "", complaint)
+        books.tell(EventKind.MISTYPED, pod, "", complaint)
 
 
 def _check_container_names(books: Books, pod: PodEntry) -> None:
@@ -220,4 +220,4 @@ def _check_container_names(books: Books, pod: PodEntry) -> None:
         for name in sorted(pod.options.by_container.keys() - pod_object.containers.keys())[:MOST_COMPLAINTS]:
             complaint = f"annotations name a container {quoted(name)}; {suggestion(name, pod_object.containers)}"
             pod.complaints += (complaint,)
-            books.tell(NoticeKind.MISTYPED, pod, "", complaint)
+            books.tell(EventKind.MISTYPED, pod, "", complaint)

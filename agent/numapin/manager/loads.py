@@ -56,7 +56,7 @@ def node_loads(
     usable = plan.ordinary
     for entry in entries:
         usable |= entry.own_cpus & plan.isolated
-        cpusets = [entry.sent.cpus or entry.wanted.cpus or machine.online]
+        cpusets = [entry.last_sent.cpus or entry.desired.cpus or machine.online]
         if transit := moving.get(entry.container.id):
             cpusets = [machine.cpus_of(1 << node) & ~plan.reserved for node in transit]
         for cpus in filter(None, cpusets):
@@ -79,5 +79,5 @@ def node_loads(
 
 def memory_follows(plan: Plan, entry: ContainerEntry) -> bool:
     """Whether moving the container would change its memory nodes, and so make the kernel move its pages."""
-    confined = entry.wanted.mems not in (0, plan.machine.memory_nodes)
+    confined = entry.desired.mems not in (0, plan.machine.memory_nodes)
     return confined and (entry.pool is Pool.SHARED or entry.options.movable)

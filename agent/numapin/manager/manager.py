@@ -13,7 +13,7 @@ from typing import NamedTuple
 from numapin.errors import Refusal
 from numapin.manager import lifecycle, moving, settings, upkeep
 from numapin.manager.books import Books, Locate
-from numapin.manager.ports import Notice, NoticeKind, Publisher, Snapshot, Store
+from numapin.manager.ports import Event, EventKind, Publisher, Snapshot, Store
 from numapin.manager.review import review_some
 from numapin.manager.roster import ContainerEntry, PodEntry
 from numapin.manager.telling import decision_of
@@ -24,7 +24,7 @@ from numapin.policy.config import Config
 from numapin.policy.ledger import ClaimGrant, Decision, Ledger
 from numapin.policy.plan import Plan
 from numapin.policy.steering import EVERY_NODE
-from numapin.policy.workloads import Claim, Container, Demand, Pinning, Pod, Sandbox
+from numapin.policy.workloads import Claim, Container, Pinning, Pod, Resources, Sandbox
 from numapin.topology.machine import Machine
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class ResourceManager:
         ledger: Ledger,
         store: Store,
         publisher: Publisher,
-        notify: Callable[[Notice], None],
+        notify: Callable[[Event], None],
         own_pod_uid: str = "",
         clock: Callable[[], float] = time.monotonic,
         locate: Locate = lambda _name: None,
@@ -93,7 +93,7 @@ class ResourceManager:
     def container_created(self, sandbox: Sandbox, container: Container) -> Adjustment:
         entry = lifecycle.create(self._books, sandbox, container, self._clock())
         self.update_node_resources()
-        return Adjustment(entry.wanted, entry.own_cpus)
+        return Adjustment(entry.desired, entry.own_cpus)
 
     def container_found(self, sandbox: Sandbox, container: Container) -> None:
         """A container that both Synchronize and its creation missed."""
@@ -111,9 +111,9 @@ class ResourceManager:
         self.update_node_resources()
         return True
 
-    def container_resized(self, container_id: str, demand: Demand, requested: Pinning) -> None:
+    def container_resized(self, container_id: str, resources: Resources, requested: Pinning) -> None:
         if entry := self._books.roster.containers.get(container_id):
-            lifecycle.resize(self._books, entry, demand, requested)
+            lifecycle.resize(self._books, entry, resources, requested)
             self.update_node_resources()
 
     def container_stopped(self, container_id: str) -> None:
@@ -140,7 +140,7 @@ class ResourceManager:
         try:
             grant = books.ledger.claims.get(claim.uid) or self._grant(claim)
         except Refusal as refusal:
-            notice = Notice(NoticeKind.REFUSED, str(refusal), claim.namespace, claim.name, claim.uid)
+            notice = Event(EventKind.REFUSED, str(refusal), claim.namespace, claim.name, claim.uid)
             books.notify(notice._replace(subject="ResourceClaim"))
             raise
         self.update_node_resources()

@@ -52,7 +52,7 @@ class MoveFinder:
         ready = [
             each
             for each in self._manager.containers()
-            if (each.home_nodes or each.options.movable) and not each.wanted.cpus & ~sources and self._is_ready(each)
+            if (each.home_nodes or each.options.movable) and not each.desired.cpus & ~sources and self._is_ready(each)
         ]
         seen: set[ContainerEntry] = set()
         for entry in sorted(ready, key=lambda each: (-self._cores([each]), _name(each)))[:_MOST_CANDIDATES]:
@@ -74,7 +74,7 @@ class MoveFinder:
         return [each for uid in uids for each in self._pods[uid].containers.values()]
 
     def _moves(self, bundle: Bundle) -> Moves:
-        nodes = self._plan.machine.nodes_of(union(entry.wanted.cpus for entry in bundle))
+        nodes = self._plan.machine.nodes_of(union(entry.desired.cpus for entry in bundle))
         if nodes.bit_count() != 1 or not all(map(self._is_ready, bundle)):
             return {}
         source = lowest(nodes)
@@ -103,7 +103,7 @@ class MoveFinder:
         """By node. Where its cgroup does not say, its limit stands in."""
         if not memory_follows(self._plan, entry):
             return {}
-        return self._measured.mapped_memory.get(entry.container.id, {source: entry.container.demand.memory_limit})
+        return self._measured.mapped_memory.get(entry.container.id, {source: entry.container.resources.memory_limit})
 
     def _has_idle_cpus(self, bundle: Bundle, target: int) -> bool:
         """A node can look idle only because of exclusive CPUs, which shared containers cannot use."""

@@ -7,7 +7,7 @@ from numapin.manager.asks import demand_of, has_devices
 from numapin.manager.books import Books
 from numapin.manager.granting import Ask, exclusive_grant
 from numapin.manager.placing import Occasion, place
-from numapin.manager.ports import NoticeKind
+from numapin.manager.ports import EventKind
 from numapin.manager.roster import ContainerEntry, Placement
 from numapin.manager.telling import tell_placement
 from numapin.policy.eligibility import Pool
@@ -22,8 +22,8 @@ _MOVED = "; moved here to even out the load"
 
 def node_of(books: Books, entry: ContainerEntry) -> int | None:
     """The one node that a container that may be moved is on; None for any other container."""
-    placement, demand = entry.placement, demand_of(books, entry)
-    if placement.claims or placement.owed or demand.hugepages or has_devices(books, entry):
+    placement, resources = entry.placement, demand_of(books, entry)
+    if placement.claims or placement.owed or resources.hugepages or has_devices(books, entry):
         return None
     if entry.pool is Pool.SHARED and placement.tenant:
         nodes = placement.tenant.pool.nodes if placement.tenant.pool.size else 0
@@ -58,7 +58,7 @@ def move(books: Books, entries: list[ContainerEntry], node: int) -> None:
         raise
     for entry in entries:
         books.updates.suspect([entry.container.id])
-        tell_placement(books, entry, NoticeKind.MOVED)
+        tell_placement(books, entry, EventKind.MOVED)
 
 
 def _move(books: Books, entry: ContainerEntry, node: int) -> None:
@@ -74,11 +74,13 @@ def _move(books: Books, entry: ContainerEntry, node: int) -> None:
 
 
 def _planned(books: Books, entry: ContainerEntry, node: int) -> ContainerGrant | Placement:
-    placement, demand = entry.placement, demand_of(books, entry)
+    placement, resources = entry.placement, demand_of(books, entry)
     rule = placement.decision.rule.removesuffix(_MOVED) + _MOVED
     if entry.pool is not Pool.SHARED or placement.tenant is None:
         old = books.ledger.containers[entry.owner]
-        grant = exclusive_grant(books, Ask(entry, demand._replace(cpu_request=old.request), rule, only_node=node), old)
+        grant = exclusive_grant(
+            books, Ask(entry, resources._replace(cpu_request=old.request), rule, only_node=node), old
+        )
         if bool(grant.cpus & books.plan.isolated) != bool(old.cpus & books.plan.isolated):
             raise Refusal(f"NUMA node {node} has too few free CPUs of the kind it has now")
         return grant
@@ -92,6 +94,6 @@ def _planned(books: Books, entry: ContainerEntry, node: int) -> ContainerGrant |
         tenant.steering = UNSTEERED  # it was worked out for where the pod's partners were then
     placement = placement._replace(tenant=tenant.at_home_in(pool), decision=Decision(rule))
     if placement.fixed and placement.fixed.mems not in (0, books.plan.machine.memory_nodes):
-        mems, bookings, _ = share_memory(books.room().without(placement.bookings), demand, entry.options, 1 << node)
+        mems, bookings, _ = share_memory(books.room().without(placement.bookings), resources, entry.options, 1 << node)
         return placement._replace(fixed=placement.fixed._replace(mems=mems), bookings=placement.bookings and bookings)
     return placement

@@ -14,7 +14,7 @@ from numapin.policy.eligibility import Eligibility, Pool, eligibility
 from numapin.policy.exclusive import usable_cpus
 from numapin.policy.ledger import ClaimGrant, ContainerGrant, Decision
 from numapin.policy.steering import Steering
-from numapin.policy.workloads import Demand
+from numapin.policy.workloads import Resources
 from numapin.topology.cpuset import union
 
 
@@ -34,10 +34,10 @@ def place(books: Books, entry: ContainerEntry, occasion: Occasion) -> None:
         books.occupy(entry, entry.placement)
 
 
-def eligible(books: Books, entry: ContainerEntry, demand: Demand) -> Eligibility:
+def eligible(books: Books, entry: ContainerEntry, resources: Resources) -> Eligibility:
     if entry.sandbox.uid == books.own_pod_uid:
         return Eligibility(Pool.RESERVED, "numapin's own pod")
-    return eligibility(entry.sandbox, demand.cpu_request, entry.options, books.plan.config)
+    return eligibility(entry.sandbox, resources.cpu_request, entry.options, books.plan.config)
 
 
 class _Placing:
@@ -46,7 +46,7 @@ class _Placing:
         self.entry = entry
         self.occasion = occasion
         self.may_refuse = occasion is not Occasion.REVIEW and not books.observing
-        self.demand = demand_of(books, entry)
+        self.resources = demand_of(books, entry)
         self.old = books.ledger.containers.get(entry.owner)
 
     def placement(self) -> Placement:
@@ -66,10 +66,10 @@ class _Placing:
             return self._making_do(str(refusal))
 
     def _by_request(self, claims: tuple[ClaimGrant, ...]) -> Placement:
-        books, entry, old, demand = self.books, self.entry, self.old, self.demand
-        if old and old.cpus and old.request == demand.cpu_request:
-            return self._exclusive(Ask(entry, demand, old.decision.rule))
-        pool, rule, unmet = eligible(books, entry, demand)
+        books, entry, old, resources = self.books, self.entry, self.old, self.resources
+        if old and old.cpus and old.request == resources.cpu_request:
+            return self._exclusive(Ask(entry, resources, old.decision.rule))
+        pool, rule, unmet = eligible(books, entry, resources)
         if entry.container.claim_tokens and not claims:
             unmet += ("a claim variable names no claim that is prepared for this namespace, and is ignored",)
         if pool is Pool.EXCLUSIVE:
@@ -77,31 +77,31 @@ class _Placing:
         if pool is Pool.UNTOUCHED:
             return self._without_grant(unpinned(books, entry, rule))
         if pool is Pool.RESERVED:
-            return self._without_grant(Seating(books, entry, demand).reserved(rule, unmet))
+            return self._without_grant(Seating(books, entry, resources).reserved(rule, unmet))
         check_can_share(books, entry, rule)
-        return self._without_grant(Seating(books, entry, demand).shared(rule, unmet))
+        return self._without_grant(Seating(books, entry, resources).shared(rule, unmet))
 
     def _entitled(self, rule: str, unmet: Notes) -> Placement:
-        books, entry, demand = self.books, self.entry, self.demand
+        books, entry, resources = self.books, self.entry, self.resources
         holds_cpus = bool(self.old and self.old.cpus)
-        ask = Ask(entry, demand, rule, () if holds_cpus else donors_for(books, entry, demand.cpu_request // 1000))
+        ask = Ask(entry, resources, rule, () if holds_cpus else donors_for(books, entry, resources.cpu_request // 1000))
         if not holds_cpus and (doubt := self._doubt_about_request(ask)):
-            seating = Seating(books, entry, demand._replace(cpu_request=0))
+            seating = Seating(books, entry, resources._replace(cpu_request=0))
             return self._without_grant(seating.shared(doubt, unmet)._replace(owed=True))
         try:
             return self._exclusive(ask, unmet)
         except Refusal as refusal:
-            if not demand.cpu_request % 1000 or entry.options.opts_in:
+            if not resources.cpu_request % 1000 or entry.options.opts_in:
                 raise
             # Being mixed is numapin's idea, not the pod's, so it must not keep the container from starting.
-            return self._without_grant(Seating(books, entry, demand).shared(rule, (*unmet, f"not mixed: {refusal}")))
+            return self._without_grant(Seating(books, entry, resources).shared(rule, (*unmet, f"not mixed: {refusal}")))
 
     def _doubt_about_request(self, ask: Ask) -> str | None:
         """The request that the runtime shows may be the pod's, which earns nothing."""
         books = self.books
         if exceeds_pod(books, ask):
             return "its pod's request is granted to other containers"
-        was_sharing = self.occasion is Occasion.REVIEW and self.entry.sent.cpus and not self.old
+        was_sharing = self.occasion is Occasion.REVIEW and self.entry.last_sent.cpus and not self.old
         if was_sharing and books.expects_pod_objects and books.pod_objects is None:
             return "it was not on CPUs of its own, and stays off them until its Pod object is known"
         return None
@@ -154,7 +154,7 @@ class _Placing:
             unmet += old.decision.unmet
         passed_over = claims[0].decision.passed_over if len(claims) == 1 else {}
         decision = Decision(rule, tuple(dict.fromkeys(unmet)), passed_over)
-        grant = grant_for(books, Ask(entry, self.demand, rule), old, (), decision, cpus)
+        grant = grant_for(books, Ask(entry, self.resources, rule), old, (), decision, cpus)
         self._record(grant)
         pool = Pool.EXCLUSIVE if cpus & books.plan.ordinary else Pool.ISOLATED
         return Placement(pool, grant.decision, pinning_for(books, entry, cpus, grant.mems, alone=True), claims=claims)
@@ -165,6 +165,6 @@ class _Placing:
             placement = self._on_grant(self.old)
             placement = placement._replace(decision=replace(placement.decision, unmet=unmet + placement.decision.unmet))
         else:
-            seating = Seating(self.books, self.entry, self.demand)
+            seating = Seating(self.books, self.entry, self.resources)
             placement = seating.anywhere("what it asks for cannot be given now", unmet)
         return placement._replace(owed=True)

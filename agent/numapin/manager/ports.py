@@ -24,7 +24,7 @@ class Snapshot(NamedTuple):
     """False in observe mode and after a release: nothing should be published."""
 
 
-class NoticeKind(StrEnum):
+class EventKind(StrEnum):
     """The values are the reasons of the Events."""
 
     PLACED = "Pinned"
@@ -36,10 +36,10 @@ class NoticeKind(StrEnum):
     DRIFT = "PinningDrifted"
 
 
-class Notice(NamedTuple):
+class Event(NamedTuple):
     """Something that the owner of a pod or claim should hear."""
 
-    kind: NoticeKind
+    kind: EventKind
     message: str
     namespace: str
     name: str

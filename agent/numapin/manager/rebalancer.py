@@ -90,7 +90,7 @@ class Rebalancer:
 
     def _is_under_way(self, container_id: str, way: Transit, measured: Measurement) -> bool:
         entry, target = self._manager.container(container_id), self._manager.plan.machine.cpus_of(1 << way.target)
-        if entry is None or entry.wanted.cpus & ~target:
+        if entry is None or entry.desired.cpus & ~target:
             return False  # it has stopped, or has been placed anew
         return entry.pending or bool(measured.cpus.get(container_id, 0) & ~target)
 

@@ -12,7 +12,7 @@ from numapin.manager.asks import claims_of, demand_of
 from numapin.manager.books import Books
 from numapin.manager.granting import Ask, grant_for
 from numapin.manager.placing import Occasion, eligible, place
-from numapin.manager.ports import NoticeKind
+from numapin.manager.ports import EventKind
 from numapin.manager.roster import ContainerEntry
 from numapin.manager.telling import tell_placement
 from numapin.policy.adoption import Candidate, adopt
@@ -43,14 +43,14 @@ def review(books: Books, newcomers: bool = False) -> None:
     _keep_memory_nodes(books, entries)
     for entry in sorted(entries, key=lambda each: _turn(books, each)):
         held = books.ledger.containers.get(entry.owner)
-        before = entry.own_cpus if not newcomers else entry.sent.cpus
+        before = entry.own_cpus if not newcomers else entry.last_sent.cpus
         place(books, entry, Occasion.REVIEW)
         if entry.sandbox.uid == books.own_pod_uid:
             continue  # it always starts before there is an agent, which is no news
-        if newcomers and entry.wanted.cpus and (not entry.sent.cpus or (entry.own_cpus and not held)):
-            tell_placement(books, entry, NoticeKind.LATE)
+        if newcomers and entry.desired.cpus and (not entry.last_sent.cpus or (entry.own_cpus and not held)):
+            tell_placement(books, entry, EventKind.LATE)
         elif not newcomers and entry.own_cpus != before:
-            tell_placement(books, entry, NoticeKind.MOVED)
+            tell_placement(books, entry, EventKind.MOVED)
     books.updates.suspect(books.roster.containers)
 
 
@@ -60,31 +60,33 @@ def review_some(books: Books, entries: Sequence[ContainerEntry]) -> None:
         place(books, entry, Occasion.REVIEW)
         books.updates.suspect([entry.container.id])
         if entry.own_cpus & ~before:
-            tell_placement(books, entry, NoticeKind.LATE)
+            tell_placement(books, entry, EventKind.LATE)
         elif entry.own_cpus != before:
-            tell_placement(books, entry, NoticeKind.MOVED)
+            tell_placement(books, entry, EventKind.MOVED)
 
 
 def adopt_cpusets(books: Books, entries: Sequence[ContainerEntry]) -> None:
     if books.released:
         return
-    strangers = [entry for entry in entries if entry.sent.cpus and entry.owner not in books.ledger.containers]
+    strangers = [entry for entry in entries if entry.last_sent.cpus and entry.owner not in books.ledger.containers]
     candidates = {entry.container.id: candidate for entry in strangers if (candidate := _candidate(books, entry))}
-    others = {entry.sent.cpus for name, entry in books.roster.containers.items() if name not in candidates}
+    others = {entry.last_sent.cpus for name, entry in books.roster.containers.items() if name not in candidates}
     adopted = adopt(books.plan, books.ledger.exclusive, candidates, others)
     for entry in strangers:
         cpus = adopted.get(entry.container.id, 0)
         claimed = union(claim.usable for claim in claims_of(books, entry))
-        if cpus or not entry.sent.cpus & ~claimed:
+        if cpus or not entry.last_sent.cpus & ~claimed:
             _adopt(books, entry, cpus)
 
 
 def _adopt(books: Books, entry: ContainerEntry, cpus: int) -> None:
-    machine, demand = books.plan.machine, demand_of(books, entry)
-    rule = f"{eligible(books, entry, demand).rule}; adopted on the CPUs it was running on"
+    machine, resources = books.plan.machine, demand_of(books, entry)
+    rule = f"{eligible(books, entry, resources).rule}; adopted on the CPUs it was running on"
     decision = Decision(rule, tuple(compromises(machine, cpus, entry.options, spread=bool(entry.options.spread))))
-    grant = grant_for(books, Ask(entry, demand, rule), None, (cpus,) if cpus else (), decision, cpus or entry.sent.cpus)
-    grant = replace(grant, mems=grant.mems | entry.sent.mems & machine.memory_nodes)
+    grant = grant_for(
+        books, Ask(entry, resources, rule), None, (cpus,) if cpus else (), decision, cpus or entry.last_sent.cpus
+    )
+    grant = replace(grant, mems=grant.mems | entry.last_sent.mems & machine.memory_nodes)
     # Not a promise: the container has these CPUs whether or not the store takes them, and would be adopted again.
     books.commit(books.ledger.changed(add=[grant]), promised=False)
 
@@ -93,21 +95,21 @@ def _keep_memory_nodes(books: Books, entries: Sequence[ContainerEntry]) -> None:
     """The store may have missed a widening, and the container's pages may be there already."""
     for entry in entries:
         grant = books.ledger.containers.get(entry.owner)
-        more = entry.sent.mems & books.plan.machine.memory_nodes & ~grant.mems if grant else 0
-        if grant and more and entry.sent.cpus and (entry.sent.cpus & grant.cpus or not grant.cpus):
+        more = entry.last_sent.mems & books.plan.machine.memory_nodes & ~grant.mems if grant else 0
+        if grant and more and entry.last_sent.cpus and (entry.last_sent.cpus & grant.cpus or not grant.cpus):
             widened = replace(grant, mems=grant.mems | more)
             books.commit(books.ledger.changed(remove=[grant], add=[widened]), promised=False)
 
 
 def _candidate(books: Books, entry: ContainerEntry) -> Candidate | None:
-    demand = demand_of(books, entry)
-    if eligible(books, entry, demand).pool is not Pool.EXCLUSIVE or claims_of(books, entry):
+    resources = demand_of(books, entry)
+    if eligible(books, entry, resources).pool is not Pool.EXCLUSIVE or claims_of(books, entry):
         return None
     return Candidate(
-        cpuset=entry.sent.cpus,
-        size=demand.cpu_request // 1000,
+        cpuset=entry.last_sent.cpus,
+        size=resources.cpu_request // 1000,
         announced=entry.container.announced_cpus,
-        mixed=bool(demand.cpu_request % 1000),
+        mixed=bool(resources.cpu_request % 1000),
         one_thread_per_core=entry.options.one_thread_per_core,
         may_use_isolated=is_listed(entry.sandbox.namespace, books.plan.config.isolated_namespaces),
     )
@@ -116,12 +118,12 @@ def _candidate(books: Books, entry: ContainerEntry) -> Candidate | None:
 def _turn(books: Books, entry: ContainerEntry) -> _Turn:
     if entry.sandbox.uid == books.own_pod_uid:
         return _Turn.AGENT
-    grant, demand = books.ledger.containers.get(entry.owner), demand_of(books, entry)
-    if grant and grant.cpus.bit_count() >= demand.cpu_request // 1000:
+    grant, resources = books.ledger.containers.get(entry.owner), demand_of(books, entry)
+    if grant and grant.cpus.bit_count() >= resources.cpu_request // 1000:
         return _Turn.GRANTED
-    if eligible(books, entry, demand).pool is Pool.EXCLUSIVE:
+    if eligible(books, entry, resources).pool is Pool.EXCLUSIVE:
         return _Turn.GROWING if grant else _Turn.UNGRANTED
-    return _Turn.ON_RESERVED if entry.sent.cpus == books.plan.reserved else _Turn.SHARING
+    return _Turn.ON_RESERVED if entry.last_sent.cpus == books.plan.reserved else _Turn.SHARING
 
 
 def _give_up_lost_cpus(books: Books) -> None:

@@ -54,7 +54,7 @@ class ContainerEntry:
     pod: PodEntry
     quota: int
     """The CFS quota that the kubelet means it to have; 0 for none."""
-    sent: Pinning
+    last_sent: Pinning
     """What the runtime reported or was last sent."""
     started: bool
     unconfirmed_since: float | None = None
@@ -95,7 +95,7 @@ class ContainerEntry:
         return tenant.home.nodes if tenant and self.pool is Pool.SHARED and len(tenant.home.chain) > 1 else 0
 
     @property
-    def wanted(self) -> Pinning:
+    def desired(self) -> Pinning:
         fixed, tenant = self.placement.fixed, self.placement.tenant
         if tenant is None:
             return fixed or Pinning()
@@ -105,7 +105,7 @@ class ContainerEntry:
 
     @property
     def pending(self) -> bool:
-        return any(wanted and wanted != sent for wanted, sent in zip(self.wanted, self.sent, strict=True))
+        return any(wanted and wanted != sent for wanted, sent in zip(self.desired, self.last_sent, strict=True))
 
     @property
     def settled(self) -> bool:

@@ -11,7 +11,7 @@ from numapin.policy.ledger import Booking, Decision
 from numapin.policy.memory import roaming_hugepages, share_memory
 from numapin.policy.shared import SharedPool, Tenant
 from numapin.policy.steering import UNSTEERED, Steering, Towards
-from numapin.policy.workloads import NO_QUOTA, Demand, Pinning, Qos
+from numapin.policy.workloads import NO_QUOTA, Pinning, Qos, Resources
 from numapin.quantity import format_millis
 from numapin.topology.cpuset import lowest
 
@@ -19,12 +19,12 @@ Notes = tuple[str, ...]
 
 
 class Seating:
-    def __init__(self, books: Books, entry: ContainerEntry, demand: Demand) -> None:
+    def __init__(self, books: Books, entry: ContainerEntry, resources: Resources) -> None:
         self._books = books
         self._entry = entry
-        self._demand = demand
-        request = demand.cpu_request or shared_request(books, entry)
-        self._tenant = Tenant(entry.container.id, request, demand.cpu_limit, demand.memory_limit)
+        self._demand = resources
+        request = resources.cpu_request or shared_request(books, entry)
+        self._tenant = Tenant(entry.container.id, request, resources.cpu_limit, resources.memory_limit)
 
     def reserved(self, rule: str, unmet: Notes) -> Placement:
         reserved, request = self._books.pools.reserved, self._tenant.request
@@ -43,7 +43,7 @@ class Seating:
         tenant.steering = Steering(pulls) if pulls else UNSTEERED
         tenant.one_node = Level.REQUIRE in (entry.options.single_numa_node, entry.options.same_node)
         before = entry.placement.tenant
-        pool = books.pools.choose(tenant, was_on=before.home.span if before else entry.sent.cpus)
+        pool = books.pools.choose(tenant, was_on=before.home.span if before else entry.last_sent.cpus)
         if pool is None:
             why = tenant.steering.requirements(books.plan.machine) or "one NUMA node is required"
             raise Refusal(f"no NUMA node that it may use has shared CPUs: {why}")
@@ -53,18 +53,20 @@ class Seating:
         return self._in(self._books.pools.machine, Pool.SHARED, rule, unmet)
 
     def _in(self, pool: SharedPool, kind: Pool, rule: str, unmet: Notes) -> Placement:
-        books, entry, options, demand = self._books, self._entry, self._entry.options, self._demand
+        books, entry, options, resources = self._books, self._entry, self._entry.options, self._demand
         mems = books.plan.machine.memory_nodes
         bookings: tuple[Booking, ...] = ()
         is_local = (options.memory or books.plan.config.shared_memory) == "local" and len(pool.chain) > 1
         if is_local or options.memory_types or options.memory_nodes:
-            mems, bookings, notes = share_memory(books.room(), demand, options, pool.nodes, keep=entry.sent.mems)
+            mems, bookings, notes = share_memory(
+                books.room(), resources, options, pool.nodes, keep=entry.last_sent.mems
+            )
             unmet += notes
             if entry.sandbox.qos is not Qos.GUARANTEED and books.plan.config.shared_memory != "local":
                 # Such a memory limit costs a pod nothing, so it must not keep others from a node.
                 bookings = tuple(booking for booking in bookings if booking.page_size)
-        elif demand.hugepages:
-            bookings = roaming_hugepages(books.room(), demand, pool.nodes)
+        elif resources.hugepages:
+            bookings = roaming_hugepages(books.room(), resources, pool.nodes)
         fixed = pinning_for(books, entry, 0, mems)
         is_usual = fixed == (0, books.plan.machine.memory_nodes, 0)
         tenant = self._tenant.at_home_in(pool)
@@ -85,7 +87,7 @@ def tenant_beside(books: Books, entry: ContainerEntry, own_cpus: int, request: i
 def unpinned(books: Books, entry: ContainerEntry, rule: str) -> Placement:
     """Undoes what was set: an empty cpuset would mean "no change"."""
     machine, was_pinned = books.plan.machine, entry.placement.fixed != Pinning()
-    was_pinned |= books.undoing and bool(entry.sent.cpus) and not entry.options.untouched
+    was_pinned |= books.undoing and bool(entry.last_sent.cpus) and not entry.options.untouched
     pinning = pinning_for(books, entry, machine.online, machine.memory_nodes) if was_pinned else Pinning()
     return Placement(Pool.UNTOUCHED, Decision(rule), pinning)
 
@@ -97,6 +99,6 @@ def pinning_for(books: Books, entry: ContainerEntry, cpus: int, mems: int, *, al
     if alone and lifts:
         quota = NO_QUOTA if entry.quota else 0
     else:
-        was_set = entry.sent.quota == NO_QUOTA or entry.wanted.quota
+        was_set = entry.last_sent.quota == NO_QUOTA or entry.desired.quota
         quota = entry.quota if was_set else 0
     return Pinning(cpus, 0 if options.memory == "untouched" else mems, quota)

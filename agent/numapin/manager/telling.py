@@ -3,27 +3,27 @@
 from dataclasses import replace
 
 from numapin.manager.books import Books, squeeze
-from numapin.manager.ports import NoticeKind
+from numapin.manager.ports import EventKind
 from numapin.manager.roster import ContainerEntry
 from numapin.policy.eligibility import Pool
 from numapin.policy.ledger import Decision
 from numapin.topology.cpuset import format_cpulist
 
-_OPENINGS = {NoticeKind.LATE: "started without its CPUs, and now has ", NoticeKind.MOVED: "moved to "}
+_OPENINGS = {EventKind.LATE: "started without its CPUs, and now has ", EventKind.MOVED: "moved to "}
 
 
-def tell_placement(books: Books, entry: ContainerEntry, kind: NoticeKind = NoticeKind.PLACED) -> None:
+def tell_placement(books: Books, entry: ContainerEntry, kind: EventKind = EventKind.PLACED) -> None:
     """An ordinary shared placement is no news."""
     unmet = entry.placement.decision.unmet
     if shortfall := squeeze(entry):
         entry.squeezed = True
         unmet += (shortfall,)
-    if kind is NoticeKind.PLACED:
+    if kind is EventKind.PLACED:
         if unmet:
-            kind = NoticeKind.COMPROMISE
+            kind = EventKind.COMPROMISE
         elif not entry.own_cpus:
             return
-    wanted = entry.wanted
+    wanted = entry.desired
     message = f"{_OPENINGS.get(kind, '')}{entry.pool} CPUs {format_cpulist(wanted.cpus)}"
     if entry.pool is Pool.MIXED:
         message += f", of which {format_cpulist(entry.own_cpus)} its own"

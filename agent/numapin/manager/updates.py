@@ -25,7 +25,7 @@ class Updates:
 
     def forget(self, entry: ContainerEntry) -> None:
         """Nothing is known any more about what it has."""
-        entry.sent = Pinning()
+        entry.last_sent = Pinning()
         self._suspects[entry.container.id] = None
 
     def drop(self, container_id: str) -> None:
@@ -35,10 +35,10 @@ class Updates:
         batch = []
         for container_id in self._suspects:
             entry = containers[container_id]
-            wanted = entry.wanted
+            wanted = entry.desired
             # The first test nearly always decides, and is several times quicker than the second.
-            if (wanted.cpus and wanted.cpus != entry.sent.cpus) or entry.pending:
-                entry.sent = wanted
+            if (wanted.cpus and wanted.cpus != entry.last_sent.cpus) or entry.pending:
+                entry.last_sent = wanted
                 entry.resend = not entry.started
                 batch.append((container_id, wanted))
         self._suspects.clear()
@@ -55,5 +55,5 @@ class Updates:
     ) -> None:
         for container_id, pinning in batch:
             entry = containers.get(container_id)
-            if entry and (not applied or entry.sent is not pinning):
+            if entry and (not applied or entry.last_sent is not pinning):
                 self.forget(entry)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from numapin.manager.books import Books
-from numapin.manager.ports import NoticeKind
+from numapin.manager.ports import EventKind
 from numapin.manager.review import review_some
 from numapin.manager.roster import ContainerEntry
 from numapin.policy.memory import widened
@@ -45,16 +45,16 @@ def relieve_memory(books: Books, pressed: int) -> bool:
         entry.placement = entry.placement._replace(fixed=fixed._replace(mems=mems))
         books.updates.suspect([entry.container.id])
         message = f"memory widened to nodes {format_cpulist(mems)}: {format_cpulist(fixed.mems)} ran short of memory"
-        books.tell(NoticeKind.COMPROMISE, entry.pod, entry.container.name, message)
+        books.tell(EventKind.COMPROMISE, entry.pod, entry.container.name, message)
         relieved = True
     return relieved
 
 
 def undo_drift(books: Books, entry: ContainerEntry, actual: Pinning) -> None:
     if books.observing:
-        entry.sent = actual
+        entry.last_sent = actual
         return
-    wanted = entry.wanted
+    wanted = entry.desired
     changes = [
         f"{what} {format_cpulist(found)} instead of {format_cpulist(meant)}"
         for what, found, meant in (("CPUs", actual.cpus, wanted.cpus), ("memory nodes", actual.mems, wanted.mems))
@@ -65,4 +65,4 @@ def undo_drift(books: Books, entry: ContainerEntry, actual: Pinning) -> None:
     if changes:
         books.updates.forget(entry)
         message = f"someone else gave it {' and '.join(changes)}; putting that back"
-        books.tell(NoticeKind.DRIFT, entry.pod, entry.container.name, message)
+        books.tell(EventKind.DRIFT, entry.pod, entry.container.name, message)

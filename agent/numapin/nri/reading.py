@@ -7,7 +7,7 @@ from functools import lru_cache
 from numapin.errors import InputError
 from numapin.host.devices import DeviceLocator
 from numapin.nri.wire import nri_pb2 as wire
-from numapin.policy.workloads import CLAIM_VARIABLE, Container, Demand, Pinning, Qos, Sandbox
+from numapin.policy.workloads import CLAIM_VARIABLE, Container, Pinning, Qos, Resources, Sandbox
 from numapin.topology.cpuset import parse_cpulist, union
 
 CPUS_VARIABLE = "NUMAPIN_CPUS"
@@ -48,7 +48,7 @@ def read_container(container: wire.Container, qos: Qos, locator: DeviceLocator) 
         id=container.id,
         sandbox_id=container.pod_sandbox_id,
         name=container.name,
-        demand=read_demand(resources, qos),
+        resources=read_demand(resources, qos),
         current=read_pinning(resources),
         started=container.state in (wire.CONTAINER_RUNNING, wire.CONTAINER_PAUSED),
         claim_tokens=tokens,
@@ -59,17 +59,17 @@ def read_container(container: wire.Container, qos: Qos, locator: DeviceLocator) 
     )
 
 
-def read_demand(resources: wire.LinuxResources, qos: Qos) -> Demand:
+def read_demand(resources: wire.LinuxResources, qos: Qos) -> Resources:
     cpu = resources.cpu
     shares = cpu.shares.value
     request = -(-shares * 1000 // 1024) if shares > _FEWEST_SHARES else 0  # rounding up undoes the kubelet's floor
     limit = max(cpu.quota.value, 0) * 1000 // (cpu.period.value or _DEFAULT_PERIOD)
     if shares >= _MOST_SHARES and qos is Qos.GUARANTEED:
         request = max(request, limit)
-    return Demand(request, limit, max(resources.memory.limit.value, 0), _hugepages(resources.hugepage_limits))
+    return Resources(request, limit, max(resources.memory.limit.value, 0), _hugepages(resources.hugepage_limits))
 
 
-def read_resized_demand(present: wire.LinuxResources, requested: wire.LinuxResources, qos: Qos) -> Demand:
+def read_resized_demand(present: wire.LinuxResources, requested: wire.LinuxResources, qos: Qos) -> Resources:
     """What UpdateContainer leaves at 0 stays as it is."""
     merged = wire.LinuxResources()
     merged.CopyFrom(present)

@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import Any, TypeVar
 
 from numapin.errors import InputError
-from numapin.policy.guarantees import CoreKind, Level, Wishes
+from numapin.policy.guarantees import Constraints, CoreKind, Level
 from numapin.text import quoted, suggestion
 
 _Choice = TypeVar("_Choice", bound=StrEnum)
@@ -15,23 +15,23 @@ KEYS = (*_GUARANTEES, "oneThreadPerCore", "coreKind")
 _CUSTOMARY_KEYS = ("apiVersion", "kind")  # other drivers need them, so people write them
 
 
-def read_parameters(layers: Iterable[object]) -> Wishes:
+def read_parameters(layers: Iterable[object]) -> Constraints:
     """A later layer overrides an earlier one, but cannot turn a requirement back into a preference."""
-    wishes: dict[str, Any] = {}
+    constraints: dict[str, Any] = {}
     for layer in layers:
         if not isinstance(layer, dict):
             raise InputError(f"parameters must be a mapping such as {{wholeCores: require}}, not {quoted(layer)}")
         for key, value in layer.items():
             if key in _GUARANTEES:
                 if _choice(Level, key, value) is Level.REQUIRE:
-                    wishes[_GUARANTEES[key]] = Level.REQUIRE
+                    constraints[_GUARANTEES[key]] = Level.REQUIRE
             elif key == "oneThreadPerCore":
-                wishes["one_thread_per_core"] = _flag(key, value)
+                constraints["one_thread_per_core"] = _flag(key, value)
             elif key == "coreKind":
-                wishes["core_kind"] = _choice(CoreKind, key, value)
+                constraints["core_kind"] = _choice(CoreKind, key, value)
             elif key not in _CUSTOMARY_KEYS:
                 raise InputError(f"unknown parameter {quoted(key)}; {suggestion(str(key), KEYS)}")
-    return Wishes(**wishes)
+    return Constraints(**constraints)
 
 
 def _choice(choices: type[_Choice], key: str, value: object) -> _Choice:

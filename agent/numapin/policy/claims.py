@@ -6,7 +6,7 @@ from dataclasses import replace
 from numapin.errors import Refusal
 from numapin.policy.eligibility import closed_to, is_listed
 from numapin.policy.exclusive import Need, compromises, find_cpus, required, usable_cpus
-from numapin.policy.guarantees import Level, Wishes
+from numapin.policy.guarantees import Constraints, Level
 from numapin.policy.ledger import ClaimGrant, Decision, Ledger
 from numapin.policy.options import OFF, Isolation, Options
 from numapin.policy.plan import Plan
@@ -26,15 +26,15 @@ def grant_claim(plan: Plan, ledger: Ledger, claim: Claim, shared_requests: int, 
     grant = ClaimGrant(claim.uid, claim.namespace, claim.name, 0, 0, token, tuple(by_request), Decision(rule))
     unmet: list[str] = []
     for parts in by_request.values():
-        before, wishes = grant.cpus, parts[0].wishes
+        before, constraints = grant.cpus, parts[0].constraints
         # The devices that leave the least choice go first, so that a wider one cannot take their CPUs.
         for part in sorted(parts, key=lambda each: each.among.bit_count()):
             taken = _take(plan, ledger.changed(add=[grant]), part, shared_requests)
             grant = replace(grant, cpus=grant.cpus | taken)
         cpus = grant.cpus & ~before
-        _check_together(plan, cpus, wishes)
-        grant = replace(grant, usable=grant.usable | usable_cpus(plan.machine, cpus, wishes))
-        unmet += compromises(plan.machine, cpus, wishes, spread=len(parts) > 1)
+        _check_together(plan, cpus, constraints)
+        grant = replace(grant, usable=grant.usable | usable_cpus(plan.machine, cpus, constraints))
+        unmet += compromises(plan.machine, cpus, constraints, spread=len(parts) > 1)
     allocated = plan.machine.nodes_of(union(part.among for part in claim.parts))
     others = {node.id: "the scheduler allocated no device there" for node in plan.machine.cpu_nodes}
     passed_over = {node: why for node, why in others.items() if not allocated >> node & 1}
@@ -48,12 +48,12 @@ def mend_claim(plan: Plan, ledger: Ledger, grant: ClaimGrant, shared_requests: i
     lost = f"CPUs {format_cpulist(grant.cpus & ~kept)} are no longer available"
     trimmed = replace(grant, cpus=kept)
     among = machine.cpus_of(machine.nodes_of(kept)) or machine.online
-    need = Need(grant.cpus.bit_count(), Wishes(), "", shared_requests, among=among, held=kept)
+    need = Need(grant.cpus.bit_count(), Constraints(), "", shared_requests, among=among, held=kept)
     try:
         cpus = find_cpus(plan, ledger.changed(remove=[grant], add=[trimmed]), need).cpus
     except Refusal:
         cpus, lost = kept, f"{lost}, and none can replace them"
-    usable = usable_cpus(machine, cpus, Wishes(one_thread_per_core=grant.usable != grant.cpus))
+    usable = usable_cpus(machine, cpus, Constraints(one_thread_per_core=grant.usable != grant.cpus))
     return replace(grant, cpus=cpus, usable=usable, decision=replace(grant.decision, unmet=(lost,)))
 
 
@@ -77,16 +77,16 @@ def judge_claimed(plan: Plan, cpus: int, options: Options, steering: Steering) -
 
 def _take(plan: Plan, ledger: Ledger, part: ClaimPart, shared_requests: int) -> int:
     isolated: Isolation = Level.REQUIRE if part.isolated else OFF
-    need = Need(part.count, part.wishes, "", shared_requests, isolated=isolated, among=part.among)
+    need = Need(part.count, part.constraints, "", shared_requests, isolated=isolated, among=part.among)
     try:
         return find_cpus(plan, ledger, need).cpus
     except Refusal as refusal:
         raise Refusal(f"device {printable(part.device)}: {refusal}") from None
 
 
-def _check_together(plan: Plan, cpus: int, wishes: Wishes) -> None:
+def _check_together(plan: Plan, cpus: int, constraints: Constraints) -> None:
     """Each device of a request met the requirements alone."""
-    machine, requirements = plan.machine, required(cpus.bit_count(), wishes, plan.config)
+    machine, requirements = plan.machine, required(cpus.bit_count(), constraints, plan.config)
     if requirements.single_node and machine.nodes_of(cpus).bit_count() > 1:
         raise Refusal(
             f"one NUMA node is required, but the request's devices are on {format_cpulist(machine.nodes_of(cpus))}; "

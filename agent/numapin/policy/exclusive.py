@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from numapin.errors import Refusal
 from numapin.policy.choice import Choice, CpuRequest, choose_cpus, drop_newest, shortcomings
 from numapin.policy.config import Config
-from numapin.policy.guarantees import CoreKind, Level, Wishes
+from numapin.policy.guarantees import Constraints, CoreKind, Level
 from numapin.policy.ledger import Decision, Ledger
 from numapin.policy.options import OFF, Isolation
 from numapin.policy.plan import Plan
@@ -21,7 +21,7 @@ from numapin.topology.machine import Machine
 @dataclass(frozen=True, slots=True)
 class Need:
     count: int
-    wishes: Wishes
+    constraints: Constraints
     rule: str
     shared_requests: int
     """Millicores that the shared CPUs must still cover afterwards."""
@@ -39,19 +39,19 @@ class Found(NamedTuple):
     decision: Decision
 
 
-def required(count: int, wishes: Wishes, config: Config, held: int = 0) -> CpuRequest:
+def required(count: int, constraints: Constraints, config: Config, held: int = 0) -> CpuRequest:
     return CpuRequest(
         count,
-        whole_cores=Level.REQUIRE in (wishes.whole_cores, config.whole_cores),
-        single_node=Level.REQUIRE in (wishes.single_numa_node, config.single_numa_node),
-        single_cache=Level.REQUIRE in (wishes.single_cache, config.single_cache),
+        whole_cores=Level.REQUIRE in (constraints.whole_cores, config.whole_cores),
+        single_node=Level.REQUIRE in (constraints.single_numa_node, config.single_numa_node),
+        single_cache=Level.REQUIRE in (constraints.single_cache, config.single_cache),
         held=held,
     )
 
 
 def find_cpus(plan: Plan, ledger: Ledger, need: Need) -> Found:
     machine, steering = plan.machine, need.steering
-    request = required(need.count, need.wishes, plan.config, need.held)
+    request = required(need.count, need.constraints, plan.config, need.held)
     within = need.among & machine.cpus_of(steering.allowed) if steering.pulls else need.among
     if not within and steering.pulls:
         raise Refusal(
@@ -77,25 +77,25 @@ def find_cpus(plan: Plan, ledger: Ledger, need: Need) -> Found:
     return _found(machine, choice, need, unmet)
 
 
-def shrink(plan: Plan, portions: Sequence[int], count: int, wishes: Wishes) -> tuple[int, ...]:
+def shrink(plan: Plan, portions: Sequence[int], count: int, constraints: Constraints) -> tuple[int, ...]:
     """Gives back the newest CPUs, or others where that would break a requirement."""
     kept = drop_newest(plan.machine, portions, count)
-    request = required(count, wishes, plan.config)
+    request = required(count, constraints, plan.config)
     if request.whole_cores and plan.machine.whole_cores_in(union(kept)) != union(kept):
         return (choose_cpus(plan.machine, union(portions), request).cpus,)
     return kept
 
 
-def usable_cpus(machine: Machine, cpus: int, wishes: Wishes) -> int:
-    if not wishes.one_thread_per_core:
+def usable_cpus(machine: Machine, cpus: int, constraints: Constraints) -> int:
+    if not constraints.one_thread_per_core:
         return cpus
     return union(held & -held for core in machine.cores if (held := core & cpus))
 
 
-def compromises(machine: Machine, cpus: int, wishes: Wishes, *, spread: bool = False) -> list[str]:
+def compromises(machine: Machine, cpus: int, constraints: Constraints, *, spread: bool = False) -> list[str]:
     falls_short = shortcomings(machine, cpus)
     unmet = []
-    if falls_short.split_core or (wishes.one_thread_per_core and machine.with_siblings(cpus) != cpus):
+    if falls_short.split_core or (constraints.one_thread_per_core and machine.with_siblings(cpus) != cpus):
         unmet.append(
             f"not on whole cores: the siblings {format_cpulist(machine.with_siblings(cpus) & ~cpus)} are not its own"
         )
@@ -103,8 +103,8 @@ def compromises(machine: Machine, cpus: int, wishes: Wishes, *, spread: bool = F
         unmet.append(f"not on one NUMA node: it spans nodes {format_cpulist(machine.nodes_of(cpus))}")
     if falls_short.extra_cache and not spread:
         unmet.append(f"not in as few last-level caches as its size allows: it uses {len(machine.caches_of(cpus))}")
-    if cpus & ~_of_kind(machine, wishes.core_kind):
-        unmet.append(f"not all on {wishes.core_kind} cores: too few were free")
+    if cpus & ~_of_kind(machine, constraints.core_kind):
+        unmet.append(f"not all on {constraints.core_kind} cores: too few were free")
     elif len(machine.kinds) > 1 and sum(bool(kind & cpus) for kind in machine.kinds) > 1:
         unmet.append("on cores of different speeds: numapin.dev/core-kind asks for one kind")
     return unmet
@@ -128,7 +128,7 @@ def _shaped(machine: Machine, free: int, request: CpuRequest, need: Need) -> Cho
 
 def _preferred(machine: Machine, free: int, need: Need) -> Iterator[tuple[int, int]]:
     """The (CPUs, number of nodes) to try before settling for any free CPUs in any shape."""
-    kind = free & _of_kind(machine, need.wishes.core_kind)
+    kind = free & _of_kind(machine, need.constraints.core_kind)
     inherited = kind & need.inherited
     if inherited and not need.spread and not need.steering.unmet(machine.nodes_of(inherited)):
         yield inherited, 1
@@ -168,7 +168,7 @@ def _found(machine: Machine, choice: Choice, need: Need, unmet: list[str]) -> Fo
             unmet.append(f"not spread evenly ({need.spread}): its CPUs are on NUMA node {format_cpulist(nodes)}")
         unmet += need.steering.unmet(nodes)
         passed_over = {node: need.steering.objection(node) or why for node, why in passed_over.items()}
-    unmet += compromises(machine, choice.cpus, need.wishes, spread=spread)
+    unmet += compromises(machine, choice.cpus, need.constraints, spread=spread)
     return Found(choice.cpus, Decision(need.rule, tuple(unmet), passed_over))
 
 

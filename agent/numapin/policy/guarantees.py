@@ -15,7 +15,7 @@ class CoreKind(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Wishes:
+class Constraints:
     """What a workload says about its exclusive CPUs. It can add requirements to the node's, but drop none."""
 
     whole_cores: Level = Level.PREFER

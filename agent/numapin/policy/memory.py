@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from numapin.policy.ledger import ORDINARY_PAGES, Booking
 from numapin.policy.options import Options
-from numapin.policy.workloads import Demand
+from numapin.policy.workloads import Resources
 from numapin.topology.cpuset import format_cpulist, mask_of, members
 from numapin.topology.machine import Machine, NumaNode
 
@@ -30,9 +30,13 @@ def capacity(node: NumaNode, page_size: int) -> int:
     return max(0, (node.memory or 0) - sum(node.hugepages.values()))
 
 
-def amounts(demand: Demand) -> dict[int, int]:
+def amounts(resources: Resources) -> dict[int, int]:
     """Page size to bytes."""
-    return {**demand.hugepages, ORDINARY_PAGES: demand.memory_limit} if demand.memory_limit else {**demand.hugepages}
+    return (
+        {**resources.hugepages, ORDINARY_PAGES: resources.memory_limit}
+        if resources.memory_limit
+        else {**resources.hugepages}
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,15 +63,15 @@ class Room:
                 measured[node] -= amount
         return Room(self.machine, booked, measured)
 
-    def nodes_that_fit(self, demand: Demand) -> int:
+    def nodes_that_fit(self, resources: Resources) -> int:
         """Among the nodes with CPUs. One of unknown size is given the benefit of the doubt."""
         fitting = self.machine.cpu_nodes
-        for size, amount in amounts(demand).items():
+        for size, amount in amounts(resources).items():
             fitting = tuple([node for node in fitting if node.memory is None or self.left(node, size) >= amount])
         return mask_of([node.id for node in fitting])
 
 
-def share_memory(room: Room, demand: Demand, options: Options, cpu_nodes: int, keep: int = 0) -> MemoryShare:
+def share_memory(room: Room, resources: Resources, options: Options, cpu_nodes: int, keep: int = 0) -> MemoryShare:
     """`keep` is the nodes that the container has already: its pages lie there, so the set only grows."""
     machine = room.machine
     asked, unmet = asked_nodes(machine, options)
@@ -76,14 +80,14 @@ def share_memory(room: Room, demand: Demand, options: Options, cpu_nodes: int, k
     local = [node for node in order if (cpu_nodes & suitable) >> node.id & 1] or order[:1]
     bookings = [
         booking
-        for page_size, amount in amounts(demand).items()
+        for page_size, amount in amounts(resources).items()
         for booking in _book(room, local, order, page_size, amount)
     ]
     used = mask_of(booking.node for booking in bookings) | mask_of(node.id for node in local)
     if asked:
         nearest_of_type = {_type_of(machine, node): node.id for node in reversed(order) if asked >> node.id & 1}
         used |= asked & options.memory_nodes | mask_of(nearest_of_type.values())
-    if sum(booking.amount for booking in bookings) < sum(amounts(demand).values()):
+    if sum(booking.amount for booking in bookings) < sum(amounts(resources).values()):
         if all(node.memory is not None for node in order):
             unmet += (
                 f"{MEMORY_NOTE}is not pinned: the NUMA nodes have less unbooked memory or hugepages than its limits",
@@ -91,19 +95,19 @@ def share_memory(room: Room, demand: Demand, options: Options, cpu_nodes: int, k
         used = machine.memory_nodes
     elif options.memory in ("all", "untouched"):
         used = machine.memory_nodes
-    elif not demand.memory_limit:
+    elif not resources.memory_limit:
         used |= asked or machine.memory_nodes
     elif beyond := used & ~(asked or mask_of(node.id for node in local)):
         unmet += (f"{MEMORY_NOTE}also on NUMA node {format_cpulist(beyond)}: the nearest had too little room",)
     return MemoryShare(used | keep & machine.memory_nodes, tuple(bookings), unmet)
 
 
-def roaming_hugepages(room: Room, demand: Demand, cpu_nodes: int) -> tuple[Booking, ...]:
+def roaming_hugepages(room: Room, resources: Resources, cpu_nodes: int) -> tuple[Booking, ...]:
     """The hugepages of a container that may use any node. Unless one node is sure to serve it, they count on each."""
     machine = room.machine
-    is_local = cpu_nodes.bit_count() == 1 and cpu_nodes & room.nodes_that_fit(Demand(hugepages=demand.hugepages))
+    is_local = cpu_nodes.bit_count() == 1 and cpu_nodes & room.nodes_that_fit(Resources(hugepages=resources.hugepages))
     nodes = members(cpu_nodes if is_local else machine.memory_nodes)
-    return tuple(Booking(node, size, amount) for node in nodes for size, amount in demand.hugepages.items())
+    return tuple(Booking(node, size, amount) for node in nodes for size, amount in resources.hugepages.items())
 
 
 def asked_nodes(machine: Machine, options: Options) -> tuple[int, tuple[str, ...]]:

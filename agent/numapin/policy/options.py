@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from numapin.errors import InputError
-from numapin.policy.guarantees import CoreKind, Level, Wishes
+from numapin.policy.guarantees import Constraints, CoreKind, Level
 from numapin.text import quoted, suggestion
 from numapin.topology.cpuset import parse_cpulist
 
@@ -19,7 +19,7 @@ Reader = Callable[[str], Settings]
 
 
 @dataclass(frozen=True, slots=True)
-class Options(Wishes):
+class Options(Constraints):
     """None leaves the choice to the node's configuration."""
 
     shared: bool | None = None

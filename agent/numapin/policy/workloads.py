@@ -9,7 +9,7 @@ from enum import StrEnum
 from types import MappingProxyType
 from typing import NamedTuple
 
-from numapin.policy.guarantees import Wishes
+from numapin.policy.guarantees import Constraints
 
 NO_QUOTA = -1
 
@@ -29,7 +29,7 @@ class Pinning(NamedTuple):
     """Microseconds of CFS quota per period, or NO_QUOTA."""
 
 
-class Demand(NamedTuple):
+class Resources(NamedTuple):
     cpu_request: int = 0
     """0 for the runtime's minimum of 2 shares."""
     cpu_limit: int = 0
@@ -63,7 +63,7 @@ class Container(NamedTuple):
     id: str
     sandbox_id: str
     name: str
-    demand: Demand = Demand()
+    resources: Resources = Resources()
     current: Pinning = Pinning()
     started: bool = False
     claim_tokens: tuple[str, ...] = ()
@@ -93,7 +93,7 @@ class ClaimUse(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class PodContainer:
     role: Role = Role.APP
-    demand: Demand = field(default_factory=Demand)
+    resources: Resources = field(default_factory=Resources)
     """Its own figures, never the pod's."""
     requests: Mapping[str, int] = field(default_factory=dict)
     """Its request for each resource: millicores for cpu, whole units otherwise."""
@@ -113,7 +113,7 @@ class Pod:
     phase: str = "Pending"
     containers: Mapping[str, PodContainer] = field(default_factory=dict)
     """By name, in the order in which they start."""
-    own_demand: Demand | None = None
+    own_resources: Resources | None = None
     """Its pod-level resources, where it has any."""
 
     @property
@@ -122,8 +122,8 @@ class Pod:
 
     def request(self, resource: str) -> int:
         """What the scheduler books for the pod: init containers run one by one, beside the sidecars before them."""
-        if resource == "cpu" and self.own_demand and self.own_demand.cpu_request:
-            return self.own_demand.cpu_request
+        if resource == "cpu" and self.own_resources and self.own_resources.cpu_request:
+            return self.own_resources.cpu_request
         lasting = peak = 0
         for container in self.containers.values():
             amount = container.requests.get(resource, 0)
@@ -144,7 +144,7 @@ class ClaimPart:
     among: int
     """The CPUs that the device stands for."""
     isolated: bool = False
-    wishes: Wishes = field(default_factory=Wishes)
+    constraints: Constraints = field(default_factory=Constraints)
 
 
 @dataclass(frozen=True, slots=True)

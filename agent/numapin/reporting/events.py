@@ -14,7 +14,7 @@ from urllib.parse import quote
 from numapin.backoff import Backoff
 from numapin.kube.client import ApiError, Json, KubeClient
 from numapin.kube.threads import in_thread
-from numapin.manager.ports import Notice, NoticeKind
+from numapin.manager.ports import Event, EventKind
 from numapin.text import printable
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ _MOST_SUBJECTS = 1024
 _ATTEMPTS = 5
 _LONGEST_MESSAGE = 1024
 _LONGEST_NAME_PART = 200
-_NORMAL = (NoticeKind.PLACED, NoticeKind.MOVED)
+_NORMAL = (EventKind.PLACED, EventKind.MOVED)
 _API_VERSIONS = {"Pod": "v1", "ResourceClaim": "resource.k8s.io/v1"}
 
 
@@ -42,12 +42,12 @@ class EventSender:
         self._client = client
         self._node_name = node_name
         self._clock = clock
-        self._waiting: asyncio.Queue[tuple[Notice, float]] = asyncio.Queue(MOST_WAITING)
+        self._waiting: asyncio.Queue[tuple[Event, float]] = asyncio.Queue(MOST_WAITING)
         self._windows: OrderedDict[str, _Window] = OrderedDict()
         self._last_serial = 0
         self._refused_before = False
 
-    def notice(self, notice: Notice) -> None:
+    def notice(self, notice: Event) -> None:
         """Returns at once. Within a window a pod hears each thing once, and only so many things."""
         if not (notice.namespace and notice.name):
             return  # a sandbox that the kubelet did not make
@@ -89,7 +89,7 @@ class EventSender:
                     self._refused_before = True
             return
 
-    def _event(self, notice: Notice, when: float) -> Json:
+    def _event(self, notice: Event, when: float) -> Json:
         self._last_serial = max(self._last_serial + 1, int(when * 1e9))
         name = f"{notice.name[:_LONGEST_NAME_PART].rstrip('.-')}.{self._last_serial:x}"
         timestamp = datetime.fromtimestamp(when, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -27,4 +27,4 @@ def _counts(pod: Pod) -> bool:
 
 def _is_exclusive(container: PodContainer) -> bool:
     cpu = container.requests.get("cpu", 0)
-    return bool((cpu and cpu % 1000 == 0) or container.requests.get("memory") or container.demand.hugepages)
+    return bool((cpu and cpu % 1000 == 0) or container.requests.get("memory") or container.resources.hugepages)

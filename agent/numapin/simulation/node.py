@@ -13,7 +13,7 @@ from numapin.kube.client import Json
 from numapin.kube.pods import read_pod
 from numapin.manager.books import Locate
 from numapin.manager.manager import ResourceManager
-from numapin.manager.ports import Notice, NoticeKind, Snapshot
+from numapin.manager.ports import Event, EventKind, Snapshot
 from numapin.policy.config import Config
 from numapin.policy.config_file import read_config
 from numapin.policy.ledger import ClaimGrant, Ledger
@@ -100,8 +100,8 @@ class SimulatedNode:
         view = replace(container_view(self.manager, entry), running=running)
         return Outcome(view.namespace, view.pod, view.container, view)
 
-    def _hear(self, notice: Notice) -> None:
-        if notice.kind is NoticeKind.MISTYPED:
+    def _hear(self, notice: Event) -> None:
+        if notice.kind is EventKind.MISTYPED:
             self.warnings.append(f"pod {notice.namespace}/{notice.name}: {notice.message}")
 
     def _run_pod(self, manifest: PodManifest, manifests: Manifests) -> None:
@@ -186,15 +186,15 @@ class SimulatedNode:
 
 
 def _as_the_runtime_shows(pod: Pod, name: str, spec: PodContainer, grants: dict[str, ClaimGrant]) -> Container:
-    demand = spec.demand
-    if whole := pod.own_demand:
-        cpu_limit, memory_limit = demand.cpu_limit or whole.cpu_limit, demand.memory_limit or whole.memory_limit
-        demand = demand._replace(cpu_limit=cpu_limit, memory_limit=memory_limit)
+    resources = spec.resources
+    if whole := pod.own_resources:
+        cpu_limit, memory_limit = resources.cpu_limit or whole.cpu_limit, resources.memory_limit or whole.memory_limit
+        resources = resources._replace(cpu_limit=cpu_limit, memory_limit=memory_limit)
     tokens = tuple(
         grant.token
         for use in spec.claims
         if (grant := grants.get(use.claim))
         and (not use.request or any(use.request == request.partition("/")[0] for request in grant.requests))
     )
-    current = Pinning(quota=demand.cpu_limit * _QUOTA_PER_MILLICORE)
-    return Container(f"{pod.uid}/{name}", pod.uid, name, demand, current, claim_tokens=tokens)
+    current = Pinning(quota=resources.cpu_limit * _QUOTA_PER_MILLICORE)
+    return Container(f"{pod.uid}/{name}", pod.uid, name, resources, current, claim_tokens=tokens)

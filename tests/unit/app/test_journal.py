@@ -1,9 +1,9 @@
 from numapin.app.journal import MOST_ENTRIES, Journal
-from numapin.manager.ports import Notice, NoticeKind
+from numapin.manager.ports import Event, EventKind
 
 
 def refusal(pod, message="no room"):
-    return Notice(NoticeKind.REFUSED, message, "default", pod, f"uid-{pod}", "main")
+    return Event(EventKind.REFUSED, message, "default", pod, f"uid-{pod}", "main")
 
 
 def test_a_crash_loop_pushes_out_no_other_pod():
@@ -19,4 +19,4 @@ def test_the_oldest_entries_go_but_stay_counted():
     for number in range(MOST_ENTRIES + 1):
         journal.add(refusal(str(number)))
     assert [entry.notice.name for entry in journal] == [str(number + 1) for number in range(MOST_ENTRIES)]
-    assert journal.counts[NoticeKind.REFUSED] == MOST_ENTRIES + 1
+    assert journal.counts[EventKind.REFUSED] == MOST_ENTRIES + 1

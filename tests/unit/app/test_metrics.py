@@ -9,7 +9,7 @@ from numapin.app.metrics import Metrics
 from numapin.app.parts import Parts
 from numapin.app.reply_times import ReplyTimes
 from numapin.host.kubelet import KubeletSettings
-from numapin.manager.ports import NoticeKind
+from numapin.manager.ports import EventKind
 from tests.support.builders import Node
 from tests.support.shared import CHECKOUT
 
@@ -81,4 +81,4 @@ def test_the_docs_and_the_chart_name_the_metrics_that_exist():
 def test_troubleshooting_covers_every_alert_and_event():
     alerts = re.findall(r"alert: (\w+)", (CHECKOUT / "deploy/helm/numapin/files/alerts.yaml").read_text())
     explained = re.findall(r"^\| `(\w+)` \|", (CHECKOUT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
-    assert set(explained) >= {*alerts, *NoticeKind}
+    assert set(explained) >= {*alerts, *EventKind}

@@ -10,7 +10,7 @@ from numapin.app.monitor.load import LoadWatch
 from numapin.app.monitor.pod_quotas import PodQuotas
 from numapin.host.cgroups import Cgroups
 from numapin.host.paths import HostPaths
-from numapin.manager.ports import NoticeKind
+from numapin.manager.ports import EventKind
 from numapin.policy.workloads import NO_QUOTA, Qos
 from tests.support.builders import GIB, Node, demand, sandbox
 from tests.support.cgroups import CgroupTree, write_meminfo
@@ -66,7 +66,7 @@ async def test_drift_is_reported_and_put_back(host, tamper, told):
     tamper(host.tree, running.container.cgroups_path)
     await watch.check()
 
-    [message] = host.told(NoticeKind.DRIFT)
+    [message] = host.told(EventKind.DRIFT)
     assert told in message
     assert host.manager.take_updates() == [(running.id, running.cgroup)]
 
@@ -77,10 +77,10 @@ async def test_an_update_on_its_way_is_no_drift_but_one_that_never_lands_is(host
     host.start("db", 2)
 
     await checks(watch, CHECKS_FOR_AN_UPDATE)
-    assert not host.told(NoticeKind.DRIFT)
+    assert not host.told(EventKind.DRIFT)
 
     await watch.check()
-    assert [notice.name for notice in host.notices if notice.kind is NoticeKind.DRIFT] == [web.sandbox.name]
+    assert [notice.name for notice in host.notices if notice.kind is EventKind.DRIFT] == [web.sandbox.name]
 
 
 async def test_a_change_and_its_reversal_between_two_checks_is_no_drift(host):
@@ -92,7 +92,7 @@ async def test_a_change_and_its_reversal_between_two_checks_is_no_drift(host):
 
     await watch.check()
 
-    assert not host.told(NoticeKind.DRIFT)
+    assert not host.told(EventKind.DRIFT)
 
 
 async def test_an_unsent_update_and_a_vanished_cgroup_are_no_drift(host):
@@ -103,7 +103,7 @@ async def test_an_unsent_update_and_a_vanished_cgroup_are_no_drift(host):
 
     await checks(DriftWatch(host.manager, host.paths), CHECKS_FOR_AN_UPDATE + 2)
 
-    assert not host.told(NoticeKind.DRIFT)
+    assert not host.told(EventKind.DRIFT)
 
 
 async def test_only_the_quota_of_a_pod_on_exclusive_cpus_is_lifted_and_it_stays_lifted(host):
@@ -160,7 +160,7 @@ async def test_a_quota_that_cannot_be_lifted_is_reported_once(host, monkeypatch)
     await quotas.follow_changes()
     await checks(quotas, 2)
 
-    [message] = host.told(NoticeKind.COMPROMISE)
+    [message] = host.told(EventKind.COMPROMISE)
     assert "can still throttle" in message
     assert "Read-only file system" in message
 

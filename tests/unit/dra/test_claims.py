@@ -57,7 +57,7 @@ def test_parameters_apply_to_their_requests_and_subrequests_only():
     config = claim["status"]["allocation"]["devices"]["config"]
     config[0]["requests"] = ["poll"]
     config.append({"source": "FromClaim", "opaque": {"driver": "gpu.example.com", "parameters": {"mode": "x"}}})
-    wishes = {part.request: part.wishes.whole_cores for part in read_claim(claim, PLAN).parts}
+    wishes = {part.request: part.constraints.whole_cores for part in read_claim(claim, PLAN).parts}
     assert wishes == {"cpus": Level.PREFER, "poll": Level.REQUIRE}
 
 

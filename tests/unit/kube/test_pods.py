@@ -2,7 +2,7 @@ import pytest
 
 from numapin.errors import InputError
 from numapin.kube.pods import read_pod
-from numapin.policy.workloads import ClaimUse, Demand, Qos, Role
+from numapin.policy.workloads import ClaimUse, Qos, Resources, Role
 
 
 def container(name="app", requests=None, limits=None, **more):
@@ -34,7 +34,9 @@ def test_qos_is_what_the_api_server_would_say(containers, qos):
 
 def test_a_container_has_its_own_demand():
     limits = BOTH | {"hugepages-2Mi": "8Mi", "hugepages-1Gi": "0"}
-    assert pod(container(limits=limits)).containers["app"].demand == Demand(2000, 2000, 1 << 30, {2 << 20: 8 << 20})
+    assert pod(container(limits=limits)).containers["app"].resources == Resources(
+        2000, 2000, 1 << 30, {2 << 20: 8 << 20}
+    )
 
 
 def test_a_stored_pod_is_read_however_much_it_asks_for():
@@ -46,12 +48,16 @@ def test_a_stored_pod_is_read_however_much_it_asks_for():
 
 def test_pod_level_resources_decide_the_qos_and_stay_off_the_containers():
     read = pod(container(), resources={"limits": BOTH})
-    assert (read.qos, read.own_demand.cpu_request, read.containers["app"].demand) == (Qos.GUARANTEED, 2000, Demand())
+    assert (read.qos, read.own_resources.cpu_request, read.containers["app"].resources) == (
+        Qos.GUARANTEED,
+        2000,
+        Resources(),
+    )
 
 
 def test_a_pod_level_request_defaults_to_that_of_the_containers():
     read = pod(container(requests={"cpu": 1}), resources={"limits": BOTH})
-    assert (read.qos, read.own_demand.cpu_request) == (Qos.BURSTABLE, 1000)
+    assert (read.qos, read.own_resources.cpu_request) == (Qos.BURSTABLE, 1000)
 
 
 def test_containers_come_in_starting_order_with_their_roles():

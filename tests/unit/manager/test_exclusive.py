@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from numapin.errors import Refusal
-from numapin.manager.ports import NoticeKind
+from numapin.manager.ports import EventKind
 from numapin.policy.workloads import NO_QUOTA, Pinning, Qos
 from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.example import synthetic
@@ -16,7 +16,7 @@ def test_a_guaranteed_container_gets_a_whole_core_and_shared_ones_leave_it():
     assert (shared.cpus, shared.mems) == ("1-7,9-15", "0-1")
     pinned = node.guaranteed(2)
     assert (pinned.cpus, pinned.mems, shared.cpus) == ("1,9", "0", "2-7,10-15")
-    assert node.told(NoticeKind.PLACED) == ["exclusive CPUs 1,9, memory nodes 0"]
+    assert node.told(EventKind.PLACED) == ["exclusive CPUs 1,9, memory nodes 0"]
     node.delete(pinned)
     assert shared.cpus == "1-7,9-15"
 
@@ -69,7 +69,7 @@ def test_a_refusal_says_what_was_asked_and_what_is_free_and_changes_nothing():
     with pytest.raises(Refusal, match=r"asked for 7 exclusive CPUs, but 6 are free \(6 on node 0\)"):
         node.guaranteed(7)
     assert node.manager.ledger is node.store.ledger is ledger
-    assert len(node.manager.containers()) == len(node.told(NoticeKind.REFUSED)) == 1
+    assert len(node.manager.containers()) == len(node.told(EventKind.REFUSED)) == 1
 
 
 def test_a_grant_that_cannot_be_stored_is_refused_but_shared_containers_start():
@@ -99,7 +99,7 @@ def test_a_preference_that_is_not_met_is_recorded_and_a_requirement_refuses():
     spanning = node.guaranteed(4)
     assert spanning.mems == "0-1"
     assert "not on one NUMA node: it spans nodes 0-1" in node.decision(spanning).unmet
-    assert "not on one NUMA node" in node.told(NoticeKind.COMPROMISE)[0]
+    assert "not on one NUMA node" in node.told(EventKind.COMPROMISE)[0]
 
 
 def test_a_pod_cannot_drop_the_nodes_requirement():
@@ -268,7 +268,7 @@ class TestResize:
         with pytest.raises(Refusal, match="asked for 15"):
             node.resize(pinned, 15)
         assert (node.manager.ledger, node.manager.take_updates()) == (ledger, [])
-        assert node.manager.container(pinned.id).container.demand.cpu_request == 2000
+        assert node.manager.container(pinned.id).container.resources.cpu_request == 2000
 
     def test_giving_cpus_back_is_stored_before_it_is_answered_too(self):
         node = Node()

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from numapin.errors import Refusal
-from numapin.manager.ports import NoticeKind
+from numapin.manager.ports import EventKind
 from numapin.manager.upkeep import CREATION_TIMEOUT
 from numapin.policy.workloads import Pinning, Qos, Role
 from numapin.topology.cpuset import parse_cpulist
@@ -94,7 +94,7 @@ def test_pod_level_resources_earn_no_more_than_the_pod_requests():
 def test_with_pod_level_resources_only_a_containers_own_request_counts():
     node = Node()
     pod = node.pod("pooled", cpu=4)
-    node.manager.pod_changed(pod_object(pod, own_demand=demand(4), a=spec(), b=spec(2)))
+    node.manager.pod_changed(pod_object(pod, own_resources=demand(4), a=spec(), b=spec(2)))
     assert [node.pool(node.create(pod, *each)) for each in (("a", demand(4)), ("b", demand(2)))] == [
         "shared",
         "exclusive",
@@ -161,7 +161,7 @@ class TestSynchronize:
         node.restart()
         assert (stays.cpus, newcomer.cpus) == ("1,9", "2,10")
         assert not shared.cgroup.cpus & node.manager.ledger.exclusive
-        assert len(node.told(NoticeKind.LATE)) == 2
+        assert len(node.told(EventKind.LATE)) == 2
 
     def test_with_a_lost_store_running_containers_keep_their_cpus(self):
         node = Node()
@@ -211,7 +211,7 @@ def test_drift_is_reported_and_put_back():
     node.manager.drift_seen(pinned.id, pinned.cgroup)
     node.deliver()
     assert pinned.cpus == "1,9"
-    assert node.told(NoticeKind.DRIFT) == ["someone else gave it CPUs 0-7 instead of 1,9; putting that back"]
+    assert node.told(EventKind.DRIFT) == ["someone else gave it CPUs 0-7 instead of 1,9; putting that back"]
 
 
 def test_a_mistyped_annotation_is_reported_and_the_pod_runs():
@@ -219,7 +219,7 @@ def test_a_mistyped_annotation_is_reported_and_the_pod_runs():
     pinned = node.guaranteed(2, {"whole-core": "require", "pool.numapin.dev/mian": "shared"})
     node.manager.pod_changed(pod_object(pinned.sandbox, main=spec(2)))
     assert pinned.cpus == "1,9"
-    assert [message.rpartition("; ")[2] for message in node.told(NoticeKind.MISTYPED)] == [
+    assert [message.rpartition("; ")[2] for message in node.told(EventKind.MISTYPED)] == [
         'did you mean "whole-cores"?',
         'did you mean "main"?',
     ]
@@ -252,7 +252,7 @@ def test_a_late_pod_object_takes_back_what_only_the_pods_request_had_earned():
     node = Node()
     pod = node.pod("pooled", cpu=4)
     side, main = node.create(pod, "side", demand(4)), node.create(pod, "main", demand(2))
-    node.manager.pod_changed(pod_object(pod, own_demand=demand(4), side=spec(), main=spec(2)))
+    node.manager.pod_changed(pod_object(pod, own_resources=demand(4), side=spec(), main=spec(2)))
     node.deliver()
     assert (node.pool(side), main.cpus, node.snapshots[-1].shared_requests) == ("shared", "1,9", 2000)
     assert node.pool(node.create(pod, "debugger", demand(4))) == "shared"
@@ -261,7 +261,7 @@ def test_a_late_pod_object_takes_back_what_only_the_pods_request_had_earned():
 def test_a_restart_grants_nothing_for_a_pod_level_request_while_the_pods_are_being_listed():
     node = Node(expects_pods=True)
     pod = node.pod("pooled", cpu=4)
-    node.manager.pods_listed([pod_object(pod, own_demand=demand(4), main=spec())])
+    node.manager.pods_listed([pod_object(pod, own_resources=demand(4), main=spec())])
     node.create(pod, "main", demand(4))
     late = node.unseen(2)
     node.restart()
@@ -272,7 +272,7 @@ def test_a_restart_grants_nothing_for_a_pod_level_request_while_the_pods_are_bei
 def test_a_request_above_what_cpu_shares_can_show_survives_a_restart(lose_store):
     node = Node(synthetic(2, 1, 96, 2))
     huge = node.guaranteed(300)
-    huge.container = huge.container._replace(demand=demand(256, limit=0))
+    huge.container = huge.container._replace(resources=demand(256, limit=0))
     before = huge.cgroup
     node.restart(lose_store)
     assert huge.cgroup == before

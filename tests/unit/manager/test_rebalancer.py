@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from numapin.manager.loads import Measurement
-from numapin.manager.ports import NoticeKind
+from numapin.manager.ports import EventKind
 from numapin.manager.rebalancer import Rebalancer
 from numapin.topology.cpuset import lowest
 from numapin.topology.example import synthetic
@@ -45,7 +45,7 @@ class Rig:
 
     @property
     def moves(self):
-        return len(self.node.told(NoticeKind.MOVED))
+        return len(self.node.told(EventKind.MOVED))
 
 
 def test_a_crowded_container_moves_after_the_hold_and_does_not_move_back():
@@ -180,7 +180,7 @@ def test_a_shared_container_with_a_device_stays():
 
     rig.rounds(3)
 
-    assert [notice.name for notice in rig.node.notices if notice.kind is NoticeKind.MOVED] == [other.sandbox.name]
+    assert [notice.name for notice in rig.node.notices if notice.kind is EventKind.MOVED] == [other.sandbox.name]
 
 
 @pytest.mark.parametrize("zones", ["0", "0:strict", "0=2,1=1"])

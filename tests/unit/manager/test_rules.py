@@ -3,7 +3,7 @@
 import pytest
 
 from numapin.errors import Refusal
-from numapin.manager.ports import NoticeKind
+from numapin.manager.ports import EventKind
 from numapin.topology.cpuset import format_cpulist
 from tests.support.builders import Node
 
@@ -27,7 +27,7 @@ def test_a_third_soft_replica_runs_and_is_told_and_a_fourth_evens_it_out(start):
 
     replicas = [start(node, apart="db") for _ in range(3)]
     assert sorted(homes(node, *replicas[:2])) == ["0", "1"]
-    [told] = node.told(NoticeKind.COMPROMISE)
+    [told] = node.told(EventKind.COMPROMISE)
     assert 'numapin.dev/apart "db"' in told
 
     assert sorted(homes(node, *replicas, start(node, apart="db"))) == ["0", "0", "1", "1"]

@@ -4,7 +4,7 @@ import pytest
 
 from numapin.errors import InputError, Refusal
 from numapin.manager import ResourceManager
-from numapin.manager.ports import NoticeKind
+from numapin.manager.ports import EventKind
 from numapin.policy.workloads import Pinning, Qos
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
 from tests.support.builders import Node, Snapshots
@@ -61,7 +61,7 @@ def test_only_the_cpu_that_went_offline_is_replaced():
     node.manager.machine_changed(without(node.machine, "9,12-13"))
     node.deliver()
     assert (first.cpus, second.cpus, user.cpus) == ("1,3", "2,10", "4-6,14")
-    assert len(node.told(NoticeKind.MOVED)) == 2
+    assert len(node.told(EventKind.MOVED)) == 2
 
 
 def test_losing_the_reserved_cpus_costs_no_grant():
@@ -77,7 +77,7 @@ class TestObserving:
         node = Node(mode="observe")
         shared, pinned, huge = node.burstable(), node.guaranteed(2), node.guaranteed(99)
         assert (shared.cpus, pinned.cpus, node.updated, node.notices) == ("", "", [], [])
-        assert format_cpulist(node.manager.container(pinned.id).wanted.cpus) == "1,9"
+        assert format_cpulist(node.manager.container(pinned.id).desired.cpus) == "1,9"
         assert node.decision(huge).unmet[0].startswith("would be refused: asked for 99")
         assert not node.snapshots[-1].offering
         with pytest.raises(Refusal, match="observe mode"):

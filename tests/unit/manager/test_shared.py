@@ -1,7 +1,7 @@
 import pytest
 
 from numapin.errors import Refusal
-from numapin.manager.ports import NoticeKind
+from numapin.manager.ports import EventKind
 from numapin.topology.example import synthetic
 from tests.support.builders import Node, demand
 
@@ -73,7 +73,7 @@ def test_a_cpuset_smaller_than_the_limit_is_reported_once():
     shared = node.burstable(1, 12)
     node.guaranteed(4)
     node.guaranteed(2)
-    assert node.told(NoticeKind.COMPROMISE) == ["its limit of 12 is more than the 10 CPUs it runs on"]
+    assert node.told(EventKind.COMPROMISE) == ["its limit of 12 is more than the 10 CPUs it runs on"]
     assert node.decision(shared).unmet == ("its limit of 12 is more than the 8 CPUs it runs on",)
 
 
@@ -83,7 +83,7 @@ def test_kube_system_overflows_its_reservation_with_one_clear_message():
     first, second = (node.burstable(cpu, namespace="kube-system") for cpu in (0.949, 0.5))
     assert first.cpus == "0"
     assert not second.cgroup.cpus & pinned.cgroup.cpus
-    (message,) = node.told(NoticeKind.COMPROMISE)
+    (message,) = node.told(EventKind.COMPROMISE)
     assert "449m more than there are; add CPUs to reservedCPUs" in message
 
 
@@ -99,7 +99,7 @@ def test_the_agents_own_pod_is_not_reported_as_late():
     own = node.create(node.pod("agent", namespace="numapin", cpu=1), "agent", demand(1))
     own.cgroup = own.container.current  # no agent was there to pin it
     node.restart()
-    assert (own.cpus, node.told(NoticeKind.LATE)) == ("0,8", [])
+    assert (own.cpus, node.told(EventKind.LATE)) == ("0,8", [])
 
 
 class TestRules:
@@ -163,4 +163,4 @@ def test_a_shared_container_that_is_driven_off_its_required_node_hears_of_it():
     shared = node.burstable(1, 2, {"zones": "1:strict"})
     node.claim("a", {1: 8})
     assert shared.cpus == "1-3,9-11"
-    assert node.told(NoticeKind.COMPROMISE)[0].startswith("has left the NUMA nodes that it requires")
+    assert node.told(EventKind.COMPROMISE)[0].startswith("has left the NUMA nodes that it requires")

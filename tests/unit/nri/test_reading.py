@@ -3,7 +3,7 @@ from google.protobuf.json_format import ParseDict
 
 from numapin.nri import reading
 from numapin.nri.wire import nri_pb2 as wire
-from numapin.policy.workloads import Demand, Pinning, Qos
+from numapin.policy.workloads import Pinning, Qos, Resources
 from tests.support import cgroup_values
 
 
@@ -46,7 +46,7 @@ def test_requests_are_recovered_exactly_from_shares():
     for millis in [*range(3, 2100), 255_999, 256_000]:
         shares = wire.LinuxResources(cpu={"shares": {"value": millis * 1024 // 1000}})
         assert reading.read_demand(shares, Qos.BURSTABLE).cpu_request == millis
-    assert reading.read_demand(resources(0), Qos.BEST_EFFORT) == Demand()
+    assert reading.read_demand(resources(0), Qos.BEST_EFFORT) == Resources()
 
 
 def test_above_256_cpus_only_a_guaranteed_containers_quota_tells_its_request():
@@ -55,7 +55,7 @@ def test_above_256_cpus_only_a_guaranteed_containers_quota_tells_its_request():
 
 
 def test_minus_one_is_no_limit_and_the_period_counts():
-    assert reading.read_demand(resources(1, limit=-1e-5, memory=-1), Qos.BURSTABLE) == Demand(1000)
+    assert reading.read_demand(resources(1, limit=-1e-5, memory=-1), Qos.BURSTABLE) == Resources(1000)
     halved = wire.LinuxResources(cpu={"quota": {"value": 75_000}, "period": {"value": 50_000}})
     assert reading.read_demand(halved, Qos.BURSTABLE).cpu_limit == 1500
 

@@ -2,7 +2,7 @@ import pytest
 
 from numapin.errors import InputError
 from numapin.policy.claim_parameters import KEYS, read_parameters
-from numapin.policy.guarantees import CoreKind, Level, Wishes
+from numapin.policy.guarantees import Constraints, CoreKind, Level
 from tests.support.shared import CHECKOUT
 
 
@@ -15,14 +15,14 @@ def test_every_parameter():
         "oneThreadPerCore": "true",
         "coreKind": "efficiency",
     }
-    assert read_parameters([parameters]) == Wishes(
+    assert read_parameters([parameters]) == Constraints(
         Level.REQUIRE, Level.REQUIRE, Level.PREFER, True, CoreKind.EFFICIENCY
     )
 
 
 def test_a_claim_overrides_its_class_but_drops_no_requirement():
     layers = [{"wholeCores": "require", "oneThreadPerCore": True}, {"wholeCores": "prefer", "oneThreadPerCore": False}]
-    assert read_parameters(layers) == Wishes(whole_cores=Level.REQUIRE)
+    assert read_parameters(layers) == Constraints(whole_cores=Level.REQUIRE)
 
 
 @pytest.mark.parametrize(

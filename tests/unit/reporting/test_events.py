@@ -4,7 +4,7 @@ import pytest
 
 from numapin.backoff import Backoff
 from numapin.kube.client import ApiError
-from numapin.manager.ports import Notice, NoticeKind
+from numapin.manager.ports import Event, EventKind
 from numapin.reporting import events
 from numapin.reporting.events import MOST_PER_SUBJECT, MOST_WAITING, WINDOW_SECONDS, EventSender
 from tests.support.shared import CHECKOUT
@@ -22,7 +22,7 @@ class Recorder:
 
 
 def refusal(message="no room", pod="db"):
-    return Notice(NoticeKind.REFUSED, message, "team", pod, f"uid-{pod}", "app")
+    return Event(EventKind.REFUSED, message, "team", pod, f"uid-{pod}", "app")
 
 
 async def drain(sender, client):
@@ -86,4 +86,4 @@ async def test_passing_failures_are_retried_under_one_name(statuses, attempts):
 
 def test_the_manual_lists_every_reason():
     manual = (CHECKOUT / "docs/reporting.md").read_text()
-    assert [kind for kind in NoticeKind if f"| `{kind.value}` |" not in manual] == []
+    assert [kind for kind in EventKind if f"| `{kind.value}` |" not in manual] == []

@@ -28,7 +28,7 @@ class _Expectation:
     @property
     def is_current(self) -> bool:
         """By identity: after a change and its reversal the value is the same, but two updates are on their way."""
-        return self.entry.sent is self.sent and self.entry.wanted == self.wanted
+        return self.entry.last_sent is self.sent and self.entry.desired == self.wanted
 
     def is_met_by(self, actual: Pinning) -> bool:
         wanted = self.wanted
@@ -47,8 +47,8 @@ class DriftWatch:
         for entry in self._manager.containers():
             if entry in earlier and earlier[entry].is_current:
                 self._expected[entry] = earlier[entry]
-            elif entry.settled and entry.wanted.cpus:
-                self._expected[entry] = _Expectation(entry, entry.sent, entry.wanted)
+            elif entry.settled and entry.desired.cpus:
+                self._expected[entry] = _Expectation(entry, entry.last_sent, entry.desired)
         expected = list(self._expected.values())
         for expectation, actual in zip(expected, await asyncio.to_thread(self._read, expected), strict=True):
             if actual is None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from numapin.host.cgroups import Cgroups
 from numapin.host.paths import HostPaths
 from numapin.manager.manager import ResourceManager
-from numapin.manager.ports import Notice, NoticeKind
+from numapin.manager.ports import Event, EventKind
 from numapin.manager.roster import PodEntry
 from numapin.policy.workloads import NO_QUOTA, Qos, Sandbox
 
@@ -28,7 +28,7 @@ class _PodQuota:
 
 
 class PodQuotas:
-    def __init__(self, manager: ResourceManager, paths: HostPaths, notify: Callable[[Notice], None]) -> None:
+    def __init__(self, manager: ResourceManager, paths: HostPaths, notify: Callable[[Event], None]) -> None:
         self._manager = manager
         self._paths = paths
         self._notify = notify
@@ -46,7 +46,7 @@ class PodQuotas:
         self._lifted = {}
         for pod in self._manager.pod_entries():
             uid = pod.sandbox.uid
-            if any(entry.wanted.quota == NO_QUOTA for entry in pod.containers.values()):
+            if any(entry.desired.quota == NO_QUOTA for entry in pod.containers.values()):
                 self._lifted[uid] = known.get(uid) or _PodQuota(pod.sandbox, _likely_quota(pod))
             elif uid in known and pod.containers:
                 ended.append(known[uid])
@@ -73,7 +73,7 @@ class PodQuotas:
                     "the pod's own CFS quota can still throttle its exclusive CPUs: numapin cannot write its cgroup "
                     f"({error.strerror}); mount {self._paths.cgroups} writable in the agent"
                 )
-                self._notify(Notice(NoticeKind.COMPROMISE, message, sandbox.namespace, sandbox.name, sandbox.uid))
+                self._notify(Event(EventKind.COMPROMISE, message, sandbox.namespace, sandbox.name, sandbox.uid))
 
     async def _restore(self, pods: list[_PodQuota]) -> list[str]:
         return [

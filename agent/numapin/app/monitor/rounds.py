@@ -12,7 +12,7 @@ from numapin.app.monitor.pod_quotas import PodQuotas
 from numapin.host.cgroups import Cgroups
 from numapin.host.paths import HostPaths
 from numapin.manager.manager import ResourceManager
-from numapin.manager.ports import Notice
+from numapin.manager.ports import Event
 from numapin.manager.rebalancer import Balance
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ _Part = Callable[[], Awaitable[None]]
 
 
 class Monitor:
-    def __init__(self, manager: ResourceManager, paths: HostPaths, notify: Callable[[Notice], None]) -> None:
+    def __init__(self, manager: ResourceManager, paths: HostPaths, notify: Callable[[Event], None]) -> None:
         self._manager = manager
         self._paths = paths
         self._load = LoadWatch(manager, paths)
