@@ -13,7 +13,7 @@ from typing import NamedTuple
 from numapin.errors import Refusal
 from numapin.manager import lifecycle, moving, settings, upkeep
 from numapin.manager.books import Books, Locate
-from numapin.manager.ports import Event, EventKind, Publisher, Snapshot, Store
+from numapin.manager.ports import Event, EventKind, ExclusiveContainer, Publisher, Snapshot, Store
 from numapin.manager.review import review_some
 from numapin.manager.roster import ContainerEntry, PodEntry
 from numapin.manager.telling import decision_of
@@ -65,7 +65,14 @@ class ResourceManager:
             return
         self.version += 1
         offering = not (books.released or books.observing)
-        snapshot = Snapshot(self.version, books.plan, books.ledger, books.pod_objects, books.pools.requests, offering)
+        exclusive = [
+            ExclusiveContainer(each.sandbox, each.container, each.options, fixed, each.pool == "mixed", each.quota)
+            for each in self.containers()
+            if offering and each.own_cpus and (fixed := each.placement.fixed)
+        ]
+        snapshot = Snapshot(
+            self.version, books.plan, books.ledger, books.pod_objects, books.pools.requests, offering, exclusive
+        )
         try:
             self._publisher.publish(snapshot)
             self._refresh_failed = False

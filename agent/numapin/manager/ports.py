@@ -1,13 +1,27 @@
 """What the manager needs from outside, and what it hands out. `app` supplies the implementations."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import NamedTuple, Protocol
 
 from numapin.policy.config import Config
 from numapin.policy.ledger import Ledger
+from numapin.policy.options import Options
 from numapin.policy.plan import Plan
-from numapin.policy.workloads import Pod
+from numapin.policy.workloads import Container, Pinning, Pod, Sandbox
+
+
+class ExclusiveContainer(NamedTuple):
+    """A container that has not stopped and has CPUs of its own, from a grant or from claims."""
+
+    sandbox: Sandbox
+    container: Container
+    options: Options
+    pinning: Pinning
+    """Its own CPUs, its memory nodes and its quota. A mixed container runs on shared CPUs besides."""
+    mixed: bool
+    quota: int
+    """The CFS quota that the kubelet means it to have; 0 for none."""
 
 
 class Snapshot(NamedTuple):
@@ -22,6 +36,8 @@ class Snapshot(NamedTuple):
     """Millicores that the containers on shared CPUs request."""
     offering: bool
     """False in observe mode and after a release: nothing should be published."""
+    exclusive_containers: Sequence[ExclusiveContainer] = ()
+    """Empty unless the node is `offering`."""
 
 
 class EventKind(StrEnum):
