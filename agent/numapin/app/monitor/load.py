@@ -8,11 +8,11 @@ from time import monotonic
 from numapin.host.cgroups import Cgroups
 from numapin.host.meminfo import read_memory_used
 from numapin.host.paths import HostPaths
-from numapin.manager.loads import Measurement, memory_follows
 from numapin.manager.manager import ResourceManager
-from numapin.manager.rebalancer import Balance, Rebalancer
 from numapin.policy.ledger import ORDINARY_PAGES
 from numapin.policy.memory import capacity
+from numapin.rebalance.loads import Measurement, memory_follows
+from numapin.rebalance.rebalancer import Balance, Rebalancer
 from numapin.topology.cpuset import mask_of
 
 log = logging.getLogger(__name__)

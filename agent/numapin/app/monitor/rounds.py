@@ -13,7 +13,7 @@ from numapin.host.cgroups import Cgroups
 from numapin.host.paths import HostPaths
 from numapin.manager.manager import ResourceManager
 from numapin.manager.ports import Event
-from numapin.manager.rebalancer import Balance
+from numapin.rebalance.rebalancer import Balance
 
 log = logging.getLogger(__name__)
 

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from numapin.manager.loads import Measurement
 from numapin.manager.ports import EventKind
-from numapin.manager.rebalancer import Rebalancer
+from numapin.rebalance.loads import Measurement
+from numapin.rebalance.rebalancer import Rebalancer
 from numapin.topology.cpuset import lowest
 from numapin.topology.example import synthetic
 from tests.support.builders import GIB, Node, demand

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from numapin.errors import Refusal
-from numapin.manager.loads import Measurement, NodeLoad, Transit, node_loads
 from numapin.manager.manager import ResourceManager
-from numapin.manager.move_finder import Bundle, MoveFinder
 from numapin.policy.ledger import Owner
 from numapin.policy.shared import score_weights
+from numapin.rebalance.loads import Measurement, NodeLoad, Transit, node_loads
+from numapin.rebalance.move_finder import Bundle, MoveFinder
 from numapin.scheduling import Balancer, Method, ScoredMove, best_moves, imbalance
 from numapin.scheduling.balancer import gains
 

@@ -3,11 +3,11 @@
 from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import cache
 
-from numapin.manager.loads import Measurement, NodeLoad, Transit, memory_follows
 from numapin.manager.manager import ResourceManager
 from numapin.manager.roster import ContainerEntry
 from numapin.policy.eligibility import Pool
 from numapin.policy.ledger import Owner
+from numapin.rebalance.loads import Measurement, NodeLoad, Transit, memory_follows
 from numapin.scheduling import Move, WorkloadStats
 from numapin.topology.cpuset import lowest, mask_of, members, union
 from numapin.topology.machine import zone_name
