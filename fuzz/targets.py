@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 from typing import NamedTuple
 
+from numapin.documents import parse_documents
 from numapin.errors import InputError
 from numapin.nri import mux, ttrpc
 from numapin.policy.affinity import RuleBook, read_rules
@@ -89,6 +90,18 @@ def check_claim_parameters(data: bytes) -> None:
         _check_message(str(error))
 
 
+def check_documents(data: bytes) -> None:
+    """A file gives only values that JSON can hold, or else a message with its line."""
+    try:
+        documents = parse_documents(data, "file")
+    except InputError as error:
+        message = str(error)
+        assert message.startswith("file, line "), message
+        _check_message(message)
+    else:
+        assert json.loads(json.dumps(documents, allow_nan=False, ensure_ascii=False).encode()) == documents
+
+
 def _cut(data: bytes) -> list[bytes]:
     size = data[-1] + 1 if data else 1
     return [data[start : start + size] for start in range(0, len(data), size)]
@@ -106,6 +119,14 @@ TARGETS = {
     "multiplexer": Target(check_multiplexer, [mux.frame(1, _CALL) + mux.frame(2, ttrpc.response(1, b""))]),
     "ttrpc": Target(check_ttrpc, [_CALL * 2, ttrpc.error_response(3, 2, "no") + ttrpc.response(5, b"yes")]),
     "cpulist": Target(check_cpulist, [b"0-3,8, 10 - 12,\n", b"0-99999999999"]),
+    "documents": Target(
+        check_documents,
+        [
+            b"a: &a {x: 010, y: [~, true, 1.5e3]}\nb: {<<: *a, z: !!str 2}\n---\n- |\n  text\n- !!int '3'\n",
+            b'{"a": ["\\ud83d\\ude00", 1e9, null]}\n[NaN]',
+            "a: 1\r\n".encode("utf-16"),
+        ],
+    ),
     "annotations": Target(
         check_annotations,
         [

@@ -1,17 +1,19 @@
-"""YAML and JSON files, however they were saved, as plain dicts, lists and scalars.
+"""YAML and JSON files as plain dicts, lists and scalars.
 
-Scalars follow YAML 1.2, so `off`, `0:1` and `0,8` are text and `010` is ten. Keys are always text.
+Scalars follow YAML 1.2, so `off`, `0:1` and `0,8` are text and `010` is ten. Numbers are decimal and finite, and keys
+are always text.
 """
 
 import json
 import math
 import re
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.composer import Composer
+from yaml.reader import ReaderError
 
 from numapin.errors import InputError
 from numapin.quantity import format_bytes
@@ -21,19 +23,17 @@ LARGEST_FILE = 32 * 1024 * 1024
 DEEPEST_NESTING = 100
 MOST_ALIASED_VALUES = 100_000
 
-_PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_WORDS = {
-    **dict.fromkeys(("", "~", "null", "Null", "NULL")),
-    **dict.fromkeys(("true", "True", "TRUE"), True),
-    **dict.fromkeys(("false", "False", "FALSE"), False),
+_TAG = "tag:yaml.org,2002:"
+_SCALARS = {
+    "null": r"|~|null|Null|NULL",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[+-]?[0-9]{1,30}",
+    "float": r"[+-]?(?:[0-9]{1,30}\.[0-9]{0,30}|\.?[0-9]{1,30})(?:[eE][+-]?[0-9]{1,2})?",
 }
-_INTEGER = re.compile(r"[+-]?[0-9]{1,30}")
-_FLOAT = re.compile(r"[+-]?(?:[0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})(?:[eE][+-]?[0-9]{1,2})?")
-_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
-_BLANKS = re.compile(r"\s*")
-_STANDARD_TAG = "tag:yaml.org,2002:"
-_PLAIN_TAGS = {None, "!", *(_STANDARD_TAG + name for name in ("str", "int", "float", "bool", "null", "map", "seq"))}
+_KNOWN_TAGS = {_TAG + name for name in (*_SCALARS, "str", "seq", "map")}
 _TOO_DEEP = f"values may be nested at most {DEEPEST_NESTING} deep"
+_JSON_BLANKS = re.compile(r"[ \t\r\n]*")
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def read_documents(path: Path) -> list[Any]:
@@ -56,173 +56,168 @@ def source_name(path: Path) -> str:
 def parse_documents(data: bytes, source: str) -> list[Any]:
     if len(data) > LARGEST_FILE:
         raise InputError(f"{source} is larger than the limit of {format_bytes(LARGEST_FILE)}")
-    text = _decode(data)
     try:
-        documents = _parse_json(text)
-    except json.JSONDecodeError as error:
-        if text.startswith(("//", "/*"), error.pos):
-            raise InputError(f"{source}, line {error.lineno}: JSON has no comments; remove it") from None
-        documents = _YamlReader(text, source).documents()
-    except RecursionError:
-        raise InputError(f"{source}: {_TOO_DEEP}") from None
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from None
-    return [document for document in documents if document is not None]
+        # PyYAML would take the bytes, but it does not read UTF-32.
+        return [document for document in _load(data.decode(json.detect_encoding(data))) if document is not None]
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        problem = f"this is not {error.encoding.upper()} ({error.reason}); save the file as UTF-8"
+    except _Unreadable as error:
+        line, problem = error.args
+    raise InputError(f"{source}, line {line}: {problem}")
 
 
-def _decode(data: bytes) -> str:
-    # A byte of some other encoding is harmless in a comment, and fails validation in any value that matters.
-    text = data.decode(json.detect_encoding(data), errors="replace")
-    # Joined files have byte order marks in the middle, and text pasted from a web page has no-break spaces.
-    return text.replace("\ufeff", "").replace("\xa0", " ").removesuffix("\x1a")
+class _Unreadable(Exception):
+    """Its arguments are the line, counted from 1, and the problem."""
 
 
-def _resolve(text: str) -> Any:
-    if text in _WORDS:
-        return _WORDS[text]
-    if _INTEGER.fullmatch(text):
-        return int(text)
-    return float(text) if _FLOAT.fullmatch(text) else text
-
-
-def _parse_json(text: str) -> list[Any]:
-    """One or more objects or arrays in a row, as `jq` prints them."""
+def _load(text: str) -> list[Any]:
+    """JSON has a parser of its own, as PyYAML reads neither escaped emoji nor values in a row, as `jq` prints them."""
     decoder = json.JSONDecoder(
-        object_pairs_hook=_unique_keys, parse_int=_resolve, parse_float=_finite, parse_constant=str
+        object_pairs_hook=_unique_keys, parse_int=_integer, parse_float=_finite, parse_constant=str
     )
-    documents, position = [], _skip_blanks(text, 0)
-    while position < len(text):
-        if text[position] not in "{[":
-            raise json.JSONDecodeError("not an object or array", text, position)
-        document, end = decoder.raw_decode(text, position)
-        _check_depth(document)
-        if _SURROGATE_ESCAPE.search(text, position, end):
-            _check_characters(document)
+    documents: list[Any] = []
+    start = _skip_blanks(text, 0)
+    while text.startswith(("{", "["), start):
+        try:
+            document, end = decoder.raw_decode(text, start)
+            _check_depth(document)
+            if _SURROGATE_ESCAPE.search(text, start, end):
+                json.dumps(document, ensure_ascii=False).encode()  # fails on half of a surrogate pair
+        except (ValueError, RecursionError) as error:
+            if isinstance(error, json.JSONDecodeError) and text.startswith(("//", "/*"), error.pos):
+                raise _Unreadable(error.lineno, "JSON has no comments; remove it") from None
+            # This may be YAML in flow style. If not, the YAML loader finds the same fault, and knows its line.
+            return documents + _load_yaml("\n" * text.count("\n", 0, start) + text[start:])
         documents.append(document)
-        position = _skip_blanks(text, end)
-    return documents
+        start = _skip_blanks(text, end)
+    return documents if start == len(text) else _load_yaml(text)
 
 
 def _skip_blanks(text: str, position: int) -> int:
-    blanks = _BLANKS.match(text, position)
+    blanks = _JSON_BLANKS.match(text, position)
     return blanks.end() if blanks else position
 
 
+def _integer(text: str) -> int | str:
+    return int(text) if len(text.lstrip("-")) <= 30 else text
+
+
 def _finite(text: str) -> float | str:
-    number = float(text)
-    return number if math.isfinite(number) else text
+    return number if math.isfinite(number := float(text)) else text
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    mapping: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in mapping:
-            raise InputError(_given_twice(key))
-        mapping[key] = value
+    if len(mapping := dict(pairs)) < len(pairs):
+        raise ValueError("a key is given twice")
     return mapping
-
-
-def _given_twice(key: str) -> str:
-    return f"the key {quoted(key)} is given twice; keep one"
 
 
 def _check_depth(document: Any) -> None:
     level = [document]
     for _ in range(DEEPEST_NESTING):
         children = (child for value in level for child in (value.values() if isinstance(value, dict) else value))
-        level = [child for child in children if isinstance(child, dict | list)]
-        if not level:
+        if not (level := [child for child in children if isinstance(child, dict | list)]):
             return
-    raise InputError(_TOO_DEEP)
+    raise ValueError(_TOO_DEEP)
 
 
-def _check_characters(document: Any) -> None:
+def _load_yaml(text: str) -> list[Any]:
+    if (position := text.find("\n\ufeff")) >= 0:  # libyaml would count it as indentation
+        problem = "a byte order mark starts this line; if files were joined, name each of them instead"
+        raise _Unreadable(text.count("\n", 0, position) + 2, problem)
     try:
-        json.dumps(document, ensure_ascii=False).encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{quoted(error.object[error.start])} is only half of a character") from None
-
-
-class _YamlReader:
-    """Builds values from the parser's events, so that input past a limit is refused before it is expanded."""
-
-    def __init__(self, text: str, source: str) -> None:
-        self._text = text
-        self._source = source
-        self._events: Iterator[Any] = yaml.parse(text, Loader=_PARSER)
-        self._anchors: dict[str, tuple[Any, int]] = {}  # the value, and how many values it holds
-        self._written = 0
-        self._aliased = 0
-
-    def documents(self) -> list[Any]:
-        try:
-            starts = (event for event in self._events if isinstance(event, yaml.DocumentStartEvent))
-            return [self._value(next(self._events), depth=1) for _ in starts]
-        except yaml.MarkedYAMLError as error:
-            raise self._syntax_error(error) from None
-        except yaml.YAMLError:
-            raise InputError(f"{self._source} holds control characters; is it a YAML or JSON file?") from None
-
-    def _value(self, event: Any, depth: int) -> Any:
-        if isinstance(event, yaml.AliasEvent):
-            return self._alias(event)
-        if event.tag not in _PLAIN_TAGS:
-            raise self._error(event, f"the tag {quoted(event.tag)} is not supported")
-        before = self._written + self._aliased
-        self._written += 1
-        if isinstance(event, yaml.ScalarEvent):
-            is_text = event.tag in ("!", _STANDARD_TAG + "str") or (event.style and event.tag is None)
-            value = event.value if is_text else _resolve(event.value)
-        elif depth > DEEPEST_NESTING:
-            raise self._error(event, _TOO_DEEP)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = [self._value(item, depth + 1) for item in self._members()]
-        else:
-            value = self._mapping(depth)
-        if event.anchor:
-            self._anchors[event.anchor] = value, self._written + self._aliased - before
-        return value
-
-    def _members(self) -> Iterator[Any]:
-        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
-            yield event
-
-    def _mapping(self, depth: int) -> dict[str, Any]:
-        mapping: dict[str, Any] = {}
-        merged: dict[str, Any] = {}
-        for key in self._members():
-            if not isinstance(key, yaml.ScalarEvent):
-                raise self._error(key, "a key must be text; if this is a template, render it first")
-            if key.value in mapping:
-                raise self._error(key, _given_twice(key.value))
-            value = self._value(next(self._events), depth + 1)
-            if key.value != "<<" or key.style:
-                mapping[key.value] = value
-                continue
-            for other in value if isinstance(value, list) else [value]:
-                if not isinstance(other, dict):
-                    raise self._error(key, 'only mappings can be merged with "<<"')
-                merged = other | merged
-        return merged | mapping if merged else mapping
-
-    def _alias(self, event: Any) -> Any:
-        if event.anchor not in self._anchors:
-            raise self._error(event, f"no anchor {quoted(event.anchor)} ends before this alias")
-        value, size = self._anchors[event.anchor]
-        self._aliased += size
-        if self._aliased > MOST_ALIASED_VALUES:
-            raise self._error(event, f"aliases may stand for at most {MOST_ALIASED_VALUES} values")
-        return value
-
-    def _error(self, event: Any, problem: str) -> InputError:
-        return InputError(f"{self._source}, line {event.start_mark.line + 1}: {problem}")
-
-    def _syntax_error(self, error: yaml.MarkedYAMLError) -> InputError:
+        return list(yaml.load_all(text, _Loader))
+    except ReaderError as error:
+        line = text.count("\n", 0, text.find(character := chr(error.character))) + 1
+        raise _Unreadable(line, f"the control character {quoted(character)} is not allowed; remove it") from None
+    except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        problem = printable(" ".join(filter(None, (error.problem, error.context))))
-        written = "".join(self._text.split("\n")[line : line + 1]).lstrip(" ")
-        if written.startswith("\t"):
+        written = "".join(text.splitlines()[line : line + 1]).lstrip(" ")
+        problem = printable(" ".join(filter(None, (error.problem, error.context)))[:200])
+        if "nesting depth" in problem:  # libyaml looks ahead, and can reach its own higher limit first
+            problem = _TOO_DEEP
+        elif written.startswith("\t"):
             problem = "YAML is indented with spaces, not tabs"
         elif written.startswith("```"):
             problem = "this is Markdown's fence around the text; remove both fences"
-        return InputError(f"{self._source}, line {line + 1}: {problem}")
+        elif written:
+            problem += f", in {quoted(written)}"
+        raise _Unreadable(line + 1, problem) from None
+
+
+class _Loader(Composer, yaml.CSafeLoader):
+    """PyYAML's safe loader, with the limits checked before a value is expanded.
+
+    Its composer is the one in Python, because the one in C has no hook and overflows the stack on deep nesting.
+    """
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        None: [(_TAG + name, re.compile(rf"(?:{pattern})\Z")) for name, pattern in _SCALARS.items()]
+    }
+
+    def __init__(self, text: str) -> None:
+        yaml.CSafeLoader.__init__(self, text)
+        Composer.__init__(self)
+        self._depth = self._aliased = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event: Any = self.peek_event()
+        if isinstance(event, yaml.AliasEvent):
+            node = super().compose_node(parent, index)
+            self._check_alias(event, node)
+            return node
+        if isinstance(event, yaml.CollectionStartEvent) and self._depth == DEEPEST_NESTING:
+            raise _refusal(event, _TOO_DEEP)
+        self.anchors.pop(event.anchor, None)  # YAML lets an anchor be defined again, but PyYAML does not
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if event.tag:
+            self._check_tag(node)
+        return node
+
+    def compose_mapping_node(self, anchor: Any) -> Any:
+        node, keys = super().compose_mapping_node(anchor), set()
+        for position, (key, value) in enumerate(node.value):
+            if not isinstance(key, yaml.ScalarNode):
+                raise _refusal(key, "a key must be text; if this is a template, render it first")
+            if not key.style and not key.value.isprintable():
+                # Indentation with no-break spaces would otherwise move the key to another mapping, unnoticed.
+                raise _refusal(key, f"the key {quoted(key.value)} has an invisible character; type it again")
+            if key.value in keys:
+                raise _refusal(key, f"the key {quoted(key.value)} is given twice; keep one")
+            keys.add(key.value)
+            tag = _TAG + ("merge" if key.value == "<<" and not key.style else "str")
+            if key.tag != tag:
+                node.value[position] = yaml.ScalarNode(tag, key.value, key.start_mark), value
+        return node
+
+    def _check_tag(self, node: Any) -> None:
+        if node.tag not in _KNOWN_TAGS:
+            raise _refusal(node, f"the tag {quoted(node.tag)} is not supported")
+        pattern = _SCALARS.get(name := node.tag.removeprefix(_TAG))
+        if pattern and not (isinstance(node.value, str) and re.fullmatch(pattern, node.value)):
+            raise _refusal(node, f"this is not a valid !!{name}")
+
+    def _check_alias(self, alias: Any, node: Any) -> None:
+        if node.end_mark is None:
+            raise _refusal(alias, f"no anchor {quoted(alias.anchor)} ends before this alias")
+        pending = [(node, self._depth)]
+        while pending:
+            node, depth = pending.pop()
+            self._aliased += 1
+            if self._aliased > MOST_ALIASED_VALUES:
+                raise _refusal(alias, f"aliases may stand for at most {MOST_ALIASED_VALUES} values")
+            if isinstance(node, yaml.CollectionNode):
+                if depth == DEEPEST_NESTING:
+                    raise _refusal(alias, _TOO_DEEP)
+                is_mapping = isinstance(node, yaml.MappingNode)
+                pending += [(child[1] if is_mapping else child, depth + 1) for child in node.value]
+
+
+_Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value))  # PyYAML reads 010 as octal, like YAML 1.1
+
+
+def _refusal(place: Any, problem: str) -> _Unreadable:
+    return _Unreadable(place.start_mark.line + 1, problem)

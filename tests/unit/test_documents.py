@@ -14,13 +14,26 @@ def parse(text):
 
 @pytest.mark.parametrize("text", [YAML, JSON], ids=["yaml", "json"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"], ids=["lf", "crlf", "cr"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
 def test_a_file_reads_the_same_however_it_was_saved(text, line_end, encoding):
     assert parse_documents(text.replace("\n", line_end).encode(encoding), "f") == [MEANT]
 
 
-def test_joined_files_and_pasted_indentation():
-    assert parse("\ufeffa: 1\n---\n\ufeffb:\n\xa0\xa0c: 2\n") == [{"a": 1}, {"b": {"c": 2}}]
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("a: 1\n# caf\u00e9\n".encode("cp1252"), "f, line 2: this is not UTF-8 .*; save the file as UTF-8"),
+        ("a: 1\nb: 2\nc: 3".encode("utf-16")[:-1], "f, line 3: this is not UTF-16"),
+    ],
+)
+def test_bytes_that_are_not_text_are_refused_with_their_line(data, message):
+    with pytest.raises(InputError, match=message):
+        parse_documents(data, "f")
+
+
+@pytest.mark.parametrize("form", ['a: "{}"', "a: {}", '{{"a": "{}"}}'])
+def test_a_value_keeps_its_characters(form):
+    assert parse(form.format("x\xa0\u00e9\U0001f600")) == [{"a": "x\xa0\u00e9\U0001f600"}]
 
 
 @pytest.mark.parametrize(
@@ -28,7 +41,14 @@ def test_joined_files_and_pasted_indentation():
     [
         *((text, text) for text in ("off", "no", "on", "0:1", "0,8", "1_000", "0x3", "2026-01-01", ".inf", "1e999")),
         ("010", 10),
+        ("-010", -10),
         ("2.0", 2.0),
+        ("1e3", 1000.0),
+        ("<<", "<<"),
+        ("=", "="),
+        ("", None),
+        ('!!int "2"', 2),
+        ("!!float 2", 2.0),
         ("true", True),
         ("~", None),
         ('"2"', "2"),
@@ -53,6 +73,11 @@ def test_empty_documents_are_left_out():
 def test_json_values_in_a_row_and_flow_yaml():
     assert parse('{"a": "\\ud83d\\ude00"}\n{"b": NaN}') == [{"a": "\U0001f600"}, {"b": "NaN"}]
     assert parse("{a: [1, 2]}") == [{"a": [1, 2]}]
+    assert parse('{"a": 1}\n---\n{"b": 2} # both are YAML') == [{"a": 1}, {"b": 2}]
+
+
+def test_an_alias_stands_for_the_latest_anchor_of_its_name():
+    assert parse("[&a 1, *a, &a 2, *a, {*a : x}, *a]") == [[1, 1, 2, 2, {"2": "x"}, 2]]
 
 
 def test_own_keys_win_over_merged_ones_and_earlier_merges_over_later():
@@ -67,22 +92,33 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)
     ("text", "message"),
     [
         ("a: 1\nb: 2\na: 3", 'f.yaml, line 3: the key "a" is given twice'),
-        ('{"a": 1, "a": 2}', 'f.yaml: the key "a" is given twice'),
+        ('{"a": 1,\n"a": 2}', 'f.yaml, line 2: the key "a" is given twice'),
+        ('{"a": 1}\n{"a": 1,\n"a": 2}', 'f.yaml, line 3: the key "a" is given twice'),
+        ('{"a": 1}\n{"a": 1\n"b": 2}', "line 3: did not find expected ',' or '}'"),
+        ("b:\n\xa0\xa0c: 2", r'line 2: the key "\xa0\xa0c" has an invisible character'),
+        ("a: 1\n---\n\ufeffb: 2", "line 3: a byte order mark starts this line"),
+        ("a:\n\ufeffb: 2", "line 2: a byte order mark starts this line"),
+        ("a: 1\nb: !!int x", "line 2: this is not a valid !!int"),
+        ("a: !!bool [x]", "line 1: this is not a valid !!bool"),
+        ("a: !!timestamp 2026-99-99", "is not supported"),
+        ("a: *b", "line 1: found undefined alias"),
+        ("a: &a " + "[" * 60 + "]" * 60 + "\nb: " + "[" * 60 + "*a" + "]" * 60, "line 2: values may be nested at most"),
         ("a:\n\tb: 1", "line 2: YAML is indented with spaces, not tabs"),
         ("```yaml\na: 1\n```", "line 1: this is Markdown's fence"),
         ('{\n// why\n"a": 1}', "line 2: JSON has no comments"),
-        ('["\\ud800"]', "is only half of a character"),
+        ('["\\ud800"]', "line 1: found invalid Unicode character escape"),
         ("a: 1\n b: 2", "line 2: mapping values are not allowed"),
         ("a: {{ .Values.cpus }}", "if this is a template, render it first"),
         ("a: !!python/object:os.system x", "is not supported"),
         ("a: &a [*a]", 'no anchor "a" ends before this alias'),
-        ("a: {<<: 1}", "only mappings can be merged"),
-        ("a: \x01", "holds control characters"),
+        ("a: {<<: 1}", "line 1: expected a mapping or list of mappings for merging"),
+        ("\u00e9: 1\na: \x01", r'line 2: the control character "\x01"'),
         (LAUGHS, "aliases may stand for at most 100000 values"),
         ("[" * 100_000, "nested at most 100 deep"),
         ("[" * 101 + "]" * 101, "nested at most 100 deep"),
         ("a: " + "[" * 101 + "]" * 101, "nested at most 100 deep"),
-        ("a: " + "[" * 100_000, "nest"),
+        ("a: " + "[" * 100_000, "nested at most 100 deep"),
+        ("- " * 100_000, "nested at most 100 deep"),
     ],
     ids=lambda value: value[:20],
 )
