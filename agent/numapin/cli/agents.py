@@ -5,8 +5,10 @@ import json
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from http import HTTPStatus
+from http.client import HTTPConnection, HTTPException, IncompleteRead, RemoteDisconnected
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlencode
@@ -20,7 +22,7 @@ from numapin.cli.output import progress
 from numapin.errors import InputError, NumapinError
 from numapin.host.paths import HostPaths
 from numapin.kube.client import ApiError, Json, KubeClient, connect
-from numapin.text import quoted, suggestion
+from numapin.text import printable, quoted, suggestion
 from numapin.validation import validated
 
 AGENT_LABELS = "app.kubernetes.io/name=numapin,app.kubernetes.io/component=agent"
@@ -29,25 +31,38 @@ TIMEOUT = 15.0
 _ASKED_AT_ONCE = 16
 
 _Answer = TypeVar("_Answer")
+_Exchange = Callable[[float], AbstractContextManager[socket.socket | tunnel.Tunnel]]
+"""Opens a connection for one request and its answer, with a timeout in seconds."""
 
 
 @dataclass(frozen=True)
 class Agent:
     node: str
     """Empty for the agent of this machine, whose answers tell its name."""
-    exchange: Callable[[bytes, float], bytes]
+    exchange: _Exchange
 
     def get(self, view: type[_Answer], path: str, **query: str) -> _Answer:
-        return self._ask(view, f"GET {path}?{urlencode(query)}", TIMEOUT)
+        return self._ask(view, "GET", f"{path}?{urlencode(query)}", TIMEOUT)
 
     def post(self, view: type[_Answer], path: str, patience: float, **query: str) -> _Answer:
-        return self._ask(view, f"POST {path}?{urlencode(query)}", patience + TIMEOUT)
+        return self._ask(view, "POST", f"{path}?{urlencode(query)}", patience + TIMEOUT)
 
-    def _ask(self, view: type[_Answer], request: str, timeout: float) -> _Answer:
-        response = self.exchange(f"{request} HTTP/1.1\r\nHost: numapin\r\n\r\n".encode(), timeout)
-        head, _, body = response.partition(b"\r\n\r\n")
-        if not head.startswith(b"HTTP/1.1 200 "):
-            raise NumapinError(body.decode(errors="replace").strip() or "the agent hung up without an answer")
+    def _ask(self, view: type[_Answer], method: str, target: str, timeout: float) -> _Answer:
+        connection = HTTPConnection("numapin")
+        with self.exchange(timeout) as connection.sock:
+            try:
+                connection.request(method, target)
+                with connection.getresponse() as response:
+                    body = response.read()
+            except RemoteDisconnected:
+                raise NumapinError("the agent hung up without an answer") from None
+            except IncompleteRead:
+                raise NumapinError("the agent hung up in the middle of its answer") from None
+            except HTTPException as error:
+                raise NumapinError(f"the agent's answer is not HTTP: {quoted(str(error))}") from None
+        if response.status != HTTPStatus.OK:
+            reason = printable(body.decode(errors="replace").strip())
+            raise NumapinError(reason or f"the agent answered with the status {response.status}")
         try:
             return validated(view, json.loads(body), "its answer")
         except ValueError as error:
@@ -155,7 +170,7 @@ def _is_serving(pod: Json) -> tuple[bool, bool]:
     return pod["status"].get("phase") == "Running", "deletionTimestamp" not in pod["metadata"]
 
 
-def _exchange_with_pod(client: KubeClient, pod: Json) -> Callable[[bytes, float], bytes]:
+def _exchange_with_pod(client: KubeClient, pod: Json) -> _Exchange:
     namespace, name, phase = pod["metadata"]["namespace"], pod["metadata"]["name"], pod["status"].get("phase")
     ports = {
         port.get("name"): port["containerPort"]
@@ -163,24 +178,23 @@ def _exchange_with_pod(client: KubeClient, pod: Json) -> Callable[[bytes, float]
         for port in container.get("ports", ())
     }
 
-    def exchange(request: bytes, timeout: float) -> bytes:
+    def exchange(timeout: float) -> AbstractContextManager[tunnel.Tunnel]:
         if phase != "Running":
             raise NumapinError(f"the agent's pod {namespace}/{name} is {phase}; see `kubectl describe pod`")
         if CONTROL_PORT_NAME not in ports:
             raise NumapinError(f'the agent\'s pod {namespace}/{name} has no port named "{CONTROL_PORT_NAME}"')
-        return tunnel.exchange(client, namespace, name, ports[CONTROL_PORT_NAME], request, timeout)
+        return tunnel.forward(client, namespace, name, ports[CONTROL_PORT_NAME], timeout)
 
     return exchange
 
 
-def _exchange_locally(path: Path, request: bytes, timeout: float) -> bytes:
+@contextmanager
+def _exchange_locally(path: Path, timeout: float) -> Iterator[socket.socket]:
     try:
         with socket.socket(socket.AF_UNIX) as connection, socket_address(path) as address:
             connection.settimeout(timeout)
             connection.connect(address)
-            connection.sendall(request)
-            with connection.makefile("rb") as response:
-                return response.read()
+            yield connection
     except PermissionError:
         raise NumapinError(f"only the agent's user may open {path}; use sudo") from None
     except OSError as error:

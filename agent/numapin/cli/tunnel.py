@@ -1,17 +1,49 @@
-"""One exchange with a port on a pod's loopback address, through the API server's port-forward."""
+"""A connection to a port on a pod's loopback address, through the API server's port-forward."""
 
+import io
 import json
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from http import HTTPStatus
+from typing import Any
 
 from numapin.errors import NumapinError
 from numapin.kube.client import KubeClient
+from numapin.text import printable
 
 _DATA, _ERROR = 0, 1  # every frame starts with its channel
 _PORT_ANNOUNCEMENT = 2  # each channel starts with the port's number, in two bytes
 
 
-def exchange(client: KubeClient, namespace: str, pod: str, port: int, request: bytes, timeout: float) -> bytes:
-    """Sends the request, and returns what comes back until the other side closes."""
+class Tunnel:
+    """The methods of a socket that `http.client` calls, for one request and its answer."""
+
+    def __init__(self, connection: Any, pod: str) -> None:
+        self._connection = connection
+        self._pod = pod
+
+    def sendall(self, data: bytes) -> None:
+        self._connection.send_binary(bytes([_DATA]) + data)
+
+    def makefile(self, mode: str) -> io.BytesIO:
+        """All that arrives until the other side closes, which the agent does after its answer."""
+        from websocket import WebSocketConnectionClosedException
+
+        received = {_DATA: bytearray(), _ERROR: bytearray()}
+        with suppress(WebSocketConnectionClosedException):  # some runtimes hang up without a closing frame
+            while frame := self._connection.recv():
+                received[frame[0]] += frame[1:]
+        answer, problem = (received[channel][_PORT_ANNOUNCEMENT:] for channel in (_DATA, _ERROR))
+        if problem and not answer:
+            raise NumapinError(f"the pod {self._pod} does not answer: {printable(problem.decode(errors='replace'))}")
+        return io.BytesIO(answer)
+
+    def close(self) -> None:
+        self._connection.shutdown()
+
+
+@contextmanager
+def forward(client: KubeClient, namespace: str, pod: str, port: int, timeout: float) -> Iterator[Tunnel]:
     import websocket
     from kubernetes.stream.ws_client import create_websocket, get_websocket_url
 
@@ -19,26 +51,15 @@ def exchange(client: KubeClient, namespace: str, pod: str, port: int, request: b
     url = f"{settings.host}/api/v1/namespaces/{namespace}/pods/{pod}/portforward"
     headers = {setting["key"].lower(): setting["value"].strip() for setting in settings.auth_settings().values()}
     headers["sec-websocket-protocol"] = "v4.channel.k8s.io"
-    received = {_DATA: bytearray(), _ERROR: bytearray()}
     websocket.setdefaulttimeout(timeout)
     try:
         connection = create_websocket(settings, get_websocket_url(url, [("ports", port)]), headers)
-        try:
-            connection.send_binary(bytes([_DATA]) + request)
-            while frame := connection.recv():
-                received[frame[0]] += frame[1:]
-        except websocket.WebSocketConnectionClosedException:
-            pass  # some runtimes hang up without a closing frame
-        finally:
-            connection.shutdown()
+        with closing(Tunnel(connection, f"{namespace}/{pod}")) as tunnel:
+            yield tunnel
     except websocket.WebSocketBadStatusException as error:
         raise NumapinError(_why_refused(namespace, pod, error.status_code, error.resp_body)) from None
     except (websocket.WebSocketException, OSError) as error:
         raise NumapinError(f"cannot forward a port to the pod {namespace}/{pod}: {error}") from None
-    answer, problem = (bytes(received[channel][_PORT_ANNOUNCEMENT:]) for channel in (_DATA, _ERROR))
-    if problem and not answer:
-        raise NumapinError(f"the pod {namespace}/{pod} does not answer: {problem.decode(errors='replace')}")
-    return answer
 
 
 def _why_refused(namespace: str, pod: str, status: int, body: bytes | None) -> str:
