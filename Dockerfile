@@ -6,10 +6,11 @@ ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 WORKDIR /src
 COPY pyproject.toml constraints.txt ./
 # pip stays in a throwaway environment, so that the image carries no installer of its own.
+# cel-python is left out, with all that it pulls in: only `simulate` uses it, for the selectors of claims.
 RUN python3 -m venv /opt/installer \
  && python3 -m venv --without-pip /opt/numapin \
  && python3 -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
-      >requirements.txt \
+      | grep -v '^cel-python' >requirements.txt \
  && /opt/installer/bin/pip --python /opt/numapin/bin/python install --quiet --only-binary :all: \
       --requirement requirements.txt --constraint constraints.txt \
  && /opt/numapin/bin/python -c 'import grpc'

@@ -3,7 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import lru_cache
+from importlib.util import find_spec
 from typing import Any, Self
+
+from click import ClickException
 
 from numapin.errors import InputError, Refusal
 from numapin.kube.client import Json
@@ -40,6 +43,12 @@ def qualified(name: str, driver: str) -> str:
 @lru_cache(maxsize=4096)
 def selects(expression: str, device: Device) -> bool:
     """As in the scheduler, an expression that fails on one device fails the claim."""
+    if not find_spec("celpy"):
+        # This ends the command. A NumapinError would fail only this pod, and later pods would be given its CPUs.
+        raise ClickException(
+            f"the selector {quoted(expression)} needs the package cel-python, which numapin's image leaves out; "
+            "run `numapin simulate` where numapin was installed with pip"
+        )
     # The library takes half a second to load, which manifests without selectors are spared.
     from celpy.adapter import json_to_cel
     from celpy.celparser import CELParseError
