@@ -9,10 +9,11 @@ from numapin.app.views import Status
 from numapin.cli import options
 from numapin.cli.agents import Finder, finder_options
 from numapin.cli.output import print_data, progress, show, table, warn
-from numapin.cluster.moves import Step, moves_between_nodes, moves_between_zones
+from numapin.cluster.moves import moves_between_nodes, moves_between_zones
 from numapin.cluster.survey import survey
 from numapin.errors import InputError, NumapinError
 from numapin.scheduling import Method, imbalance
+from numapin.scheduling.moves import Step
 from numapin.text import printable
 
 

@@ -4,15 +4,26 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from numapin.cluster.fit import Fit, Misfit, fit
 from numapin.cluster.needs import CPU, Needs, PodNeeds
 from numapin.cluster.nodes import Node, workload_stats
 from numapin.cluster.ranking import WEIGHTS
-from numapin.scheduling import Method, Move, ZoneStats, best_moves, imbalance
+from numapin.scheduling import (
+    CompiledRules,
+    Method,
+    Placement,
+    Usage,
+    Workload,
+    ZoneStats,
+    best_moves,
+    imbalance,
+    possible_moves,
+)
 from numapin.scheduling.balancer import gains
+from numapin.scheduling.moves import Step
 
 # Every pod to every node would be tens of millions of moves, and the best are nearly always between the extremes.
 _MOST_SOURCES = 20
@@ -20,12 +31,11 @@ _MOST_TARGETS = 20
 _RUNNERS_UP = 100  # TOPSIS may put moves first that do not lower the imbalance
 
 
-class Step(NamedTuple):
-    workload: str
-    source: str
-    target: str
-    before: float
-    after: float
+class _Offer(NamedTuple):
+    pod: str
+    workload: Workload
+    targets: Sequence[str]
+    """The nodes or zones that it fits. Never empty."""
 
 
 def moves_between_nodes(nodes: Iterable[Node], method: Method) -> Iterator[Step]:
@@ -39,8 +49,8 @@ def moves_between_nodes(nodes: Iterable[Node], method: Method) -> Iterator[Step]
             list(_offers(coolest_first[index], coolest_first[:index], known_fit))
             for index in reversed(range(len(coolest_first)))
         )
-        moves = [move for offer in islice(filter(None, offers), _MOST_SOURCES) for move in offer]
-        step = _best_step(list(stats.values()), moves, method)
+        hottest = chain.from_iterable(islice(filter(None, offers), _MOST_SOURCES))
+        step = _best_step(list(stats.values()), hottest, method)
         if step is None:
             return
         source, target = by_name[step.source], by_name[step.target]
@@ -51,7 +61,7 @@ def moves_between_nodes(nodes: Iterable[Node], method: Method) -> Iterator[Step]
 
 def moves_between_zones(node: Node, method: Method) -> list[Step]:
     """The best move of a movable pod. Pods' zones are not published, so one counts only if its zone can be told."""
-    moves = []
+    offers = []
     for pod in node.movable:
         taken = sum((Counter(dict(container.takes)) for container in pod.needs.containers), Counter[str]())
         homes = [zone for zone in node.zones if zone.held.get(CPU, 0) >= taken[CPU]]
@@ -60,25 +70,30 @@ def moves_between_zones(node: Node, method: Method) -> list[Step]:
         zones = tuple(zone for zone in node.zones if zone is not homes[0] and zone.stats.has_capacity)
         outcome = fit(pod.needs, replace(node, zones=zones, booked={}, labels=None, taints=()))
         if isinstance(outcome, Fit) and not outcome.split:
-            moves += [Move(pod.name, homes[0].name, zone.name, workload_stats(taken)) for zone in outcome.zones]
-    step = _best_step([zone.stats for zone in node.zones], moves, method)
+            workload = Workload(workload_stats(taken), Placement(homes[0].name))
+            offers.append(_Offer(pod.name, workload, [zone.name for zone in outcome.zones]))
+    step = _best_step([zone.stats for zone in node.zones], offers, method)
     return [step] if step else []
 
 
-def _offers(source: Node, targets: Sequence[Node], known_fit: Callable[[Needs, Node], Fit | Misfit]) -> Iterator[Move]:
+def _offers(source: Node, cooler: Sequence[Node], known_fit: Callable[[Needs, Node], Fit | Misfit]) -> Iterator[_Offer]:
     first_of_each_kind = {pod.needs: pod for pod in sorted(source.replaceable, key=lambda pod: pod.name, reverse=True)}
     for needs, pod in first_of_each_kind.items():
         stats = workload_stats(dict(needs.requests))
-        fitting = (target for target in targets if isinstance(known_fit(needs, target), Fit))
-        for target in islice(fitting, _MOST_TARGETS if stats.cpu or stats.mem else 0):
-            yield Move(pod.name, source.name, target.name, stats)
+        fitting = (node.name for node in cooler if isinstance(known_fit(needs, node), Fit))
+        if (stats.cpu or stats.mem) and (targets := list(islice(fitting, _MOST_TARGETS))):
+            yield _Offer(pod.name, Workload(stats, Placement(source.name)), targets)
 
 
-def _best_step(zones: Sequence[ZoneStats], moves: Sequence[Move], method: Method) -> Step | None:
-    before = imbalance(zones)
+def _best_step(zones: Sequence[ZoneStats], offers: Iterable[_Offer], method: Method) -> Step | None:
+    usage, allowed, before = Usage(zones), {}, imbalance(zones)
+    for pod, workload, targets in offers:
+        usage.add_workload(pod, workload)
+        allowed[pod] = dict.fromkeys(targets, 0)
+    moves = possible_moves(usage, CompiledRules(zone=allowed))
     for move, after in best_moves(zones, moves, _RUNNERS_UP, method, WEIGHTS):
         if gains(before, after, margin=0):
-            return Step(move.workload, move.source, move.target, before, after)
+            return Step.of(move, before, after)
     return None
 
 

@@ -9,7 +9,7 @@ from numapin.policy.eligibility import Pool
 from numapin.policy.ledger import ORDINARY_PAGES
 from numapin.policy.memory import capacity
 from numapin.policy.plan import Plan
-from numapin.scheduling import ZoneStats
+from numapin.scheduling import Placement, ZoneStats
 from numapin.topology.machine import zone_name
 
 _UNKNOWN_MEMORY = 1 << 60
@@ -28,11 +28,6 @@ class Measurement(NamedTuple):
     """What the cgroups of the moving containers show."""
 
 
-class Transit(NamedTuple):
-    source: int
-    target: int
-
-
 class NodeLoad(NamedTuple):
     stats: ZoneStats
     shared_cores: float
@@ -48,7 +43,7 @@ class NodeLoad(NamedTuple):
 
 
 def node_loads(
-    plan: Plan, entries: Iterable[ContainerEntry], measured: Measurement, moving: Mapping[str, Transit]
+    plan: Plan, entries: Iterable[ContainerEntry], measured: Measurement, moving: Mapping[str, Placement]
 ) -> dict[int, NodeLoad]:
     """For each node with CPUs for workloads. A container's use is spread evenly over the CPUs that it may run on."""
     machine = plan.machine
@@ -57,8 +52,8 @@ def node_loads(
     for entry in entries:
         usable |= entry.own_cpus & plan.isolated
         cpusets = [entry.last_sent.cpus or entry.desired.cpus or machine.online]
-        if transit := moving.get(entry.container.id):
-            cpusets = [machine.cpus_of(1 << node) & ~plan.reserved for node in transit]
+        if placement := moving.get(entry.container.id):
+            cpusets = [machine.cpus_of(1 << node_id(zone)) & ~plan.reserved for zone in placement.zones]
         for cpus in filter(None, cpusets):
             by_cpuset[cpus, entry.pool is Pool.SHARED] += measured.cores.get(entry.container.id, 0)
 
@@ -75,6 +70,11 @@ def node_loads(
             stats = ZoneStats(zone_name(node.id), cores, here.bit_count(), used_memory, memory or _UNKNOWN_MEMORY)
             loads[node.id] = NodeLoad(stats, shared_cores)
     return loads
+
+
+def node_id(zone: str) -> int:
+    """The inverse of `zone_name`."""
+    return int(zone.rpartition("-")[2])
 
 
 def memory_follows(plan: Plan, entry: ContainerEntry) -> bool:

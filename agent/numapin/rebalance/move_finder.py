@@ -1,24 +1,25 @@
-"""The moves that are open to the rebalancer: those that fit, keep the rules and stay within its limits."""
+"""Describes the running containers to the scheduling library: which may move, with whom, and where they fit."""
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import cache
+from itertools import islice
 
 from numapin.manager.manager import ResourceManager
 from numapin.manager.roster import ContainerEntry
 from numapin.policy.eligibility import Pool
 from numapin.policy.ledger import Owner
-from numapin.rebalance.loads import Measurement, NodeLoad, Transit, memory_follows
-from numapin.scheduling import Move, WorkloadStats
-from numapin.topology.cpuset import lowest, mask_of, members, union
+from numapin.rebalance.loads import Measurement, NodeLoad, memory_follows
+from numapin.scheduling import CompiledRules, Placement, Usage, Workload, WorkloadStats
+from numapin.topology.cpuset import lowest, mask_of, union
 from numapin.topology.machine import zone_name
 
-# NRI replies wait for the search, and it plans a grant for each exclusive candidate on each target.
+# NRI replies wait for the search, and most of its time goes into dry runs of a placement.
 _MOST_CANDIDATES = 32
 _MOST_TARGETS = 4
+_ENOUGH_DRY_RUNS = _MOST_CANDIDATES * _MOST_TARGETS
 
 Bundle = Sequence[ContainerEntry]
 """Containers that move together."""
-Moves = dict[Move, tuple[Bundle, Transit]]
 
 
 class MoveFinder:
@@ -34,17 +35,28 @@ class MoveFinder:
         self._resting = resting
         self._pods = {pod.sandbox.uid: pod for pod in manager.pod_entries()}
         self._advice = cache(manager.advice)
-        idlest = mask_of(sorted(loads, key=lambda node: loads[node].stats.load)[:_MOST_TARGETS])
-        self._targets = cache(lambda container_id: manager.move_targets(container_id, idlest))
+        self._idlest_first = sorted(loads, key=lambda node: loads[node].stats.load)
+        self._dry_runs = 0
 
-    def find(self) -> Moves:
-        found: Moves = {}
-        for bundle in self._bundles():
-            found |= self._moves(bundle)
-        return found
+    def describe(self, usage: Usage) -> tuple[dict[str, ContainerEntry], CompiledRules]:
+        """Adds the containers that can move to `usage`. Returns them by name, and their partners and targets."""
+        entries: dict[str, ContainerEntry] = {}
+        allowed: dict[str, Mapping[str, int]] = {}
+        together: dict[str, frozenset[str]] = {}
+        for source, bundle in self._bundles():
+            members = {_name(entry): entry for entry in bundle}
+            # A new pod can take the name of one that is still stopping. It then waits for a later round.
+            if len(members.keys() - entries.keys()) < len(bundle) or not (targets := self._targets(bundle, source)):
+                continue
+            for name, entry in members.items():
+                stats = WorkloadStats(cpu=self._cores([entry]), mem=self._memory_moved(entry, source).get(source, 0))
+                usage.add_workload(name, Workload(stats, Placement(zone_name(source))))
+                entries[name], allowed[name] = entry, dict.fromkeys(map(zone_name, targets), 0)
+                together[name] = frozenset(members.keys() - {name})
+        return entries, CompiledRules(allowed, together)
 
-    def _bundles(self) -> Iterator[Bundle]:
-        """Busiest first, and none from the least loaded node."""
+    def _bundles(self) -> Iterator[tuple[int, Bundle]]:
+        """Each with its node. Busiest first, and none from the least loaded node."""
         least_load = min(load.stats.load for load in self._loads.values())
         sources = self._plan.machine.cpus_of(
             mask_of(node for node, load in self._loads.items() if load.stats.load > least_load)
@@ -56,10 +68,11 @@ class MoveFinder:
         ]
         seen: set[ContainerEntry] = set()
         for entry in sorted(ready, key=lambda each: (-self._cores([each]), _name(each)))[:_MOST_CANDIDATES]:
-            if entry not in seen and self._targets(entry.container.id):
-                bundle = self._bundle_of(entry)
-                seen.update(bundle)
-                yield sorted(bundle, key=_name)
+            if entry not in seen:
+                seen.update(bundle := self._bundle_of(entry))
+                nodes = self._plan.machine.nodes_of(union(each.desired.cpus for each in bundle))
+                if nodes.bit_count() == 1 and all(map(self._is_ready, bundle)):
+                    yield lowest(nodes), bundle
 
     def _bundle_of(self, entry: ContainerEntry) -> Bundle:
         """A pod with rules or `same-node` moves whole, and takes along the pods that it is together with."""
@@ -73,25 +86,20 @@ class MoveFinder:
                 reached |= advice.partners - uids
         return [each for uid in uids for each in self._pods[uid].containers.values()]
 
-    def _moves(self, bundle: Bundle) -> Moves:
-        nodes = self._plan.machine.nodes_of(union(entry.desired.cpus for entry in bundle))
-        if nodes.bit_count() != 1 or not all(map(self._is_ready, bundle)):
-            return {}
-        source = lowest(nodes)
-        memory = [self._memory_moved(entry, source) for entry in bundle]
-        if sum(sum(by_node.values()) for by_node in memory) > self._plan.config.rebalance.max_memory_moved:
-            return {}
-        stats = WorkloadStats(cpu=self._cores(bundle), mem=sum(by_node.get(source, 0) for by_node in memory))
-        targets = mask_of(self._loads)
-        for entry in bundle:
-            targets &= self._targets(entry.container.id)
-        leader, *companions = map(_name, bundle)
-        moves: Moves = {}
-        for target in members(targets):
-            if self._has_idle_cpus(bundle, target) and self._keeps_rules(bundle, source, target):
-                move = Move(leader, zone_name(source), zone_name(target), stats, tuple(companions))
-                moves[move] = bundle, Transit(source, target)
-        return moves
+    def _targets(self, bundle: Bundle, source: int) -> list[int]:
+        """The idlest nodes that can take the bundle. An idle node may be full, or barred by a rule."""
+        memory = sum(sum(self._memory_moved(entry, source).values()) for entry in bundle)
+        if memory > self._plan.config.rebalance.max_memory_moved:
+            return []
+        others = (node for node in self._idlest_first if node != source)
+        likely = (node for node in others if self._has_cpus(bundle, node) and self._keeps_rules(bundle, source, node))
+        # Once the round has spent its dry runs, a node that refuses is no longer replaced by the next one.
+        tried = islice(likely, None if self._dry_runs < _ENOUGH_DRY_RUNS else _MOST_TARGETS)
+        return list(islice((node for node in tried if all(self._fits(entry, node) for entry in bundle)), _MOST_TARGETS))
+
+    def _fits(self, entry: ContainerEntry, target: int) -> bool:
+        self._dry_runs += 1
+        return bool(self._manager.move_targets(entry.container.id, 1 << target))
 
     def _is_ready(self, entry: ContainerEntry) -> bool:
         return entry.settled and entry.container.id in self._measured.cores and entry.owner not in self._resting
@@ -105,11 +113,13 @@ class MoveFinder:
             return {}
         return self._measured.mapped_memory.get(entry.container.id, {source: entry.container.resources.memory_limit})
 
-    def _has_idle_cpus(self, bundle: Bundle, target: int) -> bool:
-        """A node can look idle only because of exclusive CPUs, which shared containers cannot use."""
+    def _has_cpus(self, bundle: Bundle, target: int) -> bool:
+        """A node can look idle only because of other containers' exclusive CPUs, which the bundle cannot use."""
+        free = self._plan.machine.node[target].cpus & ~self._manager.ledger.exclusive
+        if free.bit_count() < sum(entry.own_cpus.bit_count() for entry in bundle):
+            return False
         arriving = self._cores([entry for entry in bundle if entry.pool is Pool.SHARED])
-        shared = self._plan.machine.node[target].cpus & self._plan.ordinary & ~self._manager.ledger.exclusive
-        return not arriving or self._loads[target].shared_cores + arriving <= shared.bit_count()
+        return not arriving or self._loads[target].shared_cores + arriving <= (free & self._plan.ordinary).bit_count()
 
     def _keeps_rules(self, bundle: Bundle, source: int, target: int) -> bool:
         advices = (self._advice(entry.sandbox.uid) for entry in bundle)

@@ -32,6 +32,7 @@ def possible_moves(usage: Usage, rules: CompiledRules = NO_RULES, fixed: Contain
         if any(name in fixed or workloads[name].placement != Placement(source) for name in bundle):
             continue
         stats = sum((workloads[name].stats for name in bundle), WorkloadStats())
-        for target in open_zones(standings(leader, rules, zones, occupies, occupies)):
+        listed = zones.intersection(rules.zone.get(leader) or zones)  # often a few among thousands
+        for target in open_zones(standings(leader, rules, listed, occupies, occupies)):
             if target != source:
                 yield Move(leader, source, target, stats, tuple(bundle[1:]))

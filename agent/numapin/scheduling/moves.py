@@ -41,6 +41,27 @@ class ScoredMove(NamedTuple):
     """After the move. It may be higher than before."""
 
 
+class Step(NamedTuple):
+    """A move as it is shown to a person, with the imbalance before and after it."""
+
+    workload: str
+    source: str
+    target: str
+    before: float
+    after: float
+
+    @classmethod
+    def of(cls, move: Move, before: float, after: float) -> "Step":
+        companions = f" with {', '.join(move.companions)}" if move.companions else ""
+        return cls(move.workload + companions, move.source, move.target, before, after)
+
+    def __str__(self) -> str:
+        return (
+            f"move {self.workload} from {self.source} to {self.target}: "
+            f"the imbalance falls from {self.before:.2f} to {self.after:.2f}"
+        )
+
+
 def best_moves(
     zones: Iterable[ZoneStats],
     moves: Iterable[Move],

@@ -1,7 +1,7 @@
 """Which workloads are in which zones, and the views of that which scoring takes as input."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from types import MappingProxyType
@@ -67,10 +67,12 @@ def starting_as_started(zone: ZoneStats, members: Sequence[Workload]) -> ZoneSta
 class Usage:
     """Zones and their workloads. An operation that raises has changed nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, zones: Iterable[ZoneStats] = ()) -> None:
         self._zones: dict[str, ZoneStats] = {}
         self._members: dict[str, set[str]] = {}
         self._workloads: dict[str, Workload] = {}
+        for zone in zones:
+            self.add_zone(zone)
 
     @property
     def zones(self) -> Mapping[str, ZoneStats]:

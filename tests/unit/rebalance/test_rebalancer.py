@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -245,6 +247,69 @@ def test_idle_exclusive_cpus_do_not_attract_shared_containers():
 
     assert rig.rounds(3).imbalance > 0.3
     assert rig.moves == 0
+
+
+def eight_nodes():
+    """Nodes 5 to 7 have a little load and plenty of room, so nodes 1 to 4 are the idlest."""
+    rig = Rig(synthetic(2, 4, 4, 2), margin=0)
+    for node in (5, 6, 7):
+        rig.shared(node / 10, on=node, annotations={"zones": f"{node}:strict"})
+    return rig
+
+
+@pytest.mark.parametrize(
+    ("exclusive", "fill"),
+    [
+        (True, lambda node, zones: node.guaranteed(8, zones)),
+        (False, lambda node, zones: node.guaranteed(8, zones)),
+        (False, lambda node, zones: node.burstable(8, 8, zones)),
+        (True, lambda node, zones: node.guaranteed(1, zones, memory=15 * GIB + GIB // 2)),
+    ],
+    ids=["granted-exclusive", "granted-shared", "requested", "memory"],
+)
+def test_idle_nodes_that_are_full_do_not_hide_those_with_room(exclusive, fill):
+    rig = eight_nodes()
+    movers = [rig.busy(2, rig.node.guaranteed(2, MOVABLE)) if exclusive else rig.shared(2) for _ in range(2)]
+    for node in (1, 2, 3, 4):
+        fill(rig.node, {"zones": f"{node}:strict"})
+
+    rig.rounds()
+
+    assert sorted(map(rig.home, movers)) == [0, 5]
+
+
+def test_idle_nodes_that_a_rule_bars_do_not_hide_the_allowed_ones():
+    rig = eight_nodes()
+    movers = [rig.shared(2, annotations={"zones": "0,6,7:strict"}) for _ in range(2)]
+
+    rig.rounds()
+
+    assert sorted(map(rig.home, movers)) == [0, 6]
+
+
+def test_nodes_that_refuse_cost_a_bounded_number_of_dry_runs(monkeypatch):
+    rig = Rig(synthetic(2, 8, 16, 2))
+    for _ in range(40):
+        rig.shared(1)
+    asked = []
+    monkeypatch.setattr(rig.node.manager, "move_targets", lambda _, among: asked.append(among.bit_count()) or 0)
+
+    rig.rounds()
+
+    # Nine candidates try all 15 other nodes, which passes 128. The other 23 try four each.
+    assert sum(asked) == 9 * 15 + 23 * 4
+
+
+def test_of_two_pods_with_one_name_the_busier_moves():
+    rig = Rig()
+    old = rig.shared(2)
+    twin = replace(old.sandbox, id="twin", uid="uid-twin")
+    rig.node.manager.sandbox_started(twin)
+    new = rig.busy(3, rig.node.create(twin, "main", demand(0.1, 3)))
+
+    rig.rounds(3)
+
+    assert (rig.home(old), rig.home(new)) == (0, 1)
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=25)
