@@ -32,6 +32,7 @@ _SCALARS = {
 }
 _KNOWN_TAGS = {_TAG + name for name in (*_SCALARS, "str", "seq", "map")}
 _TOO_DEEP = f"values may be nested at most {DEEPEST_NESTING} deep"
+_JSON_COMMENT = "JSON has no comments; remove it"
 _JSON_BLANKS = re.compile(r"[ \t\r\n]*")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
@@ -86,7 +87,7 @@ def _load(text: str) -> list[Any]:
                 json.dumps(document, ensure_ascii=False).encode()  # fails on half of a surrogate pair
         except (ValueError, RecursionError) as error:
             if isinstance(error, json.JSONDecodeError) and text.startswith(("//", "/*"), error.pos):
-                raise _Unreadable(error.lineno, "JSON has no comments; remove it") from None
+                raise _Unreadable(error.lineno, _JSON_COMMENT) from None
             # This may be YAML in flow style. If not, the YAML loader finds the same fault, and knows its line.
             return documents + _load_yaml("\n" * text.count("\n", 0, start) + text[start:])
         documents.append(document)
@@ -132,18 +133,27 @@ def _load_yaml(text: str) -> list[Any]:
         line = text.count("\n", 0, text.find(character := chr(error.character))) + 1
         raise _Unreadable(line, f"the control character {quoted(character)} is not allowed; remove it") from None
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line if error.problem_mark else 0
-        written = "".join(text.splitlines()[line : line + 1]).lstrip(" ")
-        problem = printable(" ".join(filter(None, (error.problem, error.context)))[:200])
-        if "nesting depth" in problem:  # libyaml looks ahead, and can reach its own higher limit first
-            problem = _TOO_DEEP
-        elif written.startswith("\t"):
-            problem = "YAML is indented with spaces, not tabs"
-        elif written.startswith("```"):
-            problem = "this is Markdown's fence around the text; remove both fences"
-        elif written:
-            problem += f", in {quoted(written)}"
-        raise _Unreadable(line + 1, problem) from None
+        raise _syntax_error(error, text.splitlines()) from None
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str]) -> _Unreadable:
+    """Names the common mistakes, for which the parser's own words do not help."""
+    line = error.problem_mark.line + 1 if error.problem_mark else 1
+    written = "".join(lines[line - 1 : line]).lstrip(" ")
+    problem = printable(" ".join(filter(None, (error.problem, error.context)))[:200])
+    if "nesting depth" in problem:  # libyaml looks ahead, and can reach its own higher limit first
+        return _Unreadable(line, _TOO_DEEP)
+    if written.startswith("\t"):
+        return _Unreadable(line, "YAML is indented with spaces, not tabs")
+    if written.startswith("```"):
+        return _Unreadable(line, "this is Markdown's fence around the text; remove both fences")
+    if lines[0].startswith(("//", "/*")):
+        return _Unreadable(1, _JSON_COMMENT)
+    if written:
+        problem += f", in {quoted(written)}"
+    if pasted := [number for number, text in enumerate(lines[:line], start=1) if "\xa0" in text]:
+        problem += f"; line {pasted[-1]} has a no-break space, which YAML does not take for a space"
+    return _Unreadable(line, problem)
 
 
 class _Loader(Composer, yaml.CSafeLoader):

@@ -107,6 +107,8 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)
         ("```yaml\na: 1\n```", "line 1: this is Markdown's fence"),
         ('{\n// why\n"a": 1}', "line 2: JSON has no comments"),
         ('["\\ud800"]', "line 1: found invalid Unicode character escape"),
+        ('// why\n{\n"a": 1}', "line 1: JSON has no comments"),
+        ("a:\xa01\nb: 2", "line 1 has a no-break space"),
         ("a: 1\n b: 2", "line 2: mapping values are not allowed"),
         ("a: {{ .Values.cpus }}", "if this is a template, render it first"),
         ("a: !!python/object:os.system x", "is not supported"),
