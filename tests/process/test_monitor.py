@@ -1,8 +1,9 @@
-"""The monitor in the real agent, on a cgroup tree of plain files."""
+"""The monitor and the tuning of the host in the real agent, on a cgroup tree of plain files."""
 
 import json
 import time
 
+import pytest
 from click.testing import CliRunner
 
 from numapin.cli.main import numapin
@@ -65,3 +66,31 @@ def test_a_pod_s_quota_is_lifted_until_the_release_and_drift_is_put_back(root, r
         released = CliRunner().invoke(numapin, ["release", f"--host-root={root}"])
         assert released.exit_code == 0, released.output
         assert tree.quota_text(parent) == "200000 100000"
+
+
+@pytest.mark.parametrize("end", [Agent.stop, Agent.kill], ids=["SIGTERM", "SIGKILL"])
+@pytest.mark.parametrize(
+    ("change", "until_the_release"),
+    [({"liftQuota": False}, "225000 100000"), ({"mode": "observe"}, "max 100000")],
+    ids=["liftQuota off", "observe"],
+)
+def test_a_pod_s_quota_is_restored_by_a_later_run_that_lifts_none(root, runtime, end, change, until_the_release):
+    tree = CgroupTree(root)
+    with Agent(root, config("off")) as agent:
+        runtime.wait_for_plugin()
+        pod = runtime.run_pod("db", GUARANTEED, cpu=2)
+        parent = pod["linux"]["cgroup_parent"]
+        tree.set_quota(parent, 225_000)  # only the cgroup has this figure, so it cannot be guessed
+        db = runtime.run_container(pod, cpu=2)
+        eventually(lambda: tree.quota_text(parent) == "max 100000")
+
+        end(agent)
+        assert tree.quota_text(parent) == "max 100000"
+        agent.configure(config("off") | change)
+        agent.start()
+        eventually(lambda: runtime.synchronizations == 2)
+        eventually(lambda: tree.quota_text(parent) == until_the_release)
+
+        released = CliRunner().invoke(numapin, ["release", f"--host-root={root}"])
+        assert released.exit_code == 0, released.output
+        assert (tree.quota_text(parent), db.quota) == ("225000 100000", 200_000)

@@ -34,16 +34,18 @@ from numapin.host.sysfs import read_topology
 from numapin.kube.client import KubeClient, connect
 from numapin.kube.pods import PodWatch
 from numapin.manager import ResourceManager
-from numapin.manager.ports import Event, EventKind, Snapshot
+from numapin.manager.ports import Event, EventKind, Publisher, Snapshot
 from numapin.nri.plugin import NriPlugin
 from numapin.policy.ledger import Ledger
 from numapin.policy.plan import make_plan
 from numapin.reporting.events import EventSender
 from numapin.reporting.reporter import Reporter
 from numapin.store.lock import locked
-from numapin.store.sqlite import SqliteStore
+from numapin.store.sqlite import SqliteStore, Stored
 from numapin.topology import Topology
 from numapin.topology.cpuset import format_cpulist
+from numapin.tuning.pod_quotas import PodQuotas
+from numapin.tuning.reconciler import Reconciler
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +67,13 @@ class _Runner(Protocol):
     async def run(self) -> None: ...
 
 
-class _NoPublisher:
+class _Publishers:
+    def __init__(self, *publishers: Publisher | None) -> None:
+        self._publishers = [publisher for publisher in publishers if publisher]
+
     def publish(self, snapshot: Snapshot) -> None:
-        """There is no cluster to tell."""
+        for publisher in self._publishers:
+            publisher.publish(snapshot)
 
 
 def run(settings: Settings) -> None:
@@ -105,24 +111,26 @@ class _Daemon:
         settings = self._settings
         configs = ConfigSource(settings.config, settings.paths.kubelet_dir, self._client, settings.node_name)
         reporter = Reporter(self._client, settings.node_name) if self._client else None
+        stored = self._store.load()
+        tuning = Reconciler([PodQuotas(settings.paths.cgroups)], self._store, self._notify)
         async with asyncio.TaskGroup() as tasks:
             if configs.watch:
                 tasks.create_task(configs.watch.run())
-            manager = await self._manager(configs, reporter)
-            for runner in self._runners(manager, configs, reporter):
+            manager = await self._manager(stored, configs, _Publishers(tuning, reporter))
+            for runner in self._runners(manager, configs, reporter, tuning):
                 tasks.create_task(runner.run())
             gc.freeze()  # later collections, some during a reply, need not walk the imported modules
             gc.enable()
 
-    async def _manager(self, configs: ConfigSource, reporter: Reporter | None) -> ResourceManager:
-        machine, stored = self._topology.layout(), self._store.load()
+    async def _manager(self, stored: Stored, configs: ConfigSource, publisher: Publisher) -> ResourceManager:
+        machine = self._topology.layout()
         ledger = _recovered(self._settings.paths) if stored.ledger is None else stored.ledger
         plan = make_plan(machine, stored.config or await configs.first(machine), ledger.exclusive)
         manager = ResourceManager(
             plan,
             ledger,
             self._store,
-            reporter or _NoPublisher(),
+            publisher,
             self._notify,
             own_pod_uid=os.environ.get("NUMAPIN_POD_UID", ""),
             locate=self._devices.named,
@@ -137,7 +145,9 @@ class _Daemon:
             log.error(configs.kubelet.conflict)
         return manager
 
-    def _runners(self, manager: ResourceManager, configs: ConfigSource, reporter: Reporter | None) -> list[_Runner]:
+    def _runners(
+        self, manager: ResourceManager, configs: ConfigSource, reporter: Reporter | None, tuning: Reconciler
+    ) -> list[_Runner]:
         settings, client, replies = self._settings, self._client, ReplyTimes()
         node_name, paths = settings.node_name, settings.paths
         housekeeping = Housekeeping(manager, configs, paths, self._topology)
@@ -151,7 +161,8 @@ class _Daemon:
             dra=DraDriver(manager, client, paths, node_name),
             reporter=reporter,
             pod_watch=PodWatch(client, node_name, manager) if client else None,
-            monitor=Monitor(manager, paths, self._notify),
+            monitor=Monitor(manager, paths),
+            tuning=tuning,
             journal=self._journal,
             replies=replies,
             config_trouble=lambda: configs.trouble,
@@ -166,6 +177,7 @@ class _Daemon:
             ControlServer(parts, settings.control_port),
             parts.dra,
             parts.monitor,
+            tuning,
             housekeeping,
             pod_resources,
             reporter,

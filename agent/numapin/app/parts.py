@@ -15,6 +15,7 @@ from numapin.manager.manager import ResourceManager
 from numapin.nri.plugin import NriPlugin
 from numapin.reporting.reporter import Reporter
 from numapin.topology import Topology
+from numapin.tuning.reconciler import Reconciler
 
 
 class Check(NamedTuple):
@@ -34,6 +35,7 @@ class Parts:
     reporter: Reporter | None
     pod_watch: PodWatch | None
     monitor: Monitor
+    tuning: Reconciler
     journal: Journal
     replies: ReplyTimes
     config_trouble: Callable[[], str | None]

@@ -26,7 +26,8 @@ class Releaser:
         manager.release()
         unpinned = pending_updates(manager)
         not_unpinned, not_withdrawn = await asyncio.gather(self._unpin(), self._withdraw())
-        return Released(self._parts.node_name, unpinned, (*not_unpinned, *not_withdrawn))
+        not_restored = await self._parts.tuning.reconcile()
+        return Released(self._parts.node_name, unpinned, (*not_unpinned, *not_restored, *not_withdrawn))
 
     async def _unpin(self) -> list[str]:
         if not self._had_pinned:
@@ -37,7 +38,7 @@ class Releaser:
             await asyncio.sleep(_CHECK_SECONDS)
             problem = self._parts.nri.trouble or await self._still_pinned()
             if not problem or loop.time() > deadline:
-                return [*filter(None, [problem]), *await self._parts.monitor.restore_quotas()]
+                return [problem] if problem else []
 
     async def _still_pinned(self) -> str | None:
         """Sent is not applied, so the cgroups have the last word wherever they can be read."""

@@ -1,6 +1,6 @@
 """Containers' and pods' cgroups, v1 or v2, by the paths that the runtime gives.
 
-A cgroup can vanish at any moment, so a read that fails gives None.
+A cgroup can vanish at any moment, so a read that fails gives None, unless the method says that it raises.
 """
 
 import errno
@@ -81,17 +81,23 @@ class Cgroups:
         return Pinning(cpus, self._cpuset(path, "cpuset.mems") or 0, quota or 0)
 
     def quota(self, path: str) -> int | None:
-        """Microseconds per period, or NO_QUOTA."""
-        value = (self._read(path, self._quota_file) or "").partition(" ")[0]
+        try:
+            return self.read_quota(path)
+        except OSError:
+            return None
+
+    def read_quota(self, path: str) -> int:
+        """Microseconds per period, or NO_QUOTA. Raises OSError."""
+        value = _read_file(self._quota_path(path)).partition(" ")[0]
         if value in ("max", "-1"):
             return NO_QUOTA
-        return int(value) if value.isdecimal() else None
+        if not value.isdecimal():
+            raise OSError(errno.EINVAL, f"{self._quota_file} holds no quota")
+        return int(value)
 
     def set_quota(self, path: str, quota: int) -> None:
         """Keeps the period. Raises OSError."""
-        file = self._file(path, self._quota_file)
-        if file is None:
-            raise FileNotFoundError(errno.ENOENT, "the runtime gave no path")
+        file = self._quota_path(path)
         value = "max" if self._unified and quota == NO_QUOTA else str(quota)
         period = (self._read(path, self._quota_file) or "").split()[1:]
         with open(os.open(file, os.O_WRONLY | os.O_TRUNC), "w") as opened:
@@ -113,6 +119,12 @@ class Cgroups:
     def _quota_file(self) -> str:
         return "cpu.max" if self._unified else "cpu.cfs_quota_us"
 
+    def _quota_path(self, path: str) -> str:
+        file = self._file(path, self._quota_file)
+        if file is None:
+            raise FileNotFoundError(errno.ENOENT, "the runtime gave no path")
+        return file
+
     def _cpuset(self, path: str, name: str) -> int | None:
         listed = self._read(path, name)
         if listed == "":  # on v2 it inherits its parent's
@@ -130,15 +142,17 @@ class Cgroups:
         return f"{mount}/{directory}/{name}"
 
     def _read(self, path: str, name: str) -> str | None:
-        """Without Python's file objects, which would dominate the cost of a pass over every container."""
         file = self._file(path, name)
-        if file is None:
-            return None
         try:
-            descriptor = os.open(file, os.O_RDONLY)
-            try:
-                return os.read(descriptor, _LONGEST_FILE).decode(errors="replace").strip()
-            finally:
-                os.close(descriptor)
+            return None if file is None else _read_file(file)
         except OSError:
             return None
+
+
+def _read_file(file: str) -> str:
+    """Without Python's file objects, which would dominate the cost of a pass over every container."""
+    descriptor = os.open(file, os.O_RDONLY)
+    try:
+        return os.read(descriptor, _LONGEST_FILE).decode(errors="replace").strip()
+    finally:
+        os.close(descriptor)

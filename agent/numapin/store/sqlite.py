@@ -1,7 +1,7 @@
-"""The ledger and the last good configuration, in SQLite.
+"""The ledger, the last good configuration and the originals of host settings, in SQLite.
 
-A commit in WAL mode survives the death of the process without an fsync, and that is enough for containers, whose
-grants end with the boot. A change to a claim is synced, because a claim outlasts a power cut.
+A commit in WAL mode survives the death of the process without an fsync, and that is enough for containers' grants
+and for originals, which end with the boot. A change to a claim is synced, because a claim outlasts a power cut.
 """
 
 import json
@@ -19,6 +19,7 @@ from numapin.policy.config import Config
 from numapin.policy.config_file import read_config
 from numapin.policy.ledger import ClaimGrant, Grant, Ledger
 from numapin.policy.records import from_record, to_record
+from numapin.tuning.originals import Original, Originals
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ class SqliteStore:
         self._saved: Ledger | None = None
         """What the file holds; None when the next save must write everything."""
         self._config: Config | None = None
+        self._originals: Originals = {}
         self._unread = False
         self.trouble: str | None = None
         """Why the last write failed."""
@@ -76,6 +78,7 @@ class SqliteStore:
                 connection.execute("DELETE FROM grants")
                 connection.execute(_SET_FACT, ("boot", self._boot_id))
                 _write_config(connection, self._config)
+                self._write_originals(connection, self._originals)
             if saved is not self._saved or saved.has_pinned != ledger.has_pinned:
                 connection.execute(_SET_FACT, ("pinned", str(ledger.has_pinned)))
             _write_difference(connection, saved.claims, ledger.claims)
@@ -87,6 +90,15 @@ class SqliteStore:
             _write_config(connection, config)
         self._config = config
 
+    def load_originals(self) -> Originals:
+        """Call `load` first."""
+        return self._originals
+
+    def save_originals(self, originals: Originals) -> None:
+        with self._transaction(durable=False) as connection:
+            self._write_originals(connection, originals)
+        self._originals = originals
+
     def close(self) -> None:
         if self._connection:
             with suppress(sqlite3.Error):
@@ -97,6 +109,8 @@ class SqliteStore:
         connection = self._connect()
         facts = dict(connection.execute("SELECT name, value FROM facts"))
         grants = [from_record(json.loads(record)) for (record,) in connection.execute("SELECT record FROM grants")]
+        if "originals" in facts:
+            self._originals = self._read_originals(facts["originals"])
         config = None
         if "config" in facts:
             try:
@@ -110,6 +124,31 @@ class SqliteStore:
             return Stored(Ledger().changed(add=[grant for grant in grants if isinstance(grant, ClaimGrant)]), config)
         self._saved = Ledger(has_pinned=facts.get("pinned") == "True").changed(add=grants)
         return Stored(self._saved, config)
+
+    def _read_originals(self, text: str) -> Originals:
+        try:
+            fact = json.loads(text)
+            if fact["boot"] != self._boot_id:
+                return {}
+            return {
+                driver: {key: _original(record) for key, record in records.items()}
+                for driver, records in fact["drivers"].items()
+            }
+        except (AttributeError, LookupError, TypeError, ValueError) as error:  # it must not cost the grants
+            log.warning("ignoring the stored originals of host settings", extra={"cause": repr(error)})
+            return {}
+
+    def _write_originals(self, connection: sqlite3.Connection, originals: Originals) -> None:
+        """They carry their own boot id, because a release that does not know this fact keeps it through a reboot."""
+        drivers = {
+            driver: {key: original._asdict() for key, original in by_key.items()}
+            for driver, by_key in originals.items()
+            if by_key
+        }
+        if drivers:
+            connection.execute(_SET_FACT, ("originals", json.dumps({"boot": self._boot_id, "drivers": drivers})))
+        else:
+            connection.execute("DELETE FROM facts WHERE name = 'originals'")
 
     def _connect(self) -> sqlite3.Connection:
         if not self.path.exists():
@@ -158,6 +197,11 @@ class SqliteStore:
                 os.rename(f"{self.path}{suffix}", f"{kept}{suffix}")
         self._unread = False
         log.warning("the store is set aside", extra={"path": kept})
+
+
+def _original(record: Any) -> Original:
+    ours = tuple(map(str, record["ours"]))
+    return Original(str(record["value"]), ours, str(record["subject"]), str(record["pod_uid"]), bool(record["guessed"]))
 
 
 def _write_config(connection: sqlite3.Connection, config: Config | None) -> None:

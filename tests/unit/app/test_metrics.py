@@ -26,6 +26,7 @@ def parts_of(node, cpu_manager="none"):
         reporter=SimpleNamespace(queued_version=7, lanes=[lane]),
         pod_watch=SimpleNamespace(trouble="pods cannot be listed"),
         monitor=SimpleNamespace(balance=SimpleNamespace(cpu_loads={0: 0.75, 1: 0.25}, imbalance=0.5)),
+        tuning=None,
         journal=Journal(),
         replies=ReplyTimes(),
         config_trouble=lambda: None,

@@ -1,5 +1,4 @@
 import asyncio
-import errno
 from dataclasses import replace
 
 import pytest
@@ -7,11 +6,9 @@ import pytest
 from numapin.app.monitor import Monitor
 from numapin.app.monitor.drift import CHECKS_FOR_AN_UPDATE, DriftWatch
 from numapin.app.monitor.load import LoadWatch
-from numapin.app.monitor.pod_quotas import PodQuotas
-from numapin.host.cgroups import Cgroups
 from numapin.host.paths import HostPaths
 from numapin.manager.ports import EventKind
-from numapin.policy.workloads import NO_QUOTA, Qos
+from numapin.policy.workloads import Qos
 from tests.support.builders import GIB, Node, demand, sandbox
 from tests.support.cgroups import CgroupTree, write_meminfo
 
@@ -33,12 +30,6 @@ class Host(Node):
     def show(self, running):
         self.tree.set_cpuset(running.container.cgroups_path, running.cpus, running.mems)
         self.tree.set_quota(running.container.cgroups_path, running.cgroup.quota)
-
-    def pod_quota(self, running):
-        return Cgroups(self.paths.cgroups).quota(running.sandbox.cgroup_parent)
-
-    def quotas(self):
-        return PodQuotas(self.manager, self.paths, self.notices.append)
 
 
 @pytest.fixture(params=[1, 2], ids=["v1", "v2"])
@@ -106,65 +97,6 @@ async def test_an_unsent_update_and_a_vanished_cgroup_are_no_drift(host):
     assert not host.told(EventKind.DRIFT)
 
 
-async def test_only_the_quota_of_a_pod_on_exclusive_cpus_is_lifted_and_it_stays_lifted(host):
-    db, web, kept = (
-        host.start("db", 2),
-        host.start("web", 1, Qos.BURSTABLE),
-        host.start("kept", 1, annotations={"quota": "keep"}),
-    )
-    quotas = host.quotas()
-
-    await quotas.follow_changes()
-    assert [host.pod_quota(each) for each in (db, web, kept)] == [NO_QUOTA, 100_000, 100_000]
-
-    host.tree.set_quota(db.sandbox.cgroup_parent, 300_000)  # as the kubelet does on a resize
-    await quotas.check()
-    assert host.pod_quota(db) == NO_QUOTA
-
-    assert await quotas.restore() == []
-    assert host.pod_quota(db) == 300_000
-
-
-async def test_a_pod_s_quota_comes_back_with_its_container_s_even_after_a_restart(host):
-    db = host.start("db", 2)
-    await host.quotas().follow_changes()
-    host.restart()
-    quotas = host.quotas()
-    await quotas.follow_changes()
-
-    host.reconfigure(liftQuota=False)
-    await quotas.follow_changes()
-
-    assert host.pod_quota(db) == 200_000
-
-
-async def test_observe_mode_lifts_nothing(host):
-    host.reconfigure(mode="observe")
-    db, quotas = host.start("db", 2), host.quotas()
-
-    await quotas.follow_changes()
-    await quotas.check()
-
-    assert host.pod_quota(db) == 200_000
-
-
-async def test_a_quota_that_cannot_be_lifted_is_reported_once(host, monkeypatch):
-    def read_only(*_):
-        raise OSError(errno.EROFS, "Read-only file system")
-
-    monkeypatch.setattr(Cgroups, "set_quota", read_only)
-    host.start("db", 2)
-    host.tree.remove(host.start("ended", 2).sandbox.cgroup_parent)
-    quotas = host.quotas()
-
-    await quotas.follow_changes()
-    await checks(quotas, 2)
-
-    [message] = host.told(EventKind.COMPROMISE)
-    assert "can still throttle" in message
-    assert "Read-only file system" in message
-
-
 async def test_load_is_cpu_time_over_time_passed(host, monkeypatch):
     web, watch = host.start("web", 4, Qos.BURSTABLE, {"zones": "1"}), LoadWatch(host.manager, host.paths)
     write_meminfo(host.paths.root, 1, total=16 * GIB, free=12 * GIB)
@@ -204,7 +136,7 @@ async def test_a_pod_whose_cgroup_is_gone_gives_up_its_cpus_although_another_par
     host.stop(restarting)
     host.tree.remove(gone.sandbox.cgroup_parent)
 
-    monitor = asyncio.create_task(Monitor(host.manager, host.paths, host.notices.append).run())
+    monitor = asyncio.create_task(Monitor(host.manager, host.paths).run())
     async with asyncio.timeout(30):
         while len(host.manager.ledger.containers) == 2:
             await asyncio.sleep(0.01)

@@ -18,7 +18,7 @@ def node():
 
 @pytest.fixture
 def parts(node, tmp_path, monkeypatch):
-    async def restore_quotas():
+    async def reconcile():
         return []
 
     monkeypatch.setattr(releasing, "RELEASE_SECONDS", 0)
@@ -29,7 +29,7 @@ def parts(node, tmp_path, monkeypatch):
         paths=HostPaths.under(tmp_path),
         manager=node.manager,
         nri=SimpleNamespace(trouble=None),
-        monitor=SimpleNamespace(restore_quotas=restore_quotas),
+        tuning=SimpleNamespace(reconcile=reconcile),
         reporter=None,
     )
 
@@ -62,3 +62,11 @@ async def test_an_update_that_was_sent_but_not_applied_leaves_it_incomplete(node
 async def test_an_object_that_cannot_be_withdrawn_is_named(parts):
     parts.reporter = SimpleNamespace(flush=asyncio.Event().wait, troubles={"resourceslice": "forbidden"})
     assert (await Releaser(parts).release(force=False)).problems == ("resourceslice not withdrawn: forbidden",)
+
+
+async def test_a_setting_that_cannot_be_restored_is_named_even_if_no_cpuset_is_left_to_undo(parts):
+    async def reconcile():
+        return ["cannot restore it"] if parts.manager.released else []
+
+    parts.tuning.reconcile = reconcile
+    assert (await Releaser(parts).release(force=False)).problems == ("cannot restore it",)

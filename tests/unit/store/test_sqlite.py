@@ -9,9 +9,11 @@ from numapin.policy.config_file import read_config
 from numapin.policy.ledger import Booking, Ledger, Owner
 from numapin.store.lock import locked
 from numapin.store.sqlite import FILE_NAME, FORMAT_VERSION, SqliteStore
+from numapin.tuning.originals import Original
 from tests.support.builders import Node
 
 CONFIG = read_config({"reservedCPUs": "0,8"})
+ORIGINALS = {"podQuota": {"/kubepods/db": Original("200000", ("-1",), "the quota of db", "u1", guessed=True)}}
 
 
 @pytest.fixture
@@ -129,6 +131,73 @@ def test_format_1_opens_whole(tmp_path):
     assert (grant.portions, grant.mems, grant.bookings) == ((0x1010, 0x2020), 0b10, (Booking(1, 0, 1024),))
     assert (claimed.cpus, claimed.usable, claimed.token, claimed.devices) == (0x4040, 0x40, "t", {"numa-1": 2})
     assert (grant.decision.passed_over, config) == ({0: "full"}, CONFIG)
+
+
+def originals_in(directory, boot_id="boot-1"):
+    with closing(SqliteStore(directory, boot_id)) as store:
+        store.load()
+        return store.load_originals()
+
+
+def save_originals(directory, originals):
+    with closing(SqliteStore(directory, "boot-1")) as store:
+        store.load()
+        store.save_originals(originals)
+
+
+def test_originals_join_a_format_1_file_and_leave_it_in_format_1(tmp_path):
+    def dump():
+        with closing(sqlite3.connect(tmp_path / FILE_NAME)) as connection:
+            return {*connection.iterdump(), connection.execute("PRAGMA user_version").fetchone()}
+
+    run_sql(
+        tmp_path / FILE_NAME,
+        """
+        CREATE TABLE grants (uid TEXT, container TEXT, record TEXT NOT NULL, PRIMARY KEY (uid, container))
+            WITHOUT ROWID;
+        CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
+        INSERT INTO facts VALUES ('boot', 'boot-1'), ('pinned', 'True');
+        PRAGMA user_version = 1;
+        """,
+    )
+    before = dump()
+    assert (originals_in(tmp_path), loaded(tmp_path).ledger.has_pinned) == ({}, True)
+
+    save_originals(tmp_path, ORIGINALS)
+    assert originals_in(tmp_path) == ORIGINALS
+    [added] = dump() ^ before
+    assert added.startswith("""INSERT INTO "facts" VALUES('originals',""")
+
+    save_originals(tmp_path, {"podQuota": {}})
+    assert dump() == before
+
+
+def test_originals_end_with_the_boot_also_if_a_release_without_them_ran_since(tmp_path, ledger):
+    saved(tmp_path, ledger)
+    save_originals(tmp_path, ORIGINALS)
+    assert originals_in(tmp_path, "boot-2") == {}
+    run_sql(tmp_path / FILE_NAME, "UPDATE facts SET value = 'boot-2' WHERE name = 'boot'")
+    assert originals_in(tmp_path, "boot-2") == {}
+
+
+@pytest.mark.parametrize("text", ["{", "[]", '{"boot": "boot-1", "drivers": {"podQuota": {"key": {}}}}'])
+def test_damaged_originals_cost_no_grant(tmp_path, ledger, text):
+    saved(tmp_path, ledger)
+    run_sql(tmp_path / FILE_NAME, f"INSERT INTO facts VALUES ('originals', '{text}')")
+    assert (originals_in(tmp_path), list(loaded(tmp_path).ledger)) == ({}, list(ledger))
+
+
+def test_originals_are_not_synced_and_come_back_with_a_deleted_store(tmp_path, ledger):
+    with closing(SqliteStore(tmp_path, "boot-1")) as store:
+        store.save(ledger)
+        statements = []
+        store._connection.set_trace_callback(statements.append)
+        store.save_originals(ORIGINALS)
+        assert [statement.split()[0] for statement in statements] == ["BEGIN", "INSERT", "COMMIT"]
+        for path in tmp_path.iterdir():
+            path.unlink()
+        store.save(ledger)
+    assert originals_in(tmp_path) == ORIGINALS
 
 
 def test_a_second_agent_is_turned_away(tmp_path):

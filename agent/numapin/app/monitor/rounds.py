@@ -8,11 +8,9 @@ from collections.abc import Awaitable, Callable
 
 from numapin.app.monitor.drift import DriftWatch
 from numapin.app.monitor.load import LoadWatch
-from numapin.app.monitor.pod_quotas import PodQuotas
 from numapin.host.cgroups import Cgroups
 from numapin.host.paths import HostPaths
 from numapin.manager.manager import ResourceManager
-from numapin.manager.ports import Event
 from numapin.rebalance.rebalancer import Balance
 
 log = logging.getLogger(__name__)
@@ -25,21 +23,16 @@ _Part = Callable[[], Awaitable[None]]
 
 
 class Monitor:
-    def __init__(self, manager: ResourceManager, paths: HostPaths, notify: Callable[[Event], None]) -> None:
+    def __init__(self, manager: ResourceManager, paths: HostPaths) -> None:
         self._manager = manager
         self._paths = paths
         self._load = LoadWatch(manager, paths)
         self._drift = DriftWatch(manager, paths)
-        self._quotas = PodQuotas(manager, paths, notify)
 
     @property
     def balance(self) -> Balance | None:
         """None until the load has been measured, and while the rebalancer is off."""
         return self._load.balance
-
-    async def restore_quotas(self) -> list[str]:
-        """For a release. Gives what could not be restored."""
-        return await self._quotas.restore()
 
     async def run(self) -> None:
         last_run: dict[_Part, float] = {}
@@ -48,10 +41,8 @@ class Monitor:
             await asyncio.sleep(min(interval, _TICK_SECONDS))
             check_interval = min(interval, _LONGEST_CHECK_SECONDS)
             periods: dict[_Part, float] = {
-                self._quotas.follow_changes: 0,
                 self._load.watch_memory: min(interval, _MEMORY_SECONDS),
                 self._load.rebalance: interval,
-                self._quotas.check: check_interval,
                 self._drift.check: check_interval,
                 self._end_vanished_pods: check_interval,
             }
