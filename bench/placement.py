@@ -14,7 +14,7 @@ from random import Random
 from typing import NamedTuple
 
 from numapin.manager.manager import ResourceManager
-from numapin.policy.choice import CpuRequest, choose_cpus
+from numapin.placement.choice import CpuRequest, choose_cpus
 from numapin.policy.config_file import read_config
 from numapin.policy.ledger import Ledger
 from numapin.policy.plan import make_plan

@@ -9,14 +9,18 @@ reporting.settle()
 reporting.check_current()
 """
 
+import base64
 import contextlib
 import copy
 import itertools
+import json
+import zlib
 from enum import Enum
 from typing import NamedTuple
 
 from numapin.kube.client import ApiError, KubeClient
 from numapin.kube.nodes import NODES
+from numapin.placement import published
 from numapin.policy.capacity import EXTENDED_RESOURCES
 from numapin.reporting.queue import SnapshotQueue
 from numapin.reporting.reporter import make_writers
@@ -195,7 +199,10 @@ class ModelReporting:
 
     def topology(self):
         stored = self.api.objects[TOPOLOGY].get(self.node_name)
-        return stored and {key: stored[key] for key in ("attributes", "zones")}
+        return stored and {
+            "attributes": list(map(_without_measurements, stored["attributes"])),
+            "zones": stored["zones"],
+        }
 
     def extended(self):
         allocatable = self.api.objects[NODE][self.node_name]["status"]["allocatable"]
@@ -204,3 +211,11 @@ class ModelReporting:
     def devices(self):
         slices = self.api.objects[SLICE].values()
         return {device["name"]: device for stored in slices for device in stored["spec"]["devices"]}
+
+
+def _without_measurements(attribute):
+    """Those are as of the last write."""
+    if attribute["name"] != published.ATTRIBUTE:
+        return attribute
+    document = json.loads(zlib.decompress(base64.b64decode(attribute["value"].partition(":")[2])))
+    return attribute | {"value": document | {"measured": None}}

@@ -4,6 +4,7 @@ import itertools
 import json
 from dataclasses import dataclass
 
+from numapin.app.describing import reasoning_of
 from numapin.errors import StoreError
 from numapin.manager import ResourceManager
 from numapin.policy.config_file import read_config
@@ -208,7 +209,7 @@ class Node:
         self.deliver()
 
     def decision(self, running):
-        return self.manager.decision(self.manager.container(running.id))
+        return reasoning_of(self.manager.decision(self.manager.container(running.id)))
 
     def pool(self, running):
         return self.manager.container(running.id).pool

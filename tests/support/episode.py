@@ -1,4 +1,4 @@
-"""Drives the model world at random, and checks the seven promises after every step."""
+"""Drives the model world at random, and checks the promises after every step."""
 
 import random
 from dataclasses import replace
@@ -63,7 +63,7 @@ def step(weight):
 class Episode:
     def __init__(self, seed):
         self.random = random.Random(seed)
-        self.world = World(self.random.choice(MACHINES), self._some(CONFIG_KEYS, 0.15), self.random.random() < 0.7)
+        self.world = World(self.random.choice(MACHINES), self.some(CONFIG_KEYS, 0.15), self.random.random() < 0.7)
         self.world.start_agent()
         self.history = []
         self.promises = Promises(self.world)
@@ -83,8 +83,8 @@ class Episode:
         if len(world.pods) >= 8:
             return
         qos = choice([Qos.GUARANTEED, Qos.GUARANTEED, Qos.BURSTABLE, Qos.BEST_EFFORT])
-        demands = {name: self._demand(qos) for name in "xy"[: choice([1, 1, 2])]}
-        annotations = self._some(ANNOTATIONS, choice([0, 0.12])) | self._some({"movable": ["true"]}, 0.3)
+        demands = {name: self.resources(qos) for name in "xy"[: choice([1, 1, 2])]}
+        annotations = self.some(ANNOTATIONS, choice([0, 0.12])) | self.some({"movable": ["true"]}, 0.3)
         namespace = choice(["a", "a", "b", "b", "kube-system"])
         total = sum(each.cpu_request for each in demands.values()) / 1000
         pod = sandbox(f"p{next(world.numbers)}", qos, total, namespace, annotations)
@@ -164,7 +164,7 @@ class Episode:
         each = self._any(c for c in world.containers() if c.started and c.pod.sandbox.qos is not Qos.BEST_EFFORT)
         if not each or not world.connected:
             return
-        wants = self._demand(each.pod.sandbox.qos)._replace(hugepages=each.container.resources.hugepages)
+        wants = self.resources(each.pod.sandbox.qos)._replace(hugepages=each.container.resources.hugepages)
         requested = Pinning(quota=wants.cpu_limit * 100)
         owner = Owner(each.pod.sandbox.uid, each.container.name)
         before = self.promises.pinned.get(owner, (0, 0))[0]
@@ -217,7 +217,7 @@ class Episode:
     @step(1.5)
     def reconfigure(self):
         with self.promises.request():
-            self.world.manager.reconfigure(read_config(self._some(CONFIG_KEYS, 0.15)))
+            self.world.manager.reconfigure(read_config(self.some(CONFIG_KEYS, 0.15)))
 
     @step(3)
     def move(self):
@@ -244,6 +244,7 @@ class Episode:
             return
         world.take_core_offline(self.random.choice([None, *members(world.whole_topology.online)]))
         world.manager.machine_changed(world.machine)
+        self.promises.hotplugged = True
         usable = world.manager.plan.ordinary | world.manager.plan.isolated
         self.promises.may_move |= {key for key, (cpus, _) in self.promises.pinned.items() if cpus & ~usable}
         for claim in world.claims.values():
@@ -369,7 +370,7 @@ class Episode:
     def _free_to_move(self, pod):
         self.promises.may_move |= {Owner(pod.sandbox.uid, name) for name in pod.demands}
 
-    def _demand(self, qos):
+    def resources(self, qos):
         choice = self.random.choice
         if qos is Qos.BEST_EFFORT:
             return demand(memory=0)
@@ -378,7 +379,7 @@ class Episode:
         hugepages = choice([{}, {}, {}, {GIB: GIB}])
         return demand(choice([0.5, 1, 1, 1.5, 2, 2, 2, 3, 4, 8]), None, choice([1, 1, 3, 20]) * GIB, hugepages)
 
-    def _some(self, choices, chance):
+    def some(self, choices, chance):
         return {key: self.random.choice(values) for key, values in choices.items() if self.random.random() < chance}
 
     def _any(self, items):

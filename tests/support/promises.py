@@ -4,9 +4,10 @@ from collections import Counter
 from contextlib import contextmanager
 
 from numapin.errors import InputError, Refusal, StoreError
-from numapin.policy.eligibility import eligibility
+from numapin.placement.eligibility import eligibility
 from numapin.policy.ledger import Owner
 from numapin.policy.plan import make_plan
+from numapin.policy.reasons import Why
 from numapin.topology.cpuset import union
 
 
@@ -18,10 +19,13 @@ class Promises:
         """Exclusive CPUs and memory nodes as they were after the last step, by owner or claim uid."""
         self.may_move = set()
         """Those that the present step is allowed to move."""
+        self.hotplugged = False
+        self._shared_before = None
 
     def check(self):
         self._check_ownership()
         self._check_stability()
+        self._check_shared_headroom()
         self.world.reporting.check_order()
 
     def _check_ownership(self):
@@ -56,6 +60,39 @@ class Promises:
                 assert not cpus & ~new_cpus, f"{key} lost CPUs"
                 assert not mems & ~new_mems, f"{key} lost memory nodes"
         self.pinned, self.may_move = now, set()
+
+    def _check_shared_headroom(self):
+        """A step that takes shared CPUs leaves enough of them for what the shared containers request."""
+        manager = self.world.manager
+        plan, requests = manager.plan, self._shared_requests()
+        shared = plan.ordinary & ~manager.ledger.exclusive
+        before, self._shared_before = self._shared_before, (shared, requests)
+        if before is None:
+            return
+        shared_before, requests_before = before
+        # CPUs are gone if they are offline, or replace a reserved one that is. Adopted ones were its own already.
+        gone = ~plan.machine.online | (plan.reserved if self.hotplugged else 0) | self._adopted()
+        self.hotplugged = False
+        if shared.bit_count() < (shared_before & ~gone).bit_count():
+            # One that is entitled to CPUs of its own, and finds too few, comes to the pool after the grants before it.
+            due = sum(amount for entry, (amount, waits) in requests.items() if not waits or entry in requests_before)
+            assert shared.bit_count() * 1000 >= due, "a grant took the CPUs that shared containers request"
+            self.outcomes["kept the headroom"] += bool(due)
+
+    def _shared_requests(self):
+        """By container id: its millicores on the shared CPUs, and whether it is entitled to CPUs of its own."""
+        manager, found = self.world.manager, {}
+        for entry in manager.containers():
+            request = entry.container.resources.cpu_request
+            if entry.pool in ("shared", "mixed"):
+                entitled = eligibility(entry.sandbox, request, entry.options, manager.plan.config).pool == "exclusive"
+                rest = manager.ledger.containers[entry.owner].request % 1000 if entry.pool == "mixed" else request
+                found[entry.container.id] = rest, entitled
+        return found
+
+    def _adopted(self):
+        grants = self.world.manager.ledger.containers.values()
+        return union(grant.portions[0] for grant in grants if grant.cpus and grant.decision.rule.kind is Why.ADOPTED)
 
     def _was_handed_on(self, owner, now):
         """With no Pod object, a stopped container's CPUs may go to another of its pod."""
@@ -102,7 +139,7 @@ class Promises:
                 self.may_move.add(owner)
             each = live.get(owner)
             entry = each and world.manager.container(each.container.id)
-            if not entry or entry.placement.owed or not self._is_recognisable(each, entry):
+            if not entry or entry.allocation.degraded or not self._is_recognisable(each, entry):
                 self.may_move.add(owner)
 
     def _is_recognisable(self, each, entry):

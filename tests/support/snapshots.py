@@ -4,6 +4,9 @@ import itertools
 
 from numapin.kube.pods import read_pod
 from numapin.manager.ports import Snapshot
+from numapin.placement import NodeState, Why
+from numapin.placement.node import Mode
+from numapin.placement.pools import PoolMember
 from numapin.policy.config_file import read_config
 from numapin.policy.ledger import ClaimGrant, ContainerGrant, Decision, Ledger, Owner
 from numapin.policy.plan import make_plan
@@ -22,7 +25,9 @@ PLAN = plan_of()
 
 def snapshot(*grants, plan=PLAN, pods=(), shared_requests=0, offering=True):
     by_uid = None if pods is None else {pod.uid: pod for pod in pods}
-    return Snapshot(next(_versions), plan, Ledger().changed(add=grants), by_uid, shared_requests, offering)
+    node = NodeState.of(plan, Ledger().changed(add=grants)).after(Mode(synchronized=True, released=not offering))
+    pools = node.pools.with_member(PoolMember("shared", shared_requests, 0, 0, node.pools.layout.machine))
+    return Snapshot(next(_versions), node._replace(pools=pools), by_uid)
 
 
 def plain(pod, cpus, bookings=()):
@@ -36,7 +41,7 @@ def plain(pod, cpus, bookings=()):
         portions=(mask,),
         mems=1,
         bookings=tuple(bookings),
-        decision=Decision("test"),
+        decision=Decision(Why.NOT_PLACED()),
     )
 
 
@@ -45,7 +50,15 @@ def claimed(name, cpus, *devices):
     mask = parse_cpulist(cpus)
     booked = {device: mask.bit_count() // len(devices) for device in devices}
     return ClaimGrant(
-        f"uid-{name}", "default", name, mask, mask, f"token-{name}", ("cpus",), Decision("test"), devices=booked
+        f"uid-{name}",
+        "default",
+        name,
+        mask,
+        mask,
+        f"token-{name}",
+        ("cpus",),
+        Decision(Why.NOT_PLACED()),
+        devices=booked,
     )
 
 

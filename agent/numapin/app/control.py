@@ -9,7 +9,7 @@ import json
 import logging
 import socket
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
+from dataclasses import astuple, replace
 from datetime import UTC, datetime
 from http import HTTPStatus
 from pathlib import Path
@@ -35,7 +35,7 @@ from numapin.errors import Refusal
 from numapin.host.cgroups import Cgroups
 from numapin.host.devices import DeviceLocator
 from numapin.kube.threads import in_thread
-from numapin.manager.roster import ContainerEntry
+from numapin.manager.cache import ContainerEntry
 from numapin.policy.workloads import Pinning
 
 log = logging.getLogger(__name__)
@@ -172,8 +172,7 @@ def _read_cgroups(root: Path, entries: list[ContainerEntry]) -> list[Pinning | N
 def _compared(view: ContainerView, found: Pinning | None) -> ContainerView:
     if found is None:
         return replace(view, actual=None)
-    actual = Settings(*found)
-    return replace(view, actual=actual, pending=not view.intended.is_met_by(actual))
+    return replace(view, actual=Settings(*found), pending=not Pinning(*astuple(view.intended)).is_met_by(found))
 
 
 def _happening(entry: Entry) -> Happening:

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from numapin.app.views import ClaimView, ContainerView, Mode, Pools, Reasoning, Settings, ZoneView
+from numapin.manager.cache import ContainerEntry
 from numapin.manager.manager import ResourceManager
-from numapin.manager.roster import ContainerEntry
-from numapin.policy.eligibility import Pool
+from numapin.placement.eligibility import Pool
 from numapin.policy.ledger import ClaimGrant, ContainerGrant, Decision
 
 
@@ -21,7 +21,7 @@ def pending_updates(manager: ResourceManager) -> int:
 
 def pools_of(manager: ResourceManager) -> Pools:
     plan, exclusive = manager.plan, manager.ledger.exclusive
-    return Pools(plan.reserved, plan.ordinary & ~exclusive, exclusive, plan.isolated & ~exclusive)
+    return Pools(plan.reserved, plan.shared(exclusive), exclusive, plan.isolated & ~exclusive)
 
 
 def zones_of(manager: ResourceManager, loads: Mapping[int, float]) -> tuple[ZoneView, ...]:
@@ -52,11 +52,11 @@ def container_view(manager: ResourceManager, entry: ContainerEntry) -> Container
         pool=entry.pool.value,
         running=True,
         own_cpus=grant.cpus if grant else 0,
-        claims=tuple(claim.name for claim in entry.placement.claims),
+        claims=tuple(claim.name for claim in entry.allocation.claims),
         intended=Settings(*entry.desired),
         actual=Settings(*entry.last_sent),
         pending=entry.pending,
-        reasoning=_reasoning(manager.decision(entry)),
+        reasoning=reasoning_of(manager.decision(entry)),
     )
 
 
@@ -72,7 +72,7 @@ def stopped_view(manager: ResourceManager, grant: ContainerGrant) -> ContainerVi
         intended=Settings(grant.cpus, grant.mems, 0),
         actual=None,
         pending=False,
-        reasoning=_reasoning(grant.decision),
+        reasoning=reasoning_of(grant.decision),
     )
 
 
@@ -83,14 +83,14 @@ def claims_of(manager: ResourceManager) -> tuple[ClaimView, ...]:
 
 
 def _claim_view(grant: ClaimGrant, pods: set[str]) -> ClaimView:
-    return ClaimView(grant.namespace, grant.name, grant.cpus, tuple(sorted(pods)), _reasoning(grant.decision))
+    return ClaimView(grant.namespace, grant.name, grant.cpus, tuple(sorted(pods)), reasoning_of(grant.decision))
 
 
 def _holders(manager: ResourceManager) -> dict[tuple[str, str], set[str]]:
     """The pods of each claim. One whose image is still being pulled shows only in its Pod object."""
     holders: dict[tuple[str, str], set[str]] = {}
     for entry in manager.containers():
-        for claim in entry.placement.claims:
+        for claim in entry.allocation.claims:
             holders.setdefault((claim.namespace, claim.name), set()).add(entry.sandbox.name)
     for pod in (manager.pods or {}).values():
         for use in (use for spec in pod.containers.values() for use in spec.claims if not pod.finished):
@@ -98,5 +98,6 @@ def _holders(manager: ResourceManager) -> dict[tuple[str, str], set[str]]:
     return holders
 
 
-def _reasoning(decision: Decision) -> Reasoning:
-    return Reasoning(decision.rule, decision.unmet, dict(decision.passed_over))
+def reasoning_of(decision: Decision) -> Reasoning:
+    passed_over = {node: str(reason) for node, reason in decision.passed_over.items()}
+    return Reasoning(str(decision.rule), tuple(map(str, decision.unmet)), passed_over)

@@ -12,8 +12,8 @@ from numapin.app.describing import mode_of, pending_updates, pools_of
 from numapin.app.parts import Parts
 from numapin.app.views import Mode
 from numapin.manager.ports import EventKind
+from numapin.placement.eligibility import Pool
 from numapin.policy.capacity import spare_cpus
-from numapin.policy.eligibility import Pool
 
 _PREFIX = "numapin_"
 _NOTICE_COUNTERS = {
@@ -59,8 +59,7 @@ class Metrics:
             for node in manager.plan.machine.cpu_nodes:
                 sizes.add_metric([pool, str(node.id)], (cpus & node.cpus).bit_count())
         yield sizes
-        sharing = (entry.placement.tenant for entry in manager.containers() if entry.pool is not Pool.RESERVED)
-        spare = spare_cpus(manager.plan, manager.ledger, sum(tenant.request for tenant in sharing if tenant))
+        spare = spare_cpus(manager.plan, manager.ledger.exclusive, manager.node.pools.requests)
         grantable = {"exclusive": spare, "isolated": pools.isolated.bit_count()}
         yield _gauges("allocatable_cpus", "CPUs that could still be granted.", "pool", grantable)
         running = Counter(entry.pool for entry in manager.containers())

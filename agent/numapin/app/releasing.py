@@ -4,7 +4,7 @@ import asyncio
 
 from numapin.app.describing import claims_of, pending_updates
 from numapin.app.parts import Parts
-from numapin.app.views import RELEASE_SECONDS, Released, Settings
+from numapin.app.views import RELEASE_SECONDS, Released
 from numapin.errors import Refusal
 from numapin.host.cgroups import Cgroups
 from numapin.kube.threads import in_thread
@@ -45,7 +45,7 @@ class Releaser:
         entries, cgroups = list(self._parts.manager.containers()), Cgroups(self._parts.paths.cgroups)
         found = await in_thread(lambda: [cgroups.pinning(entry.container.cgroups_path) for entry in entries])
         count = sum(
-            entry.pending or (actual is not None and not Settings(*entry.desired).is_met_by(Settings(*actual)))
+            entry.pending or (actual is not None and not entry.desired.is_met_by(actual))
             for entry, actual in zip(entries, found, strict=True)
         )
         return f"the runtime has not unpinned {counted(count, 'container')}" if count else None

@@ -10,9 +10,8 @@ from numapin import __version__
 from numapin.app.views import Mask, SavedTopology, Settings, View
 from numapin.errors import InputError
 from numapin.host.kubelet import KubeletSettings
-from numapin.manager.books import Locate
+from numapin.manager.cache import ContainerEntry, Locate, PodEntry
 from numapin.manager.manager import ResourceManager
-from numapin.manager.roster import ContainerEntry, PodEntry
 from numapin.policy.annotations import DOMAIN
 from numapin.policy.ledger import Grant, Ledger
 from numapin.policy.peer_annotations import PEER_DOMAIN
@@ -62,7 +61,7 @@ class SavedContainer(View):
             name=container.name,
             demand=SavedDemand.of(container.resources),
             settings=Settings(*entry.last_sent),
-            claim_uids=tuple(claim.uid for claim in entry.placement.claims),
+            claim_uids=tuple(claim.uid for claim in entry.allocation.claims),
             announced_cpus=container.announced_cpus,
             has_devices=container.has_devices,
             device_nodes=container.device_nodes
@@ -105,7 +104,7 @@ class SavedSandbox(View):
         ours = {key: value for key, value in box.annotations.items() if DOMAIN in key or PEER_DOMAIN in key}
         containers = tuple(SavedContainer.of(entry, device_nodes) for entry in pod.containers.values())
         return cls(
-            box.id, box.uid, box.namespace, box.name, box.qos, pod.cpu_budget, dict(box.labels), ours, containers
+            box.id, box.uid, box.namespace, box.name, box.qos, pod.cpu_request, dict(box.labels), ours, containers
         )
 
     def restored(self) -> Sandbox:

@@ -1,6 +1,6 @@
 """What the control API answers, and what `-o json` prints. A key is never renamed, and a new one has a default."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, Literal
 
@@ -39,9 +39,6 @@ class Settings(View):
     cpus: Mask
     mems: Mask
     quota: int
-
-    def is_met_by(self, actual: "Settings") -> bool:
-        return all(wanted in (0, has) for wanted, has in zip(astuple(self), astuple(actual), strict=True))
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ from typing import NamedTuple
 from numapin.kube.client import Json
 from numapin.kube.fields import section, sections, text
 from numapin.kube.pods import read_pod
+from numapin.placement.eligibility import Pool, eligibility
+from numapin.placement.hints import EVERY_NODE
 from numapin.policy.affinity import read_rules
 from numapin.policy.annotations import read_annotations
 from numapin.policy.capacity import EXTENDED_RESOURCES
 from numapin.policy.config import Config
-from numapin.policy.eligibility import Pool, eligibility
 from numapin.policy.guarantees import Level
 from numapin.policy.options import Options
-from numapin.policy.steering import EVERY_NODE
 from numapin.policy.workloads import Pod, PodContainer, Role, Sandbox
 from numapin.quantity import format_bytes
 

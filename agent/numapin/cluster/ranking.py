@@ -6,10 +6,9 @@ from typing import NamedTuple
 from numapin.cluster.fit import Fit, Misfit, fit
 from numapin.cluster.needs import DEFAULTS, Needs
 from numapin.cluster.nodes import Node, workload_stats
-from numapin.policy.shared import score_weights
 from numapin.scheduling import ZoneScore, rank_zones
 
-WEIGHTS = score_weights(DEFAULTS)
+WEIGHTS = DEFAULTS.weights.to_weights()
 
 
 class RankedNode(NamedTuple):

@@ -1,4 +1,4 @@
-"""The one place where state changes. `manager` is the way in; the other modules are its steps."""
+"""Hears what happens on the node, asks `placement` what to do, and applies the answer. Start at `manager`."""
 
 from numapin.manager.manager import Adjustment, ResourceManager
 

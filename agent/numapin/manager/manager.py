@@ -1,33 +1,46 @@
-"""The one place where state changes.
+"""The handlers of all that happens on the node.
 
-No method awaits, so none needs a lock. Each decides, stores, notes the containers to update and calls
-`update_node_resources`, in that order. One that raises Refusal has changed nothing.
+No handler awaits, so none needs a lock. Each asks `placement`, applies the answer and calls `update_node_resources`, in
+that order. One that raises Refusal has changed no allocation.
+
+A grant belongs to a pod's uid and a container's name, so it outlives the container. It ends with the pod's current
+sandbox, or when the Pod object shows that the container will not run again. The runtime's events come late, twice or
+never, so all of them are keyed by id, and one for a superseded id is ignored.
 """
 
 import logging
 import secrets
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from itertools import takewhile
 from typing import NamedTuple
 
-from numapin.errors import Refusal
-from numapin.manager import lifecycle, moving, settings, upkeep
-from numapin.manager.books import Books, Locate
-from numapin.manager.ports import Event, EventKind, ExclusiveContainer, Publisher, Snapshot, Store
-from numapin.manager.review import review_some
-from numapin.manager.roster import ContainerEntry, PodEntry
-from numapin.manager.telling import decision_of
-from numapin.manager.updates import Batch
-from numapin.policy.affinity import Advice
-from numapin.policy.claims import grant_claim
+from numapin.errors import Refusal, StoreError
+from numapin.manager.cache import Cache, ContainerEntry, Locate, PodEntry
+from numapin.manager.events import EventRecorder
+from numapin.manager.ports import Event, EventKind, Publisher, Snapshot, Store
+from numapin.manager.reconcile import Reconciler
+from numapin.manager.state import State
+from numapin.manager.updates import Batch, Updates
+from numapin.placement import NodeState, Refused, Trigger, Why, allocate, allocate_claim
+from numapin.placement.hints import EVERY_NODE
+from numapin.placement.moves import movable_from
+from numapin.placement.node import Measured, UnassignAll
+from numapin.placement.replanning import replan
+from numapin.placement.shared import present_decision
+from numapin.policy.affinity import Advice, PodRules
 from numapin.policy.config import Config
-from numapin.policy.ledger import ClaimGrant, Decision, Ledger
-from numapin.policy.plan import Plan
-from numapin.policy.steering import EVERY_NODE
-from numapin.policy.workloads import Claim, Container, Pinning, Pod, Resources, Sandbox
+from numapin.policy.ledger import ClaimGrant, ContainerGrant, Decision, Ledger
+from numapin.policy.plan import Plan, make_plan
+from numapin.policy.workloads import Claim, Container, Pinning, Pod, Resources, Role, Sandbox
+from numapin.topology.cpuset import format_cpulist, members
 from numapin.topology.machine import Machine
 
 log = logging.getLogger(__name__)
+
+CREATION_TIMEOUT = 600
+"""Seconds. CRI-O sends no event after a failed creation."""
 
 
 class Adjustment(NamedTuple):
@@ -49,7 +62,12 @@ class ResourceManager:
         clock: Callable[[], float] = time.monotonic,
         locate: Locate = lambda _name: None,
     ) -> None:
-        self._books = Books(plan, ledger, store, notify, own_pod_uid, locate)
+        self._updates = Updates()
+        node = NodeState.of(plan, ledger)
+        self._state: State = State(node, store, self._updates, lambda before: self._events.pools_resized(before))
+        self._cache = Cache(self._state, own_pod_uid, locate)
+        self._events: EventRecorder = EventRecorder(self._state, self._cache, notify)
+        self._reconciler = Reconciler(self._state, self._cache, self._updates, self._events)
         self._publisher = publisher
         self._clock = clock
         self._refresh_failed = False
@@ -60,21 +78,12 @@ class ResourceManager:
 
     def update_node_resources(self) -> None:
         """Ends every change: has all that the node publishes refreshed, and the pending updates delivered."""
-        books = self._books
-        if not (books.synchronized or books.released):
+        node = self.node
+        if not (node.mode.synchronized or node.mode.released):
             return
         self.version += 1
-        offering = not (books.released or books.observing)
-        exclusive = [
-            ExclusiveContainer(each.sandbox, each.container, each.options, fixed, each.pool == "mixed", each.quota)
-            for each in self.containers()
-            if offering and each.own_cpus and (fixed := each.placement.fixed)
-        ]
-        snapshot = Snapshot(
-            self.version, books.plan, books.ledger, books.pod_objects, books.pools.requests, offering, exclusive
-        )
         try:
-            self._publisher.publish(snapshot)
+            self._publisher.publish(Snapshot(self.version, node, self._cache.pod_objects))
             self._refresh_failed = False
         except Exception:
             log.exception("cannot queue the node's reports; trying again")
@@ -84,237 +93,409 @@ class ResourceManager:
 
     # The runtime
 
-    def synchronize(self, sandboxes: Iterable[Sandbox], containers: Iterable[Container]) -> None:
-        lifecycle.synchronize(self._books, list(sandboxes), list(containers))
-        self.update_node_resources()
-
-    def sandbox_started(self, sandbox: Sandbox) -> None:
-        lifecycle.enter_sandbox(self._books, sandbox)
-        self.on_sandbox()
-        self.update_node_resources()
-
-    def sandbox_stopped(self, sandbox_id: str) -> None:
-        lifecycle.leave_sandbox(self._books, sandbox_id)
-        self.update_node_resources()
-
     def container_created(self, sandbox: Sandbox, container: Container) -> Adjustment:
-        entry = lifecycle.create(self._books, sandbox, container, self._clock())
+        pod = self._enter_sandbox(sandbox)
+        pod.sandbox = sandbox  # Synchronize cannot tell an empty new sandbox from a stopped one, but this does
+        self._remove_predecessors(pod, container.name)
+        entry = self._cache.new_entry(pod, container)
+        request = self._cache.request(entry, Trigger.CREATION)
+        if self.node.observing:
+            self._reconciler.adopt([request])
+        try:
+            allocation = self._reconciler.place(request)
+        except Refusal as refusal:
+            pod.refusals[container.name] = str(refusal)
+            self._events.record(EventKind.REFUSED, entry, str(refusal))
+            raise
+        pod.refusals.pop(container.name, None)
+        entry.unconfirmed_since = self._clock()
+        self._cache.add_container(entry)
+        self._updates.created(entry.delivery, self.node.pinning_of(allocation), answered=self.pinning_enabled)
+        self._events.placed(entry)
         self.update_node_resources()
-        return Adjustment(entry.desired, entry.own_cpus)
+        return Adjustment(entry.desired, allocation.own_cpus)
 
     def container_found(self, sandbox: Sandbox, container: Container) -> None:
         """A container that both Synchronize and its creation missed."""
-        lifecycle.find(self._books, sandbox, container)
+        pod = self._enter_sandbox(sandbox)
+        is_outdated = container.id in self._cache.stopped_ids or pod.sandbox.id != sandbox.id
+        if container.name not in pod.containers and not is_outdated:
+            entry = self._add_running(pod, container)
+            self._reconciler.adopt([request := self._cache.request(entry)])
+            self._reconciler.place(request)
+            if entry.pending:
+                self._events.placed(entry, EventKind.LATE)
         self.update_node_resources()
 
     def container_progressed(self, container_id: str, started: bool) -> bool:
         """False for an unknown container."""
-        entry = self._books.roster.containers.get(container_id)
+        entry = self._cache.containers.get(container_id)
         if entry is None:
             return False
-        entry.unconfirmed_since, entry.carried = None, ()
+        entry.unconfirmed_since = None
+        self._updates.confirm(entry.delivery)
         if started:
-            self._books.updates.started(entry)
+            self._updates.start(entry.delivery)
         self.update_node_resources()
         return True
 
     def container_resized(self, container_id: str, resources: Resources, requested: Pinning) -> None:
-        if entry := self._books.roster.containers.get(container_id):
-            lifecycle.resize(self._books, entry, resources, requested)
-            self.update_node_resources()
+        """The runtime is about to apply `requested`, unless the reply has an update for this container."""
+        entry = self._cache.containers.get(container_id)
+        if entry is None:
+            return
+        before = entry.own_cpus, entry.desired.mems
+        self._resize(entry, resources, requested.quota if requested.quota > 0 else entry.quota)
+        known = 0, entry.last_sent.cpus, entry.container.current.cpus, entry.desired.cpus
+        if entry.desired.cpus and requested.cpus not in known:
+            cpus = format_cpulist(requested.cpus)
+            message = f"asked by someone else to run on CPUs {cpus}; is the kubelet's CPU manager on?"
+            self._events.record(EventKind.DRIFT, entry, message)
+        self._updates.overwritten(entry.delivery, entry.last_sent.updated(requested))
+        if entry.own_cpus and self.pinning_enabled:
+            self._updates.force_resend(entry.delivery)  # an earlier resize may have failed after its answer
+        if (entry.own_cpus, entry.desired.mems) != before:
+            self._events.placed(entry)
+            self._reconciler.retry(other for other in self._reconciler.degraded() if other is not entry)
+        self.update_node_resources()
 
     def container_stopped(self, container_id: str) -> None:
         """Also for its removal, as the stop may have been missed."""
-        lifecycle.stop(self._books, container_id)
+        self._cache.note_stopped(container_id)
+        if entry := self._cache.containers.get(container_id):
+            self._reconciler.remove(entry)
+            grant = self.ledger.containers.get(entry.owner)
+            if grant and self._is_over(grant):
+                self._reconciler.end_grants([grant])
+            elif grant:
+                self._reconciler.retry(_degraded_in(entry.pod))
+        self.update_node_resources()
+
+    def sandbox_started(self, sandbox: Sandbox) -> None:
+        self._enter_sandbox(sandbox)
+        self.on_sandbox()
+        self.update_node_resources()
+
+    def sandbox_stopped(self, sandbox_id: str) -> None:
+        if pod := self._cache.by_sandbox.get(sandbox_id):
+            is_current = pod.sandbox.id == sandbox_id
+            for entry in list(pod.containers.values()):
+                if is_current or entry.container.sandbox_id == sandbox_id:
+                    self._reconciler.remove(entry)
+            if is_current:
+                self._cache.remove_pod(pod)
+                self._set_rules(pod, PodRules())
+                self._reconciler.end_grants(self.ledger.of_pod(pod.sandbox.uid))
+        self.update_node_resources()
+
+    def synchronize(self, sandboxes: Iterable[Sandbox], containers: Iterable[Container]) -> None:
+        """The runtime lists stopped sandboxes too, but no exited container: only an absent pod loses its grants."""
+        cache, listed = self._cache, sorted(containers, key=lambda each: each.started)
+        known_sandboxes, known_containers = cache.by_sandbox, cache.containers
+        busy = {container.sandbox_id for container in listed}
+        current = {pod.sandbox.id for pod in cache.pods.values()}
+        granted = {grant.sandbox_id for grant in self.ledger.containers.values()}
+        cache.clear()
+        self._updates.clear()
+        self._state.apply(UnassignAll(), self.node.mode._replace(synchronized=True))
+        # A pod's last sandbox to be added is its current one.
+        for sandbox in sorted(sandboxes, key=lambda each: (each.id in busy, each.id in current, each.id in granted)):
+            cache.add_pod(sandbox)
+        self._reconciler.read_rules()
+        for pod in cache.pods.values():
+            if pod.sandbox.id not in known_sandboxes:
+                self._events.complain(pod)
+        for container in listed:
+            if owner := cache.by_sandbox.get(container.sandbox_id):
+                entry = self._add_running(owner, container)
+                if before := known_containers.get(container.id):
+                    entry.quota = entry.quota or before.quota
+        if over := [grant for grant in self.ledger.containers.values() if self._is_over(grant)]:
+            self._state.apply(self.ledger.changed(remove=over))
+        self._reconciler.reconcile(newcomers=True)
         self.update_node_resources()
 
     def take_updates(self, created: str = "") -> Batch:
         """From now on they count as sent. `created` is the container whose creation's reply is to carry them."""
-        containers = self._books.roster.containers
-        batch = self._books.updates.take(containers) if self.has_pending else []
-        if created:
-            containers[created].carried = batch
-        return batch
+        return self._updates.take(created) if self.has_pending else []
 
     def updates_settled(self, batch: Batch, applied: bool) -> None:
-        self._books.updates.settle(self._books.roster.containers, batch, applied)
+        self._updates.settle(batch, applied)
 
     # The kubelet
 
     def claim_allocated(self, claim: Claim) -> ClaimGrant:
         """A claim that is prepared already gets what it has."""
-        books = self._books
-        try:
-            grant = books.ledger.claims.get(claim.uid) or self._grant(claim)
-        except Refusal as refusal:
-            notice = Event(EventKind.REFUSED, str(refusal), claim.namespace, claim.name, claim.uid)
-            books.notify(notice._replace(subject="ResourceClaim"))
-            raise
+        grant = self.ledger.claims.get(claim.uid)
+        if grant is None:
+            try:
+                grant = allocate_claim(self.node, claim, secrets.token_hex(16))
+                self._state.apply(self.ledger.changed(add=[grant]), must_be_stored=True)
+            except (Refusal, StoreError) as error:
+                refusal = error if isinstance(error, Refusal) else Refused(Why.CANNOT_STORE(error=str(error)))
+                self._events.claim_refused(claim, str(refusal))
+                raise refusal from None
         self.update_node_resources()
         return grant
 
     def claim_released(self, uid: str) -> None:
         """Raises StoreError: the kubelet asks only until it succeeds, so an unstored release would be lost for good."""
-        books = self._books
-        if grant := books.ledger.claims.get(uid):
-            books.commit(books.ledger.changed(remove=[grant]), promised=True)
-            users = [entry for entry in self.containers() if grant in entry.placement.claims]
-            review_some(books, [*users, *books.owed.values()])
+        if grant := self.ledger.claims.get(uid):
+            self._state.apply(self.ledger.changed(remove=[grant]), must_be_stored=True)
+            users = [entry for entry in self.containers() if grant in entry.allocation.claims]
+            self._reconciler.retry([*users, *self._reconciler.degraded()])
         self.update_node_resources()
 
     def devices_located(self, nodes: Mapping[tuple[str, str, str], int]) -> None:
         """By namespace, pod and container."""
-        self._books.device_nodes = nodes
-
-    def _grant(self, claim: Claim) -> ClaimGrant:
-        books = self._books
-        if not books.synchronized:
-            raise Refusal("numapin has not heard from the container runtime yet; see its /readyz")
-        if books.released or books.observing:
-            state = "has released this node" if books.released else "is in observe mode"
-            raise Refusal(f"numapin {state}, and grants no CPUs")
-        grant = grant_claim(books.plan, books.ledger, claim, books.pools.requests, secrets.token_hex(16))
-        books.promise(books.ledger.changed(add=[grant]))
-        return grant
+        self._cache.device_nodes = nodes
 
     # The API server
 
     def expect_pods(self) -> None:
         """There is an API server, so what only a Pod object can settle may wait for one."""
-        self._books.expects_pod_objects = True
+        self._cache.expects_pod_objects = True
 
     def pods_listed(self, pods: Iterable[Pod]) -> None:
         listed = {pod.uid: pod for pod in pods}
-        lifecycle.read_pod_objects(self._books, listed, changed=listed.values())
-        self.update_node_resources()
+        self._read_pod_objects(listed, changed=listed.values())
 
     def pod_changed(self, pod: Pod) -> None:
-        known = self._books.pod_objects or {}
+        known = self.pods or {}
         if known.get(pod.uid) != pod:
-            lifecycle.read_pod_objects(self._books, {**known, pod.uid: pod}, changed=[pod])
-            self.update_node_resources()
+            self._read_pod_objects({**known, pod.uid: pod}, changed=[pod])
 
     def pod_deleted(self, uid: str) -> None:
         """Releases nothing: a force-deleted pod still runs."""
-        if self._books.pod_objects and uid in self._books.pod_objects:
-            self._books.pod_objects = {other: pod for other, pod in self._books.pod_objects.items() if other != uid}
-            self.update_node_resources()
+        if self.pods and uid in self.pods:
+            self._read_pod_objects({other: pod for other, pod in self.pods.items() if other != uid}, changed=[])
 
     # The operator
 
     def reconfigure(self, config: Config) -> None:
         """Raises InputError for a configuration that does not suit the machine or would evict a grant."""
-        settings.reconfigure(self._books, config)
-        self.update_node_resources()
+        plan, ledger = replan(self.node, config)
+        self._state.apply(plan, ledger, must_be_stored=True)
+        self._follow_plan()
 
     def machine_changed(self, machine: Machine) -> None:
-        settings.change_machine(self._books, machine)
-        self.update_node_resources()
+        self._state.apply(make_plan(machine, self.plan.config, self.ledger.exclusive))
+        self._follow_plan()
 
     def release(self) -> None:
         """Ends every grant and unpins every container, until the agent restarts."""
-        settings.release(self._books)
+        mode = self.node.mode._replace(released=True, undoing=self.node.mode.undoing or self.ledger.has_pinned)
+        self._state.apply(mode, Ledger(), must_be_stored=True)
+        self._reconciler.reconcile()
         self.update_node_resources()
 
     # The monitor
 
     def store_all(self) -> None:
         """For the start. If the store fails, `tick` tries again."""
-        self._books.store_all()
+        self._state.store_all()
 
     def tick(self) -> None:
-        """Call every few seconds."""
-        if upkeep.catch_up(self._books, self._clock()) or self._refresh_failed:
+        """Call every few seconds. It makes the repairs that no event asks for."""
+        if self._state.store_lags:
+            self._state.store_all()
+        deadline = self._clock() - CREATION_TIMEOUT
+        unconfirmed = [(entry, entry.unconfirmed_since) for entry in self.containers()]
+        abandoned = [entry for entry, since in unconfirmed if since is not None and since < deadline]
+        for entry in abandoned:
+            self._reconciler.remove(entry)
+        self._reconciler.retry(degraded := self._reconciler.degraded())
+        if abandoned or degraded or self._refresh_failed:
             self.update_node_resources()
 
     def load_observed(self, loads: Mapping[int, tuple[float, int]]) -> None:
         """By node: cores in use, and bytes of ordinary memory that cannot be reclaimed."""
-        self._books.measured = self._books.pools.measured = loads
+        cores = {node: used for node, (used, _) in loads.items()}
+        self._state.apply(Measured(cores, {node: used for node, (_, used) in loads.items()}))
 
     def memory_pressed(self, nodes: int) -> None:
-        if upkeep.relieve_memory(self._books, nodes):
+        if self._reconciler.relieve_memory(nodes):
             self.update_node_resources()
 
     def drift_seen(self, container_id: str, actual: Pinning) -> None:
-        if entry := self._books.roster.containers.get(container_id):
-            upkeep.undo_drift(self._books, entry, actual)
+        if entry := self._cache.containers.get(container_id):
+            self._reconciler.undo_drift(entry, actual)
             self.update_node_resources()
 
     def move_targets(self, container_id: str, among: int = EVERY_NODE) -> int:
         """The nodes that have room for the container; 0 if it is not to be moved. Rules are not applied."""
-        entry = self._books.roster.containers.get(container_id)
-        return moving.targets(self._books, entry, among) if entry else 0
+        entry, node, found = self._cache.containers.get(container_id), self.node, 0
+        if entry and (source := movable_from(node, request := self._cache.request(entry, Trigger.MOVE))) is not None:
+            for target in members(among & node.plan.machine.cpu_node_ids & ~(1 << source)):
+                with suppress(Refusal):
+                    allocate(node, request._replace(target_node=target))
+                    found |= 1 << target
+        return found
 
-    def move(self, container_ids: Sequence[str], node: int) -> None:
+    def move(self, container_ids: Sequence[str], target: int) -> None:
         """All of them or none."""
-        containers = self._books.roster.containers
-        if not containers.keys() >= set(container_ids):
+        if not self._cache.containers.keys() >= set(container_ids):
             raise Refusal("a container has stopped")
-        moving.move(self._books, [containers[name] for name in container_ids], node)
+        entries, node, allocations = [self._cache.containers[name] for name in container_ids], self.node, []
+        for entry in entries:
+            allocations.append(allocate(node, self._cache.request(entry, Trigger.MOVE)._replace(target_node=target)))
+            node = node.after(allocations[-1])
+        try:
+            self._state.apply(*allocations)
+        except StoreError as error:
+            raise Refused(Why.CANNOT_STORE(error=str(error))) from error
+        for entry in entries:
+            self._events.placed(entry, EventKind.MOVED)
         self.update_node_resources()
 
     # Views, which are not to be changed through
 
     @property
+    def node(self) -> NodeState:
+        return self._state.node
+
+    @property
     def plan(self) -> Plan:
-        return self._books.plan
+        return self.node.plan
 
     @property
     def ledger(self) -> Ledger:
-        return self._books.ledger
+        return self.node.ledger
 
     @property
     def pods(self) -> Mapping[str, Pod] | None:
-        return self._books.pod_objects
+        return self._cache.pod_objects
 
     @property
     def device_nodes(self) -> Mapping[tuple[str, str, str], int]:
-        return self._books.device_nodes
+        return self._cache.device_nodes
 
     @property
     def synchronized(self) -> bool:
-        return self._books.synchronized
+        return self.node.mode.synchronized
 
     @property
     def released(self) -> bool:
-        return self._books.released
+        return self.node.mode.released
 
     @property
     def pinning_enabled(self) -> bool:
-        return not self._books.observing
+        return not self.node.observing
 
     @property
     def has_pending(self) -> bool:
-        return bool(self._books.updates) and not self._books.observing
+        return bool(self._updates) and not self.node.observing
 
     @property
     def own_container_id(self) -> str | None:
-        pod = self._books.roster.pods.get(self._books.own_pod_uid)
+        pod = self._cache.pods.get(self._cache.own_pod_uid)
         return next((entry.container.id for entry in pod.containers.values()), None) if pod else None
 
     def containers(self) -> Collection[ContainerEntry]:
-        return self._books.roster.containers.values()
+        return self._cache.containers.values()
 
     def container(self, container_id: str) -> ContainerEntry | None:
-        return self._books.roster.containers.get(container_id)
+        return self._cache.containers.get(container_id)
 
     def pod_entries(self) -> Collection[PodEntry]:
-        return self._books.roster.pods.values()
+        return self._cache.pods.values()
 
     def idle_pods(self) -> list[Sandbox]:
         """Those with no container that has not stopped."""
         return [pod.sandbox for pod in self.pod_entries() if not pod.containers]
 
     def sandbox(self, sandbox_id: str) -> Sandbox | None:
-        pod = self._books.roster.by_sandbox.get(sandbox_id)
+        pod = self._cache.by_sandbox.get(sandbox_id)
         return pod.sandbox if pod and pod.sandbox.id == sandbox_id else None
 
     def decision(self, entry: ContainerEntry) -> Decision:
-        return decision_of(self._books, entry)
+        return present_decision(self.node, entry.allocation)
 
     def advice(self, pod_uid: str) -> Advice | None:
-        return self._books.advice(pod_uid)
+        pod = self._cache.pods.get(pod_uid)
+        return self.node.advice(pod.sandbox.namespace, pod_uid) if pod else None
 
     def fallback_pinning(self) -> Pinning:
         """The whole shared pool, for a container whose placement failed by a fault of numapin's."""
-        return Pinning() if self.released else self._books.pools.machine.pinning
+        pools = self.node.pools
+        return Pinning() if self.released else Pinning(pools.cpus(pools.layout.machine), self.plan.machine.memory_nodes)
+
+    # Steps that the handlers share
+
+    def _enter_sandbox(self, sandbox: Sandbox) -> PodEntry:
+        pod = self._cache.by_sandbox.get(sandbox.id)
+        if pod is None:
+            pod = self._cache.add_pod(sandbox)
+            self._set_rules(pod, self._cache.read_rules(pod))
+            self._events.complain(pod)
+            self._events.check_container_names(pod)
+        return pod
+
+    def _set_rules(self, pod: PodEntry, rules: PodRules) -> None:
+        self._state.apply(self.node.rules.with_pod(pod.sandbox.namespace, pod.sandbox.uid, rules))
+
+    def _add_running(self, pod: PodEntry, container: Container) -> ContainerEntry:
+        if superseded := pod.containers.get(container.name):
+            self._reconciler.remove(superseded)
+        entry = self._cache.new_entry(pod, container)
+        self._cache.add_container(entry)
+        self._updates.add(entry.delivery)
+        return entry
+
+    def _remove_predecessors(self, pod: PodEntry, name: str) -> None:
+        """Its last run and the init containers before it have ended, though the runtime may say so only later."""
+        ended = [name]
+        if pod.containers and (pod_object := self._cache.pod_object(pod)) and name in (specs := pod_object.containers):
+            ended += (each for each in takewhile(lambda other: other != name, specs) if specs[each].role is Role.INIT)
+        for each in ended:
+            if entry := pod.containers.get(each):
+                self._reconciler.remove(entry)
+
+    def _resize(self, entry: ContainerEntry, resources: Resources, quota: int) -> None:
+        if (resources, quota) == (entry.container.resources, entry.quota):
+            return
+        pod, growth = entry.pod, resources.cpu_request - entry.container.resources.cpu_request
+        request = self._cache.request(entry, Trigger.RESIZE)._replace(
+            container=entry.container._replace(resources=resources),
+            quota=quota,
+            pod_cpu_request=pod.cpu_request and pod.cpu_request + growth,
+        )
+        try:
+            self._reconciler.place(request)
+        except Refusal as refusal:
+            self._events.record(EventKind.REFUSED, entry, f"cannot be resized: {refusal}")
+            raise
+        entry.container, entry.quota, pod.cpu_request = request.container, request.quota, request.pod_cpu_request
+
+    def _read_pod_objects(self, pod_objects: Mapping[str, Pod], changed: Iterable[Pod]) -> None:
+        cache = self._cache
+        before, cache.pod_objects = cache.pod_objects or {}, pod_objects
+        for pod in filter(None, (cache.pods.get(each.uid) for each in changed)):
+            uid = pod.sandbox.uid
+            self._reconciler.end_grants([grant for grant in self.ledger.of_pod(uid) if self._is_over(grant)])
+            if uid not in before:
+                self._events.check_container_names(pod)
+                entries = pod.containers.values()
+                corrected = [each for each in entries if cache.request(each).resources != each.container.resources]
+                self._reconciler.retry([*corrected, *_degraded_in(pod)])
+        self.update_node_resources()
+
+    def _is_over(self, grant: ContainerGrant) -> bool:
+        pod = self._cache.pods.get(grant.owner.pod_uid)
+        if pod is None:
+            return True
+        pod_object = self._cache.pod_object(pod)
+        if pod_object is None or grant.owner.container in pod.containers:
+            return False
+        spec = pod_object.containers.get(grant.owner.container)
+        return pod_object.finished or (spec is not None and spec.finished)
+
+    def _follow_plan(self) -> None:
+        self._reconciler.read_rules()
+        if self.synchronized:
+            self._reconciler.reconcile()
+        self.update_node_resources()
+
+
+def _degraded_in(pod: PodEntry) -> list[ContainerEntry]:
+    return [entry for entry in pod.containers.values() if entry.allocation.degraded]

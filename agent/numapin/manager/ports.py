@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from typing import NamedTuple, Protocol
 
+from numapin.placement import NodeState
 from numapin.policy.config import Config
 from numapin.policy.ledger import Ledger
 from numapin.policy.options import Options
@@ -25,19 +26,41 @@ class ExclusiveContainer(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """The node at one moment. No part of it ever changes, so `is` tells cheaply which parts are new."""
+    """The node at one moment. No part of it ever changes, so any thread may read it, and `is` tells what is new."""
 
     version: int
-    plan: Plan
-    ledger: Ledger
+    node: NodeState
     pods: Mapping[str, Pod] | None
     """By uid; None until the API server has listed them."""
-    shared_requests: int
-    """Millicores that the containers on shared CPUs request."""
-    offering: bool
-    """False in observe mode and after a release: nothing should be published."""
-    exclusive_containers: Sequence[ExclusiveContainer] = ()
-    """Empty unless the node is `offering`."""
+
+    @property
+    def plan(self) -> Plan:
+        return self.node.plan
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.node.ledger
+
+    @property
+    def shared_requests(self) -> int:
+        """Millicores that the containers on shared CPUs request."""
+        return self.node.pools.requests
+
+    @property
+    def offering(self) -> bool:
+        """False in observe mode and after a release: nothing should be published."""
+        return self.node.offering
+
+    @property
+    def exclusive_containers(self) -> Sequence[ExclusiveContainer]:
+        """Empty unless the node is `offering`. This looks at every container, so keep it off the reply path."""
+        return [
+            ExclusiveContainer(request.sandbox, request.container, request.options, fixed, bool(member), request.quota)
+            for of_pod in (self.node.allocations.values() if self.offering else ())
+            for request, fixed, member in (
+                (each.request, each.fixed, each.member) for each in of_pod.values() if each.own_cpus
+            )
+        ]
 
 
 class EventKind(StrEnum):

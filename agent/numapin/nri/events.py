@@ -10,7 +10,7 @@ from numapin.manager.updates import Batch
 from numapin.nri import reading, replies, ttrpc
 from numapin.nri.connection import CallFailed
 from numapin.nri.wire import nri_pb2 as wire
-from numapin.policy.eligibility import is_listed
+from numapin.placement.eligibility import is_listed
 from numapin.policy.workloads import Container, Sandbox
 
 log = logging.getLogger(__name__)

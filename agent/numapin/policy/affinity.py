@@ -5,15 +5,17 @@ neither can drop the other. Compiled rules only rank nodes. A strict rule is als
 where the other pods are now, so that no conflict can lift it.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 from numapin.policy.pod_rules import PodRule, PodRules, read_rules
-from numapin.scheduling import ApartRule, CompiledRules, Rule, RuleCache, TogetherRule, ZoneRule
+from numapin.policy.reasons import Reason, Why
+from numapin.scheduling import ApartRule, CompiledRules, Rule, TogetherRule, ZoneRule, compile_rules
 from numapin.scheduling.compiler import UNLISTED
 from numapin.scheduling.selection import Standing, standings
-from numapin.topology.cpuset import format_cpulist, members, union
+from numapin.topology.cpuset import members, union
+from numapin.topology.machine import Machine
 
 __all__ = ["Advice", "PodRules", "RuleBook", "read_rules"]
 
@@ -27,15 +29,13 @@ class _Verdict:
     rule: PodRule
     nodes: int
 
-    def reason(self) -> str:
-        title, nodes = self.rule.title, format_cpulist(self.nodes)
+    def reason(self) -> Reason:
+        title = self.rule.title
         if self.rule.type == "zones":
-            return f"{title} asks for NUMA node {format_cpulist(self.rule.nodes)}"
+            return Why.RULE_ZONES(rule=title, nodes=self.rule.nodes)
         if self.rule.type == "together":
-            return f"{title} asks for NUMA node {nodes}, where the rest of the group runs"
-        if self.nodes:
-            return f"{title} leaves only NUMA node {nodes}, since others of the group run on the rest"
-        return f"{title} leaves no NUMA node, since others of the group run on each"
+            return Why.RULE_TOGETHER(rule=title, nodes=self.nodes)
+        return Why.RULE_APART(rule=title, nodes=self.nodes) if self.nodes else Why.RULE_LEAVES_NONE(rule=title)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,18 +44,18 @@ class Advice:
     """The nodes that the strict rules leave."""
     rank: Mapping[int, tuple[int, ...]]
     """For every node, lower first. The administrator's rules outrank the pod's."""
-    dropped: Sequence[str]
+    dropped: Sequence[Reason]
     """Soft rules that contradict others, each with the reason."""
     partners: frozenset[str]
     """The uids of the pods that this one is to be together with."""
     _verdicts: Sequence[_Verdict]
     _standings: Sequence[Mapping[int, Standing]]
 
-    def why_not(self, node: int) -> str:
+    def why_not(self, node: int) -> list[Reason]:
         """The strict rules that rule the node out."""
-        return "; ".join(each.reason() for each in self._verdicts if each.rule.strict and not each.nodes >> node & 1)
+        return [each.reason() for each in self._verdicts if each.rule.strict and not each.nodes >> node & 1]
 
-    def broken(self, nodes: int) -> list[str]:
+    def broken(self, nodes: int) -> list[Reason]:
         """The soft rules that running on these nodes leaves unmet."""
         return [each.reason() for each in self._verdicts if not each.rule.strict and nodes & ~each.nodes]
 
@@ -69,45 +69,43 @@ class Advice:
 
 
 class RuleBook:
-    """The rules of the pods on one machine. Pods without rules are not kept."""
+    """The rules of the pods on one machine. It is immutable, and keeps no pod that has no rules."""
 
-    def __init__(self, node_ids: int) -> None:
-        self._node_ids = node_ids
-        self._namespace_of: dict[str, str] = {}
-        self._layers: dict[str, tuple[_Layer, _Layer]] = {}
+    def __init__(self, namespaces: Mapping[str, "_Namespace"] | None = None) -> None:
+        self._namespaces = namespaces or {}
 
-    def add(self, namespace: str, uid: str, rules: PodRules) -> None:
-        """Replaces whatever rules the pod had."""
-        self.remove(uid)
-        if not rules:
-            return
-        if namespace not in self._layers:
-            self._layers[namespace] = _Layer(self._node_ids), _Layer(self._node_ids)
-        self._namespace_of[uid] = namespace
-        configured, annotated = self._layers[namespace]
-        configured.add(uid, rules.configured)
-        annotated.add(uid, rules.annotated)
+    def __iter__(self) -> Iterator[tuple[str, str, PodRules]]:
+        """Each pod's namespace, uid and rules."""
+        return ((name, *pod) for name, namespace in self._namespaces.items() for pod in namespace.pods.items())
 
-    def remove(self, uid: str) -> None:
-        namespace = self._namespace_of.pop(uid, None)
-        if namespace is None:
-            return
-        for layer in self._layers[namespace]:
-            layer.remove(uid)
-        if not any(layer.rules_of for layer in self._layers[namespace]):
-            del self._layers[namespace]
+    @classmethod
+    def of(cls, pods: Iterable[tuple[str, str, PodRules]]) -> "RuleBook":
+        by_namespace: dict[str, dict[str, PodRules]] = {}
+        for namespace, uid, rules in pods:
+            if rules:
+                by_namespace.setdefault(namespace, {})[uid] = rules
+        return cls({name: _Namespace(its_pods) for name, its_pods in by_namespace.items()})
 
-    def advise(self, uid: str, nodes_of: NodesOf) -> Advice | None:
+    def with_pod(self, namespace: str, uid: str, rules: PodRules) -> "RuleBook":
+        """Replaces whatever rules the pod had. Empty rules take it out."""
+        pods = self._namespaces[namespace].pods if namespace in self._namespaces else {}
+        if not rules and uid not in pods:
+            return self
+        others = {name: each for name, each in self._namespaces.items() if name != namespace}
+        pods = {other: its_rules for other, its_rules in pods.items() if other != uid} | ({uid: rules} if rules else {})
+        return RuleBook(others | {namespace: _Namespace(pods)} if pods else others)
+
+    def advise(self, namespace: str, uid: str, machine: Machine, nodes_of: NodesOf) -> Advice | None:
         """None for a pod without rules. `nodes_of` gives the nodes that another pod is confined to, or 0."""
-        if uid not in self._namespace_of:
+        if namespace not in self._namespaces or uid not in self._namespaces[namespace].pods:
             return None
-        nodes_of = cache(nodes_of)
-        layers = [layer for layer in self._layers[self._namespace_of[uid]] if uid in layer.rules_of]
+        node_ids, nodes_of = machine.cpu_node_ids, cache(nodes_of)
+        layers = [layer for layer in self._namespaces[namespace].layers(node_ids) if uid in layer.rules_of]
         verdicts = [verdict for layer in layers for verdict in layer.verdicts(uid, nodes_of)]
         by_layer = [layer.standings(uid, nodes_of) for layer in layers]
         return Advice(
-            allowed=self._node_ids & ~union(~verdict.nodes for verdict in verdicts if verdict.rule.strict),
-            rank={node: sum((_rank(layer[node]) for layer in by_layer), ()) for node in members(self._node_ids)},
+            allowed=node_ids & ~union(~verdict.nodes for verdict in verdicts if verdict.rule.strict),
+            rank={node: sum((_rank(layer[node]) for layer in by_layer), ()) for node in members(node_ids)},
             dropped=[message for layer in layers for message in layer.dropped(uid)],
             partners=frozenset(partner for layer in layers for partner in layer.compiled.together.get(uid, ())),
             _verdicts=verdicts,
@@ -120,35 +118,35 @@ def _rank(standing: Standing) -> tuple[int, ...]:
     return int(standing.priority == UNLISTED), standing.rivals, -standing.partners, -standing.priority
 
 
+class _Namespace:
+    def __init__(self, pods: Mapping[str, PodRules]) -> None:
+        self.pods = pods
+        self._layers: dict[int, tuple[_Layer, _Layer]] = {}
+
+    def layers(self, node_ids: int) -> "tuple[_Layer, _Layer]":
+        """Built when first asked for, so that a run of new pods compiles nothing."""
+        if node_ids not in self._layers:
+            configured = {uid: rules.configured for uid, rules in self.pods.items() if rules.configured}
+            annotated = {uid: rules.annotated for uid, rules in self.pods.items() if rules.annotated}
+            self._layers[node_ids] = _Layer(configured, node_ids), _Layer(annotated, node_ids)
+        return self._layers[node_ids]
+
+
 class _Layer:
     """The rules of one namespace that come from one source: the configuration, or annotations."""
 
-    def __init__(self, node_ids: int) -> None:
-        self.rules_of: dict[str, Sequence[PodRule]] = {}
-        self._pods_in: dict[str, set[str]] = {}
+    def __init__(self, rules_of: Mapping[str, Sequence[PodRule]], node_ids: int) -> None:
+        self.rules_of = rules_of
         self._node_ids = node_ids
         self._zones = [str(node) for node in members(node_ids)]
-        self._cache = RuleCache(best_effort=True)
-        self._compiled: CompiledRules | None = None
+        self._pods_in: dict[str, set[str]] = {}
+        for uid, rules in rules_of.items():
+            for rule in rules:
+                self._pods_in.setdefault(rule.id, set()).add(uid)
 
-    def add(self, uid: str, rules: Sequence[PodRule]) -> None:
-        for rule in rules:
-            self.rules_of[uid] = rules
-            self._pods_in.setdefault(rule.id, set()).add(uid)
-            self._compiled = None
-
-    def remove(self, uid: str) -> None:
-        for rule in self.rules_of.pop(uid, ()):
-            self._pods_in[rule.id].remove(uid)
-            if not self._pods_in[rule.id]:
-                del self._pods_in[rule.id]
-            self._compiled = None
-
-    @property
+    @cached_property
     def compiled(self) -> CompiledRules:
-        if self._compiled is None:
-            self._compiled = self._cache.compile(self._stated(), self._zones)
-        return self._compiled
+        return compile_rules(self._stated(), self._zones, best_effort=True)
 
     def verdicts(self, uid: str, nodes_of: NodesOf) -> Iterator[_Verdict]:
         for rule in self.rules_of[uid]:
@@ -167,10 +165,10 @@ class _Layer:
         by_zone = standings(uid, self.compiled, self._zones, zones_of, zones_of)
         return {int(zone): standing for zone, standing in by_zone.items()}
 
-    def dropped(self, uid: str) -> Iterator[str]:
+    def dropped(self, uid: str) -> Iterator[Reason]:
         for rule in self.rules_of[uid]:
             if not rule.strict and (conflicts := self.compiled.dropped.get(rule.id)):
-                yield f"{rule.title} is dropped: {'; '.join(conflict.explanation for conflict in conflicts)}"
+                yield Why.RULE_DROPPED(rule=rule.title, conflicts=[each.explanation for each in conflicts])
 
     def _stated(self) -> Iterator[Rule]:
         stated: dict[str, tuple[PodRule, list[str]]] = {}

@@ -47,7 +47,7 @@ def zones(plan: Plan, ledger: Ledger) -> Iterator[Zone]:
         unheld = node.cpus & ~ledger.exclusive
         yield Zone(
             node,
-            shared=unheld & plan.ordinary,
+            shared=node.cpus & plan.shared(ledger.exclusive),
             exclusive=node.cpus & ledger.exclusive,
             reserved=unheld & plan.reserved,
             isolated=unheld & plan.isolated,
@@ -106,7 +106,7 @@ def device_capacities(plan: Plan, ledger: Ledger, shared_requests: int, devices:
     """
     booked = booked_on_devices(ledger)
     free = _grantable(plan, ledger)
-    spare = spare_cpus(plan, ledger, shared_requests)
+    spare = spare_cpus(plan, ledger.exclusive, shared_requests)
     offered: Counter[int] = Counter()
     capacities = {}
     for device in devices:
@@ -123,9 +123,9 @@ def device_capacities(plan: Plan, ledger: Ledger, shared_requests: int, devices:
     return capacities
 
 
-def spare_cpus(plan: Plan, ledger: Ledger, shared_requests: int) -> int:
+def spare_cpus(plan: Plan, granted: int, shared_requests: int) -> int:
     """How many shared CPUs could be granted, and still leave the shared containers what they request."""
-    return max((plan.ordinary & ~ledger.exclusive).bit_count() * 1000 - shared_requests, 0) // 1000
+    return max(plan.shared(granted).bit_count() * 1000 - shared_requests, 0) // 1000
 
 
 def booked_on_devices(ledger: Ledger) -> Counter[str]:
@@ -136,5 +136,5 @@ def booked_on_devices(ledger: Ledger) -> Counter[str]:
 
 
 def _grantable(plan: Plan, ledger: Ledger) -> int:
-    free = (plan.ordinary | plan.isolated) & ~ledger.exclusive
+    free = plan.usable & ~ledger.exclusive
     return plan.machine.whole_cores_in(free) if plan.config.whole_cores is Level.REQUIRE else free

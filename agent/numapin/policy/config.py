@@ -9,6 +9,7 @@ from numapin.errors import InputError
 from numapin.policy.affinity_config import AffinityRule
 from numapin.policy.guarantees import Level
 from numapin.quantity import parse_bytes, parse_millis
+from numapin.scheduling import Weights
 from numapin.text import quoted
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
 
@@ -66,6 +67,9 @@ class ScoreWeights(Section):
         if not (self.average_cpu or self.highest_cpu or self.average_memory or self.highest_memory):
             raise InputError("at least one weight must be above 0")
         return self
+
+    def to_weights(self) -> Weights:
+        return Weights(**self.model_dump())
 
 
 class Rebalance(Section):

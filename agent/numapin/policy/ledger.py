@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from numapin.policy.reasons import Reason
 from numapin.text import printable
 from numapin.topology.cpuset import format_cpulist, union
 
@@ -30,10 +31,13 @@ class Owner(NamedTuple):
 class Decision:
     """Why a workload got what it got."""
 
-    rule: str
-    unmet: tuple[str, ...] = ()
-    passed_over: Mapping[int, str] = field(default_factory=dict)
+    rule: Reason
+    unmet: tuple[Reason, ...] = ()
+    passed_over: Mapping[int, Reason] = field(default_factory=dict)
     """Why not each other NUMA node."""
+
+    def noting(self, *unmet: Reason) -> "Decision":
+        return Decision(self.rule, self.unmet + unmet, self.passed_over) if unmet else self
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +105,9 @@ class Ledger:
     def __iter__(self) -> Iterator[Grant]:
         yield from self.claims.values()
         yield from self.containers.values()
+
+    def of_pod(self, uid: str) -> list[ContainerGrant]:
+        return [grant for owner, grant in self.containers.items() if owner.pod_uid == uid]
 
     def changed(self, *, remove: Iterable[Grant] = (), add: Iterable[Grant] = ()) -> "Ledger":
         containers, claims = dict(self.containers), dict(self.claims)

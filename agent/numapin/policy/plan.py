@@ -1,15 +1,17 @@
 """How a configuration divides a machine's CPUs."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 
 from numapin.errors import InputError
 from numapin.policy.config import Config
+from numapin.scheduling import Weights
 from numapin.topology.cpuset import format_cpulist, mask_of, members
 from numapin.topology.machine import Machine
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Plan:
     """The three sets are disjoint. A CPU outside `availableCPUs` is in none, unless it is reserved."""
 
@@ -20,6 +22,18 @@ class Plan:
     isolated: int
     ordinary: int
     """Shared until they are granted."""
+
+    @property
+    def usable(self) -> int:
+        """The CPUs that can be granted."""
+        return self.ordinary | self.isolated
+
+    @cached_property
+    def weights(self) -> Weights:
+        return self.config.weights.to_weights()
+
+    def shared(self, granted: int) -> int:
+        return self.ordinary & ~granted
 
 
 def make_plan(machine: Machine, config: Config, granted: int = 0) -> Plan:
@@ -41,7 +55,7 @@ def check_config(machine: Machine, config: Config) -> None:
         if absent := (cpus or 0) & ~machine.online:
             raise InputError(f"{key}: CPUs {format_cpulist(absent)} are not online; choose among {online}")
     plan = make_plan(machine, config)
-    if machine.online.bit_count() > 1 and not plan.ordinary | plan.isolated:
+    if machine.online.bit_count() > 1 and not plan.usable:
         raise InputError(
             f"reservedCPUs: reserving {format_cpulist(plan.reserved)} leaves no available CPU for workloads; "
             "reserve fewer, or widen availableCPUs"

@@ -4,15 +4,18 @@ from typing import Any
 
 from numapin.errors import InputError
 from numapin.policy.ledger import Booking, ClaimGrant, ContainerGrant, Decision, Grant, Owner
+from numapin.policy.reasons import Reason, Why
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
 
 
 def to_record(grant: Grant) -> dict[str, Any]:
+    rule, unmet = grant.decision.rule, grant.decision.unmet
     common = {
         "namespace": grant.namespace,
-        "rule": grant.decision.rule,
-        "unmet": list(grant.decision.unmet),
-        "passedOver": {str(node): why for node, why in grant.decision.passed_over.items()},
+        "rule": str(rule),
+        "unmet": list(map(str, unmet)),
+        "reasons": [reason.kind.name for reason in (rule, *unmet)],
+        "passedOver": {str(node): str(why) for node, why in grant.decision.passed_over.items()},
     }
     if isinstance(grant, ClaimGrant):
         return common | {
@@ -50,8 +53,7 @@ def from_record(record: Any) -> Grant:
 
 
 def _from_record(record: Any) -> Grant:
-    passed_over = {int(node): str(why) for node, why in record["passedOver"].items()}
-    decision = Decision(str(record["rule"]), tuple(map(str, record["unmet"])), passed_over)
+    decision = _decision(record)
     if record["kind"] == "claim":
         return ClaimGrant(
             uid=str(record["uid"]),
@@ -77,3 +79,20 @@ def _from_record(record: Any) -> Grant:
         quota=int(record["quota"]),
         tentative=bool(record["tentative"]),
     )
+
+
+def _decision(record: Any) -> Decision:
+    texts = [str(record["rule"]), *map(str, record["unmet"])]
+    names = record.get("reasons") or map(_kind_in_first_release, texts)
+    rule, *unmet = (
+        Reason(Why.__members__.get(name, Why.STORED), None, text) for name, text in zip(names, texts, strict=True)
+    )
+    passed_over = {int(node): Reason(Why.STORED, None, str(why)) for node, why in record["passedOver"].items()}
+    return Decision(rule, tuple(unmet), passed_over)
+
+
+def _kind_in_first_release(text: str) -> str:
+    """Release 0.1.0 stored only sentences. These are the ones whose kind placement looks at."""
+    if text.endswith("; moved here to even out the load"):
+        return Why.MOVED.name
+    return Why.MEMORY_NOT_PINNED.name if text.startswith("memory ") else Why.STORED.name

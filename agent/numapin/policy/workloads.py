@@ -12,6 +12,7 @@ from typing import NamedTuple
 from numapin.policy.guarantees import Constraints
 
 NO_QUOTA = -1
+QUOTA_PER_MILLICORE = 100  # at the kubelet's default period
 
 
 class Qos(StrEnum):
@@ -27,6 +28,13 @@ class Pinning(NamedTuple):
     mems: int = 0
     quota: int = 0
     """Microseconds of CFS quota per period, or NO_QUOTA."""
+
+    def is_met_by(self, actual: "Pinning") -> bool:
+        cpus, mems, quota = self
+        return cpus in (0, actual.cpus) and mems in (0, actual.mems) and quota in (0, actual.quota)
+
+    def updated(self, update: "Pinning") -> "Pinning":
+        return Pinning(update.cpus or self.cpus, update.mems or self.mems, update.quota or self.quota)
 
 
 class Resources(NamedTuple):

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from numapin.manager.roster import ContainerEntry
-from numapin.policy.eligibility import Pool
+from numapin.manager.cache import ContainerEntry
+from numapin.placement.eligibility import Pool
+from numapin.placement.memory import capacity
 from numapin.policy.ledger import ORDINARY_PAGES
-from numapin.policy.memory import capacity
 from numapin.policy.plan import Plan
 from numapin.scheduling import Placement, ZoneStats
 from numapin.topology.machine import zone_name

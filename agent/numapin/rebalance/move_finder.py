@@ -4,9 +4,9 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import islice
 
+from numapin.manager.cache import ContainerEntry
 from numapin.manager.manager import ResourceManager
-from numapin.manager.roster import ContainerEntry
-from numapin.policy.eligibility import Pool
+from numapin.placement.eligibility import Pool
 from numapin.policy.ledger import Owner
 from numapin.rebalance.loads import Measurement, NodeLoad, memory_follows
 from numapin.scheduling import CompiledRules, Placement, Usage, Workload, WorkloadStats

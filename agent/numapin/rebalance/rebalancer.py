@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from numapin.errors import Refusal
+from numapin.manager.cache import ContainerEntry
 from numapin.manager.manager import ResourceManager
-from numapin.manager.roster import ContainerEntry
 from numapin.policy.ledger import Owner
-from numapin.policy.shared import score_weights
 from numapin.rebalance.loads import Measurement, NodeLoad, node_id, node_loads
 from numapin.rebalance.move_finder import MoveFinder
 from numapin.scheduling import Balancer, Method, Move, Placement, Usage, best_moves, imbalance, possible_moves
@@ -80,7 +79,7 @@ class Rebalancer:
         config = self._manager.plan.config
         settings = config.rebalance
         wanted = Balancer(
-            settings.threshold, settings.margin, settings.hold, Method(settings.method), score_weights(config)
+            settings.threshold, settings.margin, settings.hold, Method(settings.method), self._manager.plan.weights
         )
         if wanted != self._balancer:
             self._balancer = wanted

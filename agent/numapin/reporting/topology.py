@@ -5,6 +5,7 @@ from http import HTTPStatus
 
 from numapin.kube.client import ApiError, Json, KubeClient
 from numapin.manager.ports import Snapshot
+from numapin.placement import published
 from numapin.policy import capacity
 from numapin.policy.guarantees import Level
 from numapin.policy.ledger import ORDINARY_PAGES
@@ -20,6 +21,11 @@ TOPOLOGIES = f"/apis/{_API_VERSION}/noderesourcetopologies"
 
 
 def render(snapshot: Snapshot, node_name: str) -> Json:
+    described = published.describe(snapshot.node, snapshot.pods or {})
+    return _render(snapshot, node_name, published.encode(described, snapshot.node.measured))
+
+
+def _render(snapshot: Snapshot, node_name: str, placement: str | None) -> Json:
     plan = snapshot.plan
     attributes = {
         "topologyManagerPolicy": "single-numa-node" if _should_filter(plan) else "best-effort",
@@ -29,6 +35,8 @@ def render(snapshot: Snapshot, node_name: str) -> Json:
     if snapshot.pods is not None:
         attributes["nodeTopologyPodsFingerprint"] = fingerprint.fingerprint(snapshot.pods.values())
         attributes["nodeTopologyPodsFingerprintMethod"] = fingerprint.METHOD
+    if placement:
+        attributes[published.ATTRIBUTE] = placement
     return {
         "apiVersion": _API_VERSION,
         "kind": "NodeResourceTopology",
@@ -83,6 +91,8 @@ class TopologySubject:
         self._client = client
         self._node_name = node_name
         self._objects = NodeOwned(client, node_name, TOPOLOGIES)
+        self._described: Json = {}
+        self._placement: str | None = None
 
     def read(self) -> Objects:
         stored = self._client.find(f"{TOPOLOGIES}/{self._node_name}")
@@ -92,10 +102,15 @@ class TopologySubject:
         return True
 
     def inputs(self, snapshot: Snapshot) -> tuple[object, ...]:
-        return snapshot.offering, snapshot.plan, snapshot.ledger, snapshot.pods
+        node = snapshot.node
+        return snapshot.offering, node.pools, node.plan, node.ledger, node.rules, node.allocations, snapshot.pods
 
     def render(self, snapshot: Snapshot) -> Json:
-        return render(snapshot, self._node_name)
+        """New measurements are no reason to write. They go out with the next change."""
+        described = published.describe(snapshot.node, snapshot.pods or {})
+        if described != self._described:
+            self._described, self._placement = described, published.encode(described, snapshot.node.measured)
+        return _render(snapshot, self._node_name, self._placement)
 
     def content_of(self, stored: Json) -> object:
         return {key: value for key, value in stored.items() if key != "metadata"}

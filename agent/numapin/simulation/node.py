@@ -11,21 +11,20 @@ from numapin.dra.claims import read_claim
 from numapin.errors import NumapinError, Refusal
 from numapin.kube.client import Json
 from numapin.kube.pods import read_pod
-from numapin.manager.books import Locate
+from numapin.manager.cache import Locate
 from numapin.manager.manager import ResourceManager
 from numapin.manager.ports import Event, EventKind, Snapshot
+from numapin.placement.pods import container_of, sandbox_of
 from numapin.policy.config import Config
 from numapin.policy.config_file import read_config
 from numapin.policy.ledger import ClaimGrant, Ledger
 from numapin.policy.plan import make_plan
-from numapin.policy.workloads import Container, Pinning, Pod, PodContainer, Role, Sandbox
+from numapin.policy.workloads import Container, Pod, PodContainer, Role, Sandbox
 from numapin.reporting.topology import render
 from numapin.simulation.allocator import Allocator
 from numapin.simulation.fit import Bookings
 from numapin.simulation.manifests import Manifests, PodManifest
 from numapin.text import quoted
-
-_QUOTA_PER_MILLICORE = 100  # at the kubelet's default period
 
 
 class Outcome(NamedTuple):
@@ -115,8 +114,7 @@ class SimulatedNode:
         self._bookings.add(pod)
         self.manager.pod_changed(pod)
         metadata = manifest.template.metadata
-        identity = pod.uid, pod.uid, pod.namespace, pod.name
-        sandbox = Sandbox(*identity, pod.qos, pod.request("cpu"), metadata.labels, metadata.annotations)
+        sandbox = sandbox_of(pod, metadata.labels, metadata.annotations)
         self.manager.sandbox_started(sandbox)
         self._run_containers(pod, sandbox, grants)
 
@@ -186,15 +184,10 @@ class SimulatedNode:
 
 
 def _as_the_runtime_shows(pod: Pod, name: str, spec: PodContainer, grants: dict[str, ClaimGrant]) -> Container:
-    resources = spec.resources
-    if whole := pod.own_resources:
-        cpu_limit, memory_limit = resources.cpu_limit or whole.cpu_limit, resources.memory_limit or whole.memory_limit
-        resources = resources._replace(cpu_limit=cpu_limit, memory_limit=memory_limit)
     tokens = tuple(
         grant.token
         for use in spec.claims
         if (grant := grants.get(use.claim))
         and (not use.request or any(use.request == request.partition("/")[0] for request in grant.requests))
     )
-    current = Pinning(quota=resources.cpu_limit * _QUOTA_PER_MILLICORE)
-    return Container(f"{pod.uid}/{name}", pod.uid, name, resources, current, claim_tokens=tokens)
+    return container_of(pod, name)._replace(claim_tokens=tokens)

@@ -55,6 +55,10 @@ class Machine:
         return tuple(node for node in self.nodes if node.cpus)
 
     @cached_property
+    def cpu_node_ids(self) -> int:
+        return self.nodes_of(self.online)
+
+    @cached_property
     def memory_nodes(self) -> int:
         return mask_of(node.id for node in self.nodes if node.memory != 0)
 

@@ -37,6 +37,21 @@ class Topology:
     hugepages: Mapping[int, Mapping[int, int]] = field(default_factory=dict)
     """Node id to page size to the bytes set aside in pages of that size."""
 
+    @classmethod
+    def of(cls, machine: Machine) -> Self:
+        """A topology whose `layout` is this machine."""
+        # A node without CPUs that is still ordinary memory once claimed the CPUs of an earlier node.
+        overlap = machine.cpu_nodes[0].cpus
+        nodes = {
+            node.id: ReportedNode(
+                node.cpus or (0 if node.memory_only else overlap), node.memory, tuple(node.distances.values())
+            )
+            for node in machine.nodes
+        }
+        hugepages = {node.id: node.hugepages for node in machine.nodes if node.hugepages}
+        groups = machine.cores, machine.caches, None, machine.packages
+        return cls(machine.online, machine.isolated, *groups, nodes, machine.kinds, hugepages)
+
     def layout(self) -> Machine:
         """Fill the gaps and settle the contradictions, so that placement needs no special cases."""
         nodes = self._settled_nodes()

@@ -11,12 +11,11 @@ from pathlib import Path
 from numapin.errors import StoreError
 from numapin.host.cgroups import Cgroups
 from numapin.manager.ports import ExclusiveContainer
-from numapin.policy.workloads import NO_QUOTA, Pod, Qos, Role
+from numapin.policy.workloads import NO_QUOTA, QUOTA_PER_MILLICORE, Pod, Qos, Role
 from numapin.tuning.driver import Driver, NodeView, Setting
 from numapin.tuning.originals import Original
 
 _LIFTED = str(NO_QUOTA)
-_QUOTA_PER_MILLICORE = 100  # at the kubelet's default period
 
 
 class PodQuotas(Driver):
@@ -89,7 +88,7 @@ def _likely_quota(containers: Sequence[ExclusiveContainer], pod: Pod | None) -> 
     if not sandbox.quota and sandbox.qos is not Qos.GUARANTEED:
         return 0
     quotas = {
-        name: spec.resources.cpu_limit * _QUOTA_PER_MILLICORE
+        name: spec.resources.cpu_limit * QUOTA_PER_MILLICORE
         for name, spec in (pod.containers.items() if pod else ())
         if spec.role is not Role.INIT
     }

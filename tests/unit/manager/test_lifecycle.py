@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from numapin.errors import Refusal
+from numapin.manager.manager import CREATION_TIMEOUT
 from numapin.manager.ports import EventKind
-from numapin.manager.upkeep import CREATION_TIMEOUT
 from numapin.policy.workloads import Pinning, Qos, Role
 from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.example import synthetic

@@ -25,4 +25,4 @@ def test_the_promises_hold_after_every_step(caplog):
             raise
         outcomes += episode.promises.outcomes
     print(f"{steps} steps: {dict(outcomes)}")
-    assert outcomes.keys() == {"granted", "refused", "moved", "restarted", "lost the store"}
+    assert outcomes.keys() == {"granted", "refused", "moved", "restarted", "lost the store", "kept the headroom"}

@@ -1,9 +1,10 @@
 import pytest
 from pydantic import ValidationError
 
-from numapin.policy.affinity import RuleBook, read_rules
+from numapin.policy.affinity import PodRules, RuleBook, read_rules
 from numapin.policy.affinity_config import AffinityRule
 from numapin.topology.cpuset import members
+from numapin.topology.example import synthetic
 
 
 def configured(rule_type, **fields):
@@ -16,16 +17,24 @@ class Host:
     def __init__(self, nodes=2, rules=()):
         self.node_ids = (1 << nodes) - 1
         self.rules = rules
-        self.book = RuleBook(self.node_ids)
+        self.book = RuleBook()
+        self.machine = synthetic(1, nodes, 1, 1).layout()
+        self.namespaces = {}
         self.homes = {}
 
     def advise(self, uid):
-        return self.book.advise(uid, lambda other: 1 << self.homes[other] if other in self.homes else 0)
+        return self.book.advise(self.namespaces[uid], uid, self.machine, self.nodes_of)
+
+    def nodes_of(self, uid):
+        return 1 << self.homes[uid] if uid in self.homes else 0
+
+    def stop(self, uid):
+        self.book = self.book.with_pod(self.namespaces[uid], uid, PodRules())
 
     def start(self, uid, namespace="default", labels=None, **annotations):
         annotations = {f"numapin.dev/{key}": value for key, value in annotations.items()}
         rules, self.complaints = read_rules(namespace, labels or {}, annotations, self.rules, self.node_ids)
-        self.book.add(namespace, uid, rules)
+        self.book, self.namespaces[uid] = self.book.with_pod(namespace, uid, rules), namespace
         advice = self.advise(uid)
         if advice and advice.allowed:
             self.homes[uid] = min(members(advice.allowed), key=advice.rank.get)
@@ -43,7 +52,7 @@ def test_soft_apart_replicas_all_run_and_are_balanced():
     host = Host()
 
     assert [host.start(f"db{index}", apart="db") for index in range(5)] == [0, 1, 0, 1, 0]
-    assert host.advise("db4").broken(0b01) == [
+    assert list(map(str, host.advise("db4").broken(0b01))) == [
         'numapin.dev/apart "db" leaves no NUMA node, since others of the group run on each'
     ]
     assert not host.advise("db4").dropped
@@ -53,10 +62,10 @@ def test_a_third_strict_replica_is_refused_until_another_leaves():
     host = Host()
 
     assert [host.start(f"db{index}", apart="db:strict") for index in range(3)] == [0, 1, None]
-    assert 'numapin.dev/apart "db" leaves no NUMA node' in host.advise("db2").why_not(0)
+    assert 'numapin.dev/apart "db" leaves no NUMA node' in str(*host.advise("db2").why_not(0))
     assert host.advise("db0").allowed == 0b01
 
-    host.book.remove("db1")
+    host.stop("db1")
     assert host.advise("db2").allowed == 0b10
 
 
@@ -127,7 +136,7 @@ def test_a_contradiction_drops_the_soft_rules_with_the_reason_but_not_a_strict_o
     host.start("a", together="x", apart="y")
 
     assert host.start("b", together="x", apart="y:strict") == 1
-    assert host.advise("b").dropped == [
+    assert list(map(str, host.advise("b").dropped)) == [
         'numapin.dev/together "x" is dropped: the same workloads are to be both together and apart'
     ]
 
@@ -165,7 +174,7 @@ def test_a_pod_cannot_leave_an_administrator_s_strict_zones():
     host = Host(rules=[configured("zones", zones=[0], strict=True)])
 
     assert host.start("pod", zones="1:strict") is None
-    assert host.advise("pod").why_not(1) == 'the configured zones rule "admin" asks for NUMA node 0'
+    assert str(*host.advise("pod").why_not(1)) == 'the configured zones rule "admin" asks for NUMA node 0'
 
 
 def test_a_pod_that_two_zones_rules_select_drops_neither():

@@ -81,7 +81,8 @@ async def test_a_failure_is_shown_and_retried_without_a_further_change(api, repo
 
 
 async def test_a_fault_in_rendering_stops_no_later_report(api, reporter):
-    reporter.publish(snapshot()._replace(ledger=None))
+    sound = snapshot()
+    reporter.publish(sound._replace(node=sound.node._replace(ledger=None)))
     await until(lambda: reporter.troubles)
     reporter.publish(snapshot())
     await reporter.flush()

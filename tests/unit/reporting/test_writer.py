@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from numapin.kube.client import ApiError
+from numapin.placement.node import Measured
 from numapin.policy.capacity import EXCLUSIVE_CPUS
 from numapin.reporting import extended, stamps
 from tests.support.api_model import KINDS, NODE, SLICE, TOPOLOGY, Fault, ModelReporting
@@ -82,7 +83,8 @@ def test_an_older_snapshot_does_not_replace_a_newer_one():
 def test_an_unchanged_object_is_not_written():
     reporting = published(HELD)
     before = len(reporting.api.applied)
-    reporting.publish(snapshot(HELD, shared_requests=100))
+    same = snapshot(HELD)
+    reporting.publish(same._replace(node=same.node.after(Measured({0: 1.5}, {0: 1 << 30}))))
     reporting.settle()
     assert len(reporting.api.applied) == before
     assert {writer.version for writer in reporting.writers.values()} == {reporting.queue.newest.version}
@@ -90,9 +92,9 @@ def test_an_unchanged_object_is_not_written():
 
 def test_a_snapshot_with_the_same_parts_takes_no_step():
     reporting = published(HELD)
-    newest = reporting.queue.newest
-    reporting.publish(newest._replace(version=newest.version + 1, shared_requests=100))
-    assert [reporting.writers[kind].is_current() for kind in (TOPOLOGY, NODE, SLICE)] == [True, True, False]
+    newest, pools = reporting.queue.newest, snapshot(HELD, shared_requests=100).node.pools
+    reporting.publish(newest._replace(version=newest.version + 1, node=newest.node._replace(pools=pools)))
+    assert [reporting.writers[kind].is_current() for kind in (TOPOLOGY, NODE, SLICE)] == [False, True, False]
     assert reporting.writers[NODE].version == newest.version + 1
 
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from numapin.host.cgroups import Cgroups
 from numapin.host.paths import HostPaths
+from numapin.manager.cache import ContainerEntry
 from numapin.manager.manager import ResourceManager
-from numapin.manager.roster import ContainerEntry
 from numapin.policy.workloads import NO_QUOTA, Pinning
 
 CHECKS_FOR_AN_UPDATE = 3
@@ -31,9 +31,8 @@ class _Expectation:
         return self.entry.last_sent is self.sent and self.entry.desired == self.wanted
 
     def is_met_by(self, actual: Pinning) -> bool:
-        wanted = self.wanted
-        mems_differ = wanted.mems and actual.mems and wanted.mems != actual.mems
-        return actual.cpus == wanted.cpus and not mems_differ and actual.quota <= 0
+        """What has not been read counts as right."""
+        return self.wanted.is_met_by(self.wanted.updated(actual))
 
 
 class DriftWatch:

@@ -9,8 +9,8 @@ from numapin.host.cgroups import Cgroups
 from numapin.host.meminfo import read_memory_used
 from numapin.host.paths import HostPaths
 from numapin.manager.manager import ResourceManager
+from numapin.placement.memory import capacity
 from numapin.policy.ledger import ORDINARY_PAGES
-from numapin.policy.memory import capacity
 from numapin.rebalance.loads import Measurement, memory_follows
 from numapin.rebalance.rebalancer import Balance, Rebalancer
 from numapin.topology.cpuset import mask_of

@@ -1,0 +1,210 @@
+"""What the runtime, the kubelet and the API server have reported about pods and containers. It decides nothing."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from numapin.manager.state import State
+from numapin.manager.updates import Delivery
+from numapin.placement.eligibility import Pool
+from numapin.placement.model import Allocation, ContainerRequest, Devices, Trigger
+from numapin.policy.affinity import PodRules, read_rules
+from numapin.policy.annotations import PodOptions, read_annotations
+from numapin.policy.ledger import Decision, Owner
+from numapin.policy.options import Options
+from numapin.policy.reasons import Why
+from numapin.policy.workloads import NO_QUOTA, QUOTA_PER_MILLICORE, Container, Pinning, Pod, Qos, Sandbox
+from numapin.topology.cpuset import union
+
+Locate = Callable[[str], int | None]
+"""The NUMA nodes of an interface or PCI address: 0 when it has none, None when there is no such device."""
+
+_STOPS_REMEMBERED = 1024
+_LARGEST_SHOWN_REQUEST = 256_000  # CPU shares go no higher
+
+
+@dataclass(eq=False, slots=True)
+class PodEntry:
+    sandbox: Sandbox
+    """The current one."""
+    options: PodOptions
+    cpu_request: int
+    """As resizes have changed it; 0 when unknown."""
+    complaints: tuple[str, ...] = ()
+    containers: dict[str, "ContainerEntry"] = field(default_factory=dict)
+    """Those that have not stopped, by name."""
+    refusals: dict[str, str] = field(default_factory=dict)
+    """The last refusal of each container that has not been created since."""
+    sandbox_ids: set[str] = field(default_factory=set)
+
+
+@dataclass(eq=False, slots=True)
+class ContainerEntry:
+    """A container as it was reported, with views of its allocation and of the delivery of its pinning."""
+
+    container: Container
+    pod: PodEntry
+    quota: int
+    """The CFS quota that the kubelet means it to have; 0 for none."""
+    delivery: Delivery
+    _state: State
+    unconfirmed_since: float | None = None
+    """Set until an event shows that its creation succeeded."""
+    told_of_limit: bool = False
+    """Its pod has been told that its cpuset is smaller than its limit."""
+
+    @property
+    def sandbox(self) -> Sandbox:
+        return self.pod.sandbox
+
+    @property
+    def owner(self) -> Owner:
+        return Owner(self.pod.sandbox.uid, self.container.name)
+
+    @property
+    def options(self) -> Options:
+        return self.pod.options.of(self.container.name)
+
+    @property
+    def allocation(self) -> Allocation:
+        if allocation := self._state.node.allocation_of(self.owner):
+            return allocation
+        request = ContainerRequest(self.sandbox, self.container, self.options)
+        return Allocation(request, Pool.UNTOUCHED, Decision(Why.NOT_PLACED()), Pinning())
+
+    @property
+    def pool(self) -> Pool:
+        return self.allocation.pool
+
+    @property
+    def own_cpus(self) -> int:
+        return self.allocation.own_cpus
+
+    @property
+    def home_nodes(self) -> int:
+        return self.allocation.home_nodes
+
+    @property
+    def desired(self) -> Pinning:
+        return self.delivery.desired
+
+    @property
+    def last_sent(self) -> Pinning:
+        return self.delivery.last_sent
+
+    @property
+    def started(self) -> bool:
+        return self.delivery.started
+
+    @property
+    def pending(self) -> bool:
+        return self.delivery.pending
+
+    @property
+    def settled(self) -> bool:
+        """Its cgroup should show what is desired."""
+        return self.started and not self.pending
+
+
+class Cache:
+    def __init__(self, state: State, own_pod_uid: str, locate: Locate) -> None:
+        self._state = state
+        self._locate = locate
+        self.own_pod_uid = own_pod_uid
+        self.expects_pod_objects = False
+        self.pod_objects: Mapping[str, Pod] | None = None
+        """By uid. The mapping is replaced, never changed, so a snapshot can hold it."""
+        self.device_nodes: Mapping[tuple[str, str, str], int] = {}
+        """By namespace, pod and container."""
+        self.clear()
+
+    def clear(self) -> None:
+        """Forgets what the runtime has reported."""
+        self.pods: dict[str, PodEntry] = {}
+        self.containers: dict[str, ContainerEntry] = {}
+        self.by_sandbox: dict[str, PodEntry] = {}
+        self.stopped_ids: OrderedDict[str, None] = OrderedDict()
+        """The latest ones. A short-lived container's stop can overtake its start, which must not revive it."""
+
+    def add_pod(self, sandbox: Sandbox) -> PodEntry:
+        """A sandbox that is new for its pod becomes the current one."""
+        options = read_annotations(sandbox.annotations)
+        if pod := self.pods.get(sandbox.uid):
+            pod.sandbox, pod.options, pod.cpu_request = sandbox, options, sandbox.cpu_request
+        else:
+            pod = self.pods[sandbox.uid] = PodEntry(sandbox, options, sandbox.cpu_request)
+        pod.sandbox_ids.add(sandbox.id)
+        self.by_sandbox[sandbox.id] = pod
+        return pod
+
+    def remove_pod(self, pod: PodEntry) -> None:
+        del self.pods[pod.sandbox.uid]
+        for sandbox_id in pod.sandbox_ids:
+            del self.by_sandbox[sandbox_id]
+
+    def read_rules(self, pod: PodEntry) -> PodRules:
+        """They depend on the configuration and the machine. What cannot be read goes into the pod's complaints."""
+        sandbox, plan = pod.sandbox, self._state.node.plan
+        rules, complaints = read_rules(
+            sandbox.namespace, sandbox.labels, sandbox.annotations, plan.config.rules, plan.machine.cpu_node_ids
+        )
+        pod.complaints = tuple(dict.fromkeys((*pod.complaints, *pod.options.complaints, *complaints)))
+        return rules
+
+    def pod_object(self, pod: PodEntry) -> Pod | None:
+        return self.pod_objects.get(pod.sandbox.uid) if self.pod_objects else None
+
+    def new_entry(self, pod: PodEntry, container: Container) -> ContainerEntry:
+        entry = ContainerEntry(container, pod, max(0, container.current.quota), Delivery(container), self._state)
+        if container.current.quota == NO_QUOTA:
+            self._recall_what_the_quota_said(entry)
+        return entry
+
+    def add_container(self, entry: ContainerEntry) -> None:
+        self.containers[entry.container.id] = entry.pod.containers[entry.container.name] = entry
+
+    def remove_container(self, entry: ContainerEntry) -> None:
+        del self.containers[entry.container.id]
+        del entry.pod.containers[entry.container.name]
+
+    def note_stopped(self, container_id: str) -> None:
+        self.stopped_ids[container_id] = None
+        if len(self.stopped_ids) > _STOPS_REMEMBERED:
+            self.stopped_ids.popitem(last=False)
+
+    def request(self, entry: ContainerEntry, trigger: Trigger = Trigger.RECONCILE) -> ContainerRequest:
+        pod, options = entry.pod, entry.options
+        return ContainerRequest(
+            sandbox=pod.sandbox,
+            container=entry.container,
+            options=options,
+            trigger=trigger,
+            pod_object=self.pod_object(pod),
+            pod_cpu_request=pod.cpu_request,
+            running=tuple(pod.containers),
+            current=entry.last_sent,
+            quota=entry.quota,
+            devices=self._devices(entry, options),
+            is_agent=pod.sandbox.uid == self.own_pod_uid,
+            awaits_pod_object=self.expects_pod_objects and self.pod_objects is None,
+        )
+
+    def _devices(self, entry: ContainerEntry, options: Options) -> Devices:
+        pod = entry.sandbox.namespace, entry.sandbox.name
+        own, of_pod = entry.container.device_nodes | self.device_nodes.get((*pod, entry.container.name), 0), 0
+        if options.near_device and not own:
+            of_pod = union(nodes for key, nodes in self.device_nodes.items() if key[:2] == pod)
+            of_pod |= union(other.container.device_nodes for other in entry.pod.containers.values())
+        return Devices(own, of_pod, self._locate(options.device) if options.device else None)
+
+    def _recall_what_the_quota_said(self, entry: ContainerEntry) -> None:
+        """Lifting the quota lost its value, which was also the only sign of a very large request."""
+        container, grant = entry.container, self._state.node.ledger.containers.get(entry.owner)
+        if container.resources.cpu_request == _LARGEST_SHOWN_REQUEST:
+            known = grant.request if grant else (container.announced_cpus & container.current.cpus).bit_count() * 1000
+            resources = container.resources._replace(cpu_request=max(known, _LARGEST_SHOWN_REQUEST))
+            entry.container = container._replace(resources=resources)
+        if grant:
+            entry.quota = grant.quota
+        elif container.announced_cpus and entry.sandbox.qos is Qos.GUARANTEED:
+            entry.quota = entry.container.resources.cpu_request * QUOTA_PER_MILLICORE

@@ -1,0 +1,92 @@
+"""The node's state, and its only writer.
+
+All that changes the ledger, the pools or the mode goes through `State.apply`. It works out the next state, stores it,
+and only then makes it the present one. So a change that fails has changed nothing, and needs no undoing.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+
+from numapin.errors import StoreError
+from numapin.manager.ports import Store
+from numapin.manager.updates import Updates
+from numapin.placement.model import Allocation
+from numapin.placement.node import Change, NodeState, WiderMemory
+from numapin.placement.pools import SharedPools
+from numapin.policy.config import Config
+from numapin.policy.ledger import Owner
+
+log = logging.getLogger(__name__)
+
+
+class State:
+    def __init__(
+        self, node: NodeState, store: Store, updates: Updates, on_resize: Callable[[SharedPools], None]
+    ) -> None:
+        """`on_resize` hears that grants have changed the shared pools, and is given the pools as they were."""
+        self._node = node
+        self._store = store
+        self._updates = updates
+        self._on_resize = on_resize
+        self._store_lags = False
+
+    @property
+    def node(self) -> NodeState:
+        return self._node
+
+    @property
+    def store_lags(self) -> bool:
+        """A write has failed. The store only ever lags by what can be found out again."""
+        return self._store_lags
+
+    def apply(self, *changes: Change, must_be_stored: bool = False) -> None:
+        """All of them or none. What must be stored raises StoreError if it cannot be; the rest is stored later."""
+        before = after = self._node
+        repinned = []
+        for change in changes:
+            after = after.after(change)
+            if isinstance(change, Allocation):
+                repinned.append(change.request.owner)
+                must_be_stored |= change.must_be_stored
+            elif isinstance(change, WiderMemory):
+                repinned.append(change.owner)
+        try:
+            if _config_to_store(after) is not _config_to_store(before):
+                self._store.save_config(_config_to_store(after))
+            if after.ledger is not before.ledger:
+                self._store.save(after.ledger)
+        except StoreError as error:
+            self._note_failure(error)
+            if must_be_stored:
+                raise
+        self._node = after
+        self._repin(before, repinned)
+
+    def store_all(self) -> None:
+        try:
+            self._store.save_config(_config_to_store(self._node))
+            self._store.save(self._node.ledger)
+            self._store_lags = False
+        except StoreError as error:
+            self._note_failure(error)
+
+    def _repin(self, before: NodeState, owners: Sequence[Owner]) -> None:
+        """Tells `Updates` what the changed containers should have now."""
+        node, pools = self._node, self._node.pools
+        if node.ledger.exclusive != before.ledger.exclusive and pools.layout is before.pools.layout:
+            for pool in pools.resized_since(before.pools):
+                self._updates.desire(pools.pinnings_in(pool))
+            self._updates.desire((member.id, pools.pinning_of(member)) for member in pools.moved_since(before.pools))
+            self._on_resize(before.pools)
+        for allocation in filter(None, map(node.allocation_of, owners)):
+            self._updates.desire([(allocation.request.container.id, node.pinning_of(allocation))])
+
+    def _note_failure(self, error: StoreError) -> None:
+        if not self._store_lags:
+            log.error("no CPUs can be granted until the store can be written", extra={"cause": str(error)})
+        self._store_lags = True
+
+
+def _config_to_store(node: NodeState) -> Config | None:
+    """A released node keeps none: a later install, perhaps one that only observes, must not start out with it."""
+    return None if node.mode.released else node.plan.config

@@ -1,0 +1,113 @@
+"""Recognises the exclusive CPUs of running containers that the ledger does not know.
+
+That happens after a lost store, and when numapin takes over from another manager. A cpuset is trusted because only the
+host can set it. The variable NUMAPIN_CPUS can be forged, so it only ever picks a part of the cpuset.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from numapin.placement.allocate import eligible
+from numapin.placement.claims import claims_of
+from numapin.placement.eligibility import Pool, is_listed
+from numapin.placement.exclusive import compromises
+from numapin.placement.grants import grant_for
+from numapin.placement.model import ContainerRequest
+from numapin.placement.node import NodeState
+from numapin.policy.ledger import ContainerGrant, Decision, Ledger
+from numapin.policy.plan import Plan
+from numapin.policy.reasons import Why
+from numapin.topology.cpuset import mask_of, members, union
+
+
+class _Candidate(NamedTuple):
+    cpuset: int
+    size: int
+    announced: int
+    mixed: bool
+    one_thread_per_core: bool
+    may_use_isolated: bool
+
+
+def adopt(node: NodeState, requests: Sequence[ContainerRequest], cpusets: Iterable[tuple[str, int]]) -> Ledger:
+    """The ledger with grants for those that run on CPUs of their own. `cpusets` has every container's, by id."""
+    strangers = [each for each in requests if each.current.cpus and each.owner not in node.ledger.containers]
+    if node.mode.released or not strangers:
+        return node.ledger
+    candidates = {each.container.id: candidate for each in strangers if (candidate := _candidate(node, each))}
+    others = {cpus for container_id, cpus in cpusets if container_id not in candidates}
+    found = _own_cpus(node.plan, node.ledger.exclusive, candidates, others)
+    for request in strangers:
+        cpus = found.get(request.container.id, 0)
+        if cpus or not request.current.cpus & ~union(claim.usable for claim in claims_of(node, request)):
+            node = node._replace(ledger=node.ledger.changed(add=[_grant(node, request, cpus)]))
+    return node.ledger
+
+
+def _candidate(node: NodeState, request: ContainerRequest) -> _Candidate | None:
+    if eligible(node, request).pool is not Pool.EXCLUSIVE or claims_of(node, request):
+        return None
+    size, rest = divmod(request.resources.cpu_request, 1000)
+    return _Candidate(
+        cpuset=request.current.cpus,
+        size=size,
+        announced=request.container.announced_cpus,
+        mixed=bool(rest),
+        one_thread_per_core=request.options.one_thread_per_core,
+        may_use_isolated=is_listed(request.sandbox.namespace, node.plan.config.isolated_namespaces),
+    )
+
+
+def _grant(node: NodeState, request: ContainerRequest, cpus: int) -> ContainerGrant:
+    """`cpus` is 0 for a container that runs on its claims."""
+    machine, options = node.plan.machine, request.options
+    unmet = compromises(machine, cpus, options, spread=bool(options.spread))
+    decision = Decision(Why.ADOPTED(rule=eligible(node, request).rule), tuple(unmet))
+    grant = grant_for(node, request, None, (cpus,) if cpus else (), decision, cpus or request.current.cpus)
+    return replace(grant, mems=grant.mems | request.current.mems & machine.memory_nodes)
+
+
+def _own_cpus(plan: Plan, taken: int, candidates: Mapping[str, _Candidate], other_cpusets: set[int]) -> dict[str, int]:
+    """The CPUs of each candidate, by id, whose cpuset is right-sized and its own."""
+    shared = union(other_cpusets)
+    in_use = taken | plan.reserved | shared | union(candidate.cpuset for candidate in candidates.values())
+    found = {}
+    for name, candidate in candidates.items():
+        cpus = _with_hidden_threads(plan, candidate, _own_part(candidate, shared), in_use)
+        vouched = cpus & candidate.cpuset == candidate.announced
+        open_to_it = plan.ordinary | (plan.isolated if candidate.may_use_isolated or vouched else 0)
+        is_a_pool = candidate.cpuset in other_cpusets and not vouched
+        if cpus.bit_count() == candidate.size and not cpus & (taken | ~open_to_it) and not is_a_pool:
+            found[name] = cpus
+    users = Counter(found.values())
+    adopted = {}
+    for name in sorted(found, key=lambda each: found[each] != candidates[each].announced):
+        cpus = found[name]
+        if not cpus & taken and (users[cpus] == 1 or cpus == candidates[name].announced):
+            adopted[name] = cpus
+            taken |= cpus
+    return adopted
+
+
+def _own_part(candidate: _Candidate, shared: int) -> int:
+    if not candidate.mixed:
+        return candidate.cpuset
+    announced = candidate.announced
+    is_current = announced.bit_count() == candidate.size or (announced and candidate.one_thread_per_core)
+    return announced if is_current and not announced & ~candidate.cpuset else candidate.cpuset & ~shared
+
+
+def _with_hidden_threads(plan: Plan, candidate: _Candidate, cpus: int, in_use: int) -> int:
+    """With one thread per core, the threads that it owns besides are higher ones that nobody runs on."""
+    if not candidate.one_thread_per_core or cpus.bit_count() >= candidate.size:
+        return cpus
+    higher = [
+        other
+        for cpu in members(cpus & plan.machine.online)
+        for other in members(plan.machine.core_of[cpu])
+        if other > cpu
+    ]
+    idle_first = sorted(higher, key=lambda cpu: in_use >> cpu & 1)
+    return cpus | mask_of(idle_first[: candidate.size - cpus.bit_count()])

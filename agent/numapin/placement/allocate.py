@@ -1,0 +1,123 @@
+"""The way in: which pool a container belongs in, and its allocation there."""
+
+from dataclasses import replace
+
+from numapin.placement.claims import allocate_on_claims, check_claims_arrived, claims_of
+from numapin.placement.eligibility import Eligibility, Pool, eligibility
+from numapin.placement.grants import allocate_exclusive, exceeds_pod, on_grant, reusable_grants
+from numapin.placement.model import Allocation, ContainerRequest, Held, Trigger
+from numapin.placement.moves import allocate_move
+from numapin.placement.node import NodeState
+from numapin.placement.shared import allocate_anywhere, allocate_reserved, allocate_shared, unpinned
+from numapin.policy.ledger import ContainerGrant, Decision
+from numapin.policy.reasons import Reason, Refused, Why
+from numapin.policy.workloads import Qos
+
+
+def allocate(node: NodeState, request: ContainerRequest) -> Allocation:
+    """What the container should have on this node. Raises Refused. `node.after(allocation)` is the node with it."""
+    held = node.held_by(request.owner)
+    if request.trigger is Trigger.MOVE:
+        return _checked_against_store(allocate_move(node, request), held)
+    node = node.without(request.owner)
+    if node.mode.released:
+        return unpinned(node, request, held, Why.RELEASED())
+    try:
+        return _checked_against_store(_in_its_pool(node, request, held), held)
+    except Refused as refusal:
+        if request.trigger is not Trigger.RECONCILE and not node.observing:
+            raise
+        return _fallback(node, request, held, refusal.reason)
+
+
+def eligible(node: NodeState, request: ContainerRequest) -> Eligibility:
+    if request.is_agent:
+        return Eligibility(Pool.RESERVED, Why.AGENT())
+    return eligibility(request.sandbox, request.resources.cpu_request, request.options, node.plan.config)
+
+
+def _in_its_pool(node: NodeState, request: ContainerRequest, held: Held) -> Allocation:
+    claims = claims_of(node, request)
+    if node.ledger.claims:
+        check_claims_arrived(node, request, claims)
+    if any(claim.cpus for claim in claims):
+        return allocate_on_claims(node, request, held, claims)
+    if held.grant and held.cpus and held.grant.request == request.resources.cpu_request:
+        return allocate_exclusive(node, request, held, Decision(held.grant.decision.rule))
+    pool, rule, unmet = eligible(node, request)
+    if request.container.claim_tokens and not claims:
+        unmet += (Why.UNKNOWN_CLAIM(),)
+    if pool is Pool.EXCLUSIVE:
+        return _entitled(node, request, held, Decision(rule, unmet))
+    if pool is Pool.UNTOUCHED:
+        return unpinned(node, request, held, rule)
+    if pool is Pool.RESERVED:
+        return allocate_reserved(node, request, held, Decision(rule, unmet))
+    _check_may_share(node, request, rule)
+    return allocate_shared(node, request, held, Decision(rule, unmet))
+
+
+def _entitled(node: NodeState, request: ContainerRequest, held: Held, decision: Decision) -> Allocation:
+    """For a container whose request earns exclusive CPUs."""
+    reusable = () if held.cpus else reusable_grants(node, request)
+    if not held.cpus and (doubt := _doubt_about_request(node, request, held, reusable)):
+        allocation = allocate_shared(node, request, held, replace(decision, rule=doubt), own_request=False)
+        return allocation._replace(degraded=True)
+    try:
+        return _checked_against_store(allocate_exclusive(node, request, held, decision, reusable), held)
+    except Refused as refusal:
+        if not request.resources.cpu_request % 1000 or request.options.opts_in:
+            raise
+        # The pod did not ask to be mixed, so that must not keep its container from starting.
+        return allocate_shared(node, request, held, decision.noting(Why.NOT_MIXED(cause=refusal.reason)))
+
+
+def _doubt_about_request(
+    node: NodeState, request: ContainerRequest, held: Held, reusable: tuple[ContainerGrant, ...]
+) -> Reason | None:
+    """The request that the runtime shows may be the pod's, and a pod-level request earns no exclusive CPUs."""
+    if exceeds_pod(node, request, reusable):
+        return Why.POD_REQUEST_USED()
+    was_sharing = request.trigger is Trigger.RECONCILE and request.current.cpus and not held.grant
+    return Why.AWAITS_POD_OBJECT() if was_sharing and request.awaits_pod_object else None
+
+
+def _check_may_share(node: NodeState, request: ContainerRequest, rule: Reason) -> None:
+    """A requirement for the whole pod does not refuse a small container if another of the pod can meet it."""
+    options = request.options
+    if not options.requires_exclusive or options.opts_out:
+        return
+    if options.named_requirement or not _has_exclusive_sibling(node, request):
+        raise Refused(Why.NOT_ELIGIBLE(rule=rule))
+
+
+def _has_exclusive_sibling(node: NodeState, request: ContainerRequest) -> bool:
+    pod, is_guaranteed = request.pod_object, request.sandbox.qos is Qos.GUARANTEED
+    if pod is None:
+        return is_guaranteed and not 0 < request.pod_cpu_request < 1000
+    ours = {claim.name for claim in node.ledger.claims.values() if claim.namespace == pod.namespace}
+    return any(
+        (is_guaranteed and spec.resources.cpu_request >= 1000) or any(use.claim in ours for use in spec.claims)
+        for spec in pod.containers.values()
+    )
+
+
+def _checked_against_store(allocation: Allocation, held: Held) -> Allocation:
+    """New CPUs and resized grants must be stored. Any other change of the ledger can be worked out again."""
+    grant, request = allocation.grant, allocation.request
+    gains_cpus = grant and grant.cpus & ~held.cpus
+    if not gains_cpus and not (request.trigger is Trigger.RESIZE and held.cpus and grant != held.grant):
+        return allocation
+    if request.store_error:
+        raise Refused(Why.CANNOT_STORE(error=request.store_error))
+    return allocation._replace(must_be_stored=True)
+
+
+def _fallback(node: NodeState, request: ContainerRequest, held: Held, cause: Reason) -> Allocation:
+    """A container that cannot be refused keeps the CPUs that it has, or else runs on all shared ones."""
+    note = Why.WOULD_BE_REFUSED(cause=cause) if node.observing else Why.WAITING(cause=cause)
+    if held.grant and held.cpus:
+        decision = replace(held.grant.decision, unmet=(note, *held.grant.decision.unmet))
+        return on_grant(node, request, held, held.grant)._replace(decision=decision, degraded=True)
+    allocation = allocate_anywhere(node, request, held, Decision(Why.FALLBACK(), (note,)))
+    return allocation._replace(grant=held.grant, degraded=True)

@@ -1,0 +1,129 @@
+"""Claims: the CPUs for the devices that the scheduler allocated, and the containers that run on them."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from numapin.placement.eligibility import Pool, is_listed, isolated_closed_to
+from numapin.placement.exclusive import CpuSearch, compromises, find_cpus, required, usable_cpus
+from numapin.placement.grants import grant_for
+from numapin.placement.hints import Hints
+from numapin.placement.locality import affinity_hints
+from numapin.placement.model import Allocation, ContainerRequest, Held, Trigger
+from numapin.placement.node import NodeState
+from numapin.placement.shared import pinning_for
+from numapin.policy.guarantees import Constraints, Level
+from numapin.policy.ledger import ClaimGrant, Decision, Ledger
+from numapin.policy.options import OFF, Isolation
+from numapin.policy.plan import Plan
+from numapin.policy.reasons import Reason, Refused, Why
+from numapin.policy.workloads import Claim, ClaimPart
+from numapin.topology.cpuset import union
+
+
+def allocate_claim(node: NodeState, claim: Claim, token: str) -> ClaimGrant:
+    """Raises Refused."""
+    plan = node.plan
+    if not node.mode.synchronized:
+        raise Refused(Why.NOT_SYNCHRONIZED())
+    if not node.offering:
+        raise Refused(
+            Why.GRANTS_NOTHING(state="has released this node" if node.mode.released else "is in observe mode")
+        )
+    if any(part.isolated for part in claim.parts) and not is_listed(claim.namespace, plan.config.isolated_namespaces):
+        raise Refused(isolated_closed_to(claim.namespace))
+    by_request: dict[str, list[ClaimPart]] = defaultdict(list)
+    for part in claim.parts:
+        by_request[part.request].append(part)
+    rule = Why.CLAIM(count=sum(part.count for part in claim.parts))
+    grant = ClaimGrant(claim.uid, claim.namespace, claim.name, 0, 0, token, tuple(by_request), Decision(rule))
+    unmet: list[Reason] = []
+    for parts in by_request.values():
+        before, constraints = grant.cpus, parts[0].constraints
+        # The devices that leave the least choice go first, so that a wider one cannot take their CPUs.
+        for part in sorted(parts, key=lambda each: each.among.bit_count()):
+            taken = _take(plan, node.ledger.changed(add=[grant]), part, node.pools.requests)
+            grant = replace(grant, cpus=grant.cpus | taken)
+        cpus = grant.cpus & ~before
+        _check_together(plan, cpus, constraints)
+        grant = replace(grant, usable=grant.usable | usable_cpus(plan.machine, cpus, constraints))
+        unmet += compromises(plan.machine, cpus, constraints, spread=len(parts) > 1)
+    allocated = plan.machine.nodes_of(union(part.among for part in claim.parts))
+    passed_over = {
+        each.id: Why.NO_DEVICE_ALLOCATED() for each in plan.machine.cpu_nodes if not allocated >> each.id & 1
+    }
+    return replace(grant, decision=Decision(rule, tuple(unmet), passed_over), devices=claim.devices)
+
+
+def claims_of(node: NodeState, request: ContainerRequest) -> tuple[ClaimGrant, ...]:
+    tokens, namespace = request.container.claim_tokens, request.sandbox.namespace
+    if not tokens:
+        return ()
+    return tuple(
+        claim for claim in node.ledger.claims.values() if claim.token in tokens and claim.namespace == namespace
+    )
+
+
+def check_claims_arrived(node: NodeState, request: ContainerRequest, arrived: tuple[ClaimGrant, ...]) -> None:
+    """The runtime must have passed on the token of each claim that the Pod object gives the container."""
+    spec = request.pod_object.containers.get(request.container.name) if request.pod_object else None
+    for use in spec.claims if spec else ():
+        for claim in node.ledger.claims.values():
+            is_named = (claim.namespace, claim.name) == (request.sandbox.namespace, use.claim)
+            is_ours = not use.request or any(name.partition("/")[0] == use.request for name in claim.requests)
+            if is_named and is_ours and claim.cpus and claim not in arrived:
+                raise Refused(Why.CDI_IS_OFF(claim=claim))
+
+
+def allocate_on_claims(
+    node: NodeState, request: ContainerRequest, held: Held, claims: tuple[ClaimGrant, ...]
+) -> Allocation:
+    """A container with a claim gets only the claim's CPUs. Its CPU request is for the scheduler's accounting."""
+    old = held.grant
+    cpus = usable_cpus(node.plan.machine, union(claim.usable for claim in claims), request.options)
+    rule = Why.ON_CLAIMS(claims=tuple(map(str, claims)))
+    unmet = [note for claim in claims for note in claim.decision.unmet]
+    if request.trigger is Trigger.CREATION:
+        unmet += _judge(node, request, union(claim.cpus for claim in claims))
+    elif old and old.decision.rule == rule:
+        unmet += old.decision.unmet
+    passed_over = claims[0].decision.passed_over if len(claims) == 1 else {}
+    grant = grant_for(node, request, old, (), Decision(rule, tuple(dict.fromkeys(unmet)), passed_over), cpus)
+    pool = Pool.EXCLUSIVE if cpus & node.plan.ordinary else Pool.ISOLATED
+    fixed = pinning_for(node, request, held, cpus, grant.mems, alone=True)
+    return Allocation(request, pool, grant.decision, fixed, grant=grant, claims=claims)
+
+
+def _judge(node: NodeState, request: ContainerRequest, cpus: int) -> list[Reason]:
+    """Annotations cannot steer a claim, only refuse its container. Returns the preferences that are not met."""
+    plan, machine, options = node.plan, node.plan.machine, request.options
+    found, unmet = affinity_hints(node, request, exclusive=True)
+    hints, nodes = Hints(found), machine.nodes_of(cpus)
+    requirements = (
+        ("whole cores", options.whole_cores is Level.REQUIRE and machine.whole_cores_in(cpus) != cpus),
+        ("one NUMA node", options.single_numa_node is Level.REQUIRE and nodes.bit_count() > 1),
+        ("one last-level cache", options.single_cache is Level.REQUIRE and len(machine.caches_of(cpus)) > 1),
+        ("isolated CPUs", options.isolated is Level.REQUIRE and cpus & ~plan.isolated),
+        (Why.OTHER_NODE(cause=hints.requirements(machine)), nodes & ~hints.allowed),
+    )
+    if missed := tuple(what for what, is_missed in requirements if is_missed):
+        raise Refused(Why.CLAIMS_FALL_SHORT(cpus=cpus, missed=missed))
+    is_ordinary = options.isolated is Level.PREFER and cpus & ~plan.isolated
+    return unmet + hints.unmet(nodes) + ([Why.CLAIMS_NOT_ISOLATED()] if is_ordinary else [])
+
+
+def _take(plan: Plan, ledger: Ledger, part: ClaimPart, shared_requests: int) -> int:
+    isolated: Isolation = Level.REQUIRE if part.isolated else OFF
+    search = CpuSearch(part.count, part.constraints, shared_requests, isolated=isolated, among=part.among)
+    try:
+        return find_cpus(plan, ledger, search).cpus
+    except Refused as refusal:
+        raise Refused(Why.ON_DEVICE(device=part.device, cause=refusal.reason)) from None
+
+
+def _check_together(plan: Plan, cpus: int, constraints: Constraints) -> None:
+    """Each device of a request has met the requirements alone. They must also hold for all of them together."""
+    machine, requirements = plan.machine, required(cpus.bit_count(), constraints, plan.config)
+    if requirements.single_node and machine.nodes_of(cpus).bit_count() > 1:
+        raise Refused(Why.DEVICES_ON_SEVERAL_NODES(nodes=machine.nodes_of(cpus)))
+    if requirements.single_cache and len(machine.caches_of(cpus)) > 1:
+        raise Refused(Why.DEVICES_IN_SEVERAL_CACHES())

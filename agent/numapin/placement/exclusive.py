@@ -1,0 +1,174 @@
+"""Finds exclusive CPUs: meets every requirement or refuses, and gives up preferences one by one, noting each."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+from numapin.placement.choice import Choice, CpuRequest, choose_cpus, drop_newest, shortcomings
+from numapin.placement.hints import NO_HINTS, Hints
+from numapin.policy.capacity import spare_cpus
+from numapin.policy.config import Config
+from numapin.policy.guarantees import Constraints, CoreKind, Level
+from numapin.policy.ledger import Ledger
+from numapin.policy.options import OFF, Isolation
+from numapin.policy.plan import Plan
+from numapin.policy.reasons import Reason, Refused, Why, all_of
+from numapin.topology.cpuset import union
+from numapin.topology.machine import Machine
+
+
+class CpuSearch(NamedTuple):
+    size: int
+    """In all, held CPUs included."""
+    constraints: Constraints
+    shared_requests: int
+    """Millicores that the shared CPUs must still cover afterwards."""
+    isolated: Isolation = OFF
+    spread: int | Literal["all", "needed"] = 0
+    hints: Hints = NO_HINTS
+    among: int = -1
+    held: int = 0
+    """CPUs that it has already and keeps. The ledger may or may not list them."""
+    inherited: int = 0
+    """Free CPUs to try first: those that a finished container of its pod leaves."""
+
+
+class Found(NamedTuple):
+    cpus: int
+    unmet: tuple[Reason, ...]
+    passed_over: Mapping[int, Reason]
+
+
+def required(count: int, constraints: Constraints, config: Config, held: int = 0) -> CpuRequest:
+    return CpuRequest(
+        count,
+        whole_cores=Level.REQUIRE in (constraints.whole_cores, config.whole_cores),
+        single_node=Level.REQUIRE in (constraints.single_numa_node, config.single_numa_node),
+        single_cache=Level.REQUIRE in (constraints.single_cache, config.single_cache),
+        held=held,
+    )
+
+
+def find_cpus(plan: Plan, ledger: Ledger, search: CpuSearch) -> Found:
+    machine, hints = plan.machine, search.hints
+    request = required(search.size, search.constraints, plan.config, search.held)
+    within = search.among & machine.cpus_of(hints.allowed) if hints.each else search.among
+    if not within and hints.each:
+        raise Refused(Why.NO_NODE_ALLOWED(count=search.size, cause=hints.requirements(machine)))
+    free = within & ~ledger.exclusive
+    isolated = search.isolated
+    if search.held and isolated is not Level.REQUIRE:
+        isolated = Level.REQUIRE if search.held & plan.isolated else OFF  # a grant is never part isolated
+    unmet: list[Reason] = []
+    if isolated != OFF:
+        try:
+            return _found(machine, _shaped(machine, free & plan.isolated, request, search), search, unmet)
+        except Refused as refusal:
+            cause = _explained(refusal.reason, machine, ledger, search)
+            if isolated is Level.REQUIRE:
+                raise Refused(Why.TOO_FEW_ISOLATED(cause=cause)) from None
+            unmet.append(Why.NOT_ISOLATED(cause=cause))
+    try:
+        choice = _shaped(machine, free & plan.ordinary, request, search)
+    except Refused as refusal:
+        raise Refused(_explained(refusal.reason, machine, ledger, search)) from None
+    _check_shared_headroom(plan, ledger.exclusive | search.held, choice.cpus & ~search.held, search.shared_requests)
+    return _found(machine, choice, search, unmet)
+
+
+def shrink(plan: Plan, portions: Sequence[int], count: int, constraints: Constraints) -> tuple[int, ...]:
+    """Gives back the newest CPUs, or others where that would break a requirement."""
+    kept = drop_newest(plan.machine, portions, count)
+    request = required(count, constraints, plan.config)
+    if request.whole_cores and plan.machine.whole_cores_in(union(kept)) != union(kept):
+        return (choose_cpus(plan.machine, union(portions), request).cpus,)
+    return kept
+
+
+def usable_cpus(machine: Machine, cpus: int, constraints: Constraints) -> int:
+    if not constraints.one_thread_per_core:
+        return cpus
+    return union(held & -held for core in machine.cores if (held := core & cpus))
+
+
+def compromises(machine: Machine, cpus: int, constraints: Constraints, *, spread: bool = False) -> list[Reason]:
+    falls_short = shortcomings(machine, cpus)
+    unmet = []
+    if falls_short.split_core or (constraints.one_thread_per_core and machine.with_siblings(cpus) != cpus):
+        unmet.append(Why.SPLIT_CORE(siblings=machine.with_siblings(cpus) & ~cpus))
+    if falls_short.several_nodes and not spread:
+        unmet.append(Why.SEVERAL_NODES(nodes=machine.nodes_of(cpus)))
+    if falls_short.extra_cache and not spread:
+        unmet.append(Why.EXTRA_CACHE(count=len(machine.caches_of(cpus))))
+    if cpus & ~_of_kind(machine, constraints.core_kind):
+        unmet.append(Why.OTHER_CORE_KIND(core_kind=constraints.core_kind))
+    elif len(machine.kinds) > 1 and sum(bool(kind & cpus) for kind in machine.kinds) > 1:
+        unmet.append(Why.MIXED_CORE_KINDS())
+    return unmet
+
+
+def _of_kind(machine: Machine, kind: CoreKind | None) -> int:
+    if kind is None:
+        return machine.online
+    return machine.kinds[0 if kind is CoreKind.PERFORMANCE else -1]
+
+
+def _shaped(machine: Machine, free: int, request: CpuRequest, search: CpuSearch) -> Choice:
+    rank = search.hints.rank or None
+    for area, spread in _preferred(machine, free, search):
+        try:
+            return choose_cpus(machine, area, replace(request, spread=spread), rank)
+        except Refused:
+            continue
+    return choose_cpus(machine, free, request, rank)
+
+
+def _preferred(machine: Machine, free: int, search: CpuSearch) -> Iterator[tuple[int, int]]:
+    """The (CPUs, number of nodes) to try before settling for any free CPUs in any shape."""
+    kind = free & _of_kind(machine, search.constraints.core_kind)
+    inherited = kind & search.inherited
+    if inherited and not search.spread and not search.hints.unmet(machine.nodes_of(inherited)):
+        yield inherited, 1
+    for area in dict.fromkeys((kind, free)):
+        yield from ((area, nodes) for nodes in _spreads(machine, area, search))
+        if area != free:
+            yield area, 0
+
+
+def _spreads(machine: Machine, free: int, search: CpuSearch) -> Sequence[int]:
+    if isinstance(search.spread, int):
+        return [search.spread] if search.spread else []
+    if search.spread == "all":
+        return [min(search.size, sum(search.hints.allowed >> node.id & 1 for node in machine.cpu_nodes))]
+    room = sorted(((node.cpus & (free | search.held)).bit_count() for node in machine.cpu_nodes), reverse=True)
+    return [nodes for nodes, least in enumerate(room, start=1) if least >= search.size // nodes][:3]
+
+
+def _check_shared_headroom(plan: Plan, granted: int, taken: int, shared_requests: int) -> None:
+    """A grant never takes the CPUs that shared containers request."""
+    if taken.bit_count() > (spare := spare_cpus(plan, granted, shared_requests)):
+        free = plan.shared(granted).bit_count()
+        raise Refused(Why.SHARED_HEADROOM(count=taken.bit_count(), spare=spare, free=free, requested=shared_requests))
+
+
+def _found(machine: Machine, choice: Choice, search: CpuSearch, unmet: list[Reason]) -> Found:
+    passed_over = choice.passed_over
+    spread = False
+    if search.spread or search.hints.each:
+        nodes = machine.nodes_of(choice.cpus)
+        shares = [(node.cpus & choice.cpus).bit_count() for node in machine.cpu_nodes if node.cpus & choice.cpus]
+        expected = _spreads(machine, choice.cpus, search)
+        spread = len(shares) in expected and max(shares) - min(shares) <= max(map(int.bit_count, machine.cores))
+        if search.spread and not spread:
+            unmet.append(Why.NOT_SPREAD(spread=search.spread, nodes=nodes))
+        unmet += search.hints.unmet(nodes)
+        passed_over = {node: search.hints.objection(node) or why for node, why in passed_over.items()}
+    unmet += compromises(machine, choice.cpus, search.constraints, spread=spread)
+    return Found(choice.cpus, tuple(unmet), passed_over)
+
+
+def _explained(cause: Reason, machine: Machine, ledger: Ledger, search: CpuSearch) -> Reason:
+    """Adds what narrowed the search and, where it was narrowed to some CPUs, who is in the way."""
+    holders = ledger.holders(search.among & ~search.held) if search.among >= 0 else ""
+    context = [search.hints.requirements(machine), Why.HELD_BY(holders=holders) if holders else None]
+    return all_of([cause, *filter(None, context)]) or cause

@@ -1,0 +1,196 @@
+"""A container's grant of exclusive CPUs: the same as before, a resized one or a new one."""
+
+from dataclasses import replace
+
+from numapin.placement.eligibility import Pool, is_listed, isolated_closed_to, isolation
+from numapin.placement.exclusive import CpuSearch, compromises, find_cpus, shrink, usable_cpus
+from numapin.placement.hints import NO_HINTS, Hints, NumaHint, TopologyHint
+from numapin.placement.locality import affinity_hints, memory_hints, mixing_hint, requires_one_node, spreading_hint
+from numapin.placement.memory import amounts, share_memory
+from numapin.placement.model import Allocation, ContainerRequest, Held, Trigger
+from numapin.placement.node import NodeState
+from numapin.placement.pools import PoolMember
+from numapin.placement.shared import pinning_for
+from numapin.policy.guarantees import Level
+from numapin.policy.ledger import ContainerGrant, Decision
+from numapin.policy.options import OFF
+from numapin.policy.reasons import ABOUT_MEMORY, Reason, Refused, Why
+from numapin.policy.workloads import Resources, Role
+from numapin.topology.cpuset import lowest, union
+
+
+def allocate_exclusive(
+    node: NodeState,
+    request: ContainerRequest,
+    held: Held,
+    decision: Decision,
+    reusable: tuple[ContainerGrant, ...] = (),
+) -> Allocation:
+    """`decision` says why it is entitled. The `reusable` grants end, and their CPUs are tried first."""
+    if not node.mode.synchronized:
+        raise Refused(Why.NOT_SYNCHRONIZED())
+    if held.grant and request.trigger is Trigger.RESIZE:
+        _check_memory_fits(node, request, held.grant)
+    portions, found = _cpus(node, request, held.grant, decision.rule, reusable)
+    grant = grant_for(_freeing(node, reusable), request, held.grant, portions, found, union(portions))
+    if unmet := tuple(note for note in decision.unmet if note not in grant.decision.unmet):
+        grant = replace(grant, decision=replace(grant.decision, unmet=unmet + grant.decision.unmet))
+    return on_grant(node, request, held, grant, reusable)
+
+
+def on_grant(
+    node: NodeState,
+    request: ContainerRequest,
+    held: Held,
+    grant: ContainerGrant,
+    reused: tuple[ContainerGrant, ...] = (),
+) -> Allocation:
+    machine = node.plan.machine
+    cpus, rest = usable_cpus(machine, grant.cpus, request.options), grant.request % 1000
+    fixed = pinning_for(node, request, held, cpus, grant.mems, alone=not rest)
+    if not rest:
+        pool = Pool.ISOLATED if cpus & node.plan.isolated else Pool.EXCLUSIVE
+        return Allocation(request, pool, grant.decision, fixed, None, grant, reused)
+    # The rest of a mixed container's request is served by the shared CPUs beside its own.
+    nodes, hints = machine.nodes_of(cpus), NO_HINTS
+    if requires_one_node(node, request):
+        hints = Hints([NumaHint.only(machine, nodes, True, Why.ONE_NODE_REQUIRED())])
+    member = PoolMember(request.container.id, rest, rest, 0, node.pools.layout.of_node[lowest(nodes)], fixed, hints)
+    return Allocation(request, Pool.MIXED, grant.decision, fixed, member, grant, reused)
+
+
+def grant_for(
+    node: NodeState,
+    request: ContainerRequest,
+    old: ContainerGrant | None,
+    portions: tuple[int, ...],
+    decision: Decision,
+    runs_on: int,
+) -> ContainerGrant:
+    """Adds the memory, which is worked out again only when the CPUs or the limits have changed."""
+    sandbox, resources = request.sandbox, request.resources
+    if old and old.portions == portions and _is_booked(old, resources):
+        mems, bookings = old.mems, old.bookings
+    else:
+        keep = old.mems if old and request.target_node is None else 0
+        nodes = node.plan.machine.nodes_of(runs_on)
+        mems, bookings, unmet = share_memory(node.free_memory(), resources, request.options, nodes, keep)
+        if unmet or decision.unmet:
+            about_cpus = [note for note in decision.unmet if note.kind not in ABOUT_MEMORY]
+            decision = replace(decision, unmet=(*about_cpus, *unmet))
+    return ContainerGrant(
+        owner=request.owner,
+        namespace=sandbox.namespace,
+        pod=sandbox.name,
+        sandbox_id=sandbox.id,
+        request=request.container.resources.cpu_request,
+        portions=portions,
+        mems=mems,
+        bookings=bookings,
+        decision=decision,
+        quota=request.quota,
+        tentative=old.tentative if old else node.observing,
+    )
+
+
+def reusable_grants(node: NodeState, request: ContainerRequest) -> tuple[ContainerGrant, ...]:
+    """The grants of its pod's finished init containers."""
+    others = node.ledger.of_pod(request.sandbox.uid)
+    stopped = [grant for grant in others if grant.owner.container not in request.running]
+    if stopped and (pod := request.pod_object):
+        inits = {name for name, spec in pod.containers.items() if spec.role is Role.INIT}
+        return tuple(grant for grant in stopped if grant.owner.container in inits)
+    # Any of them may be an init container, or may restart. The pod's request shows whether all can run together.
+    together = sum(grant.cpus.bit_count() for grant in others) + request.resources.cpu_request // 1000
+    return () if together * 1000 <= request.pod_cpu_request else tuple(stopped)
+
+
+def exceeds_pod(node: NodeState, request: ContainerRequest, reusable: tuple[ContainerGrant, ...]) -> bool:
+    """Whether a grant would give the pod more than it requests, as when the runtime shows pod-level figures."""
+    pod, cpu_request = request.pod_object, request.resources.cpu_request
+    if pod and not pod.own_resources:
+        return False
+    budget = max(request.pod_cpu_request, pod.request("cpu") if pod else 0)
+    budget = budget and max(budget, cpu_request)  # the sandbox does not show resizes
+    kept = sum(grant.cpus.bit_count() for grant in node.ledger.of_pod(request.sandbox.uid) if grant not in reusable)
+    return 0 < budget < (kept + cpu_request // 1000) * 1000
+
+
+def _cpus(
+    node: NodeState,
+    request: ContainerRequest,
+    old: ContainerGrant | None,
+    rule: Reason,
+    reusable: tuple[ContainerGrant, ...],
+) -> tuple[tuple[int, ...], Decision]:
+    """The grant's portions. A resize only adds CPUs or gives some back, and a move replaces them all."""
+    machine, options, count = node.plan.machine, request.options, request.resources.cpu_request // 1000
+    portions = old.portions if old and request.target_node is None else ()
+    held = union(portions)
+    if old is None or held.bit_count() < count:
+        cpus, decision = _more_cpus(node, request, rule, held, reusable)
+        return (*portions, cpus & ~held), decision
+    if held.bit_count() == count:
+        is_same_request = old.request == request.container.resources.cpu_request
+        return portions, old.decision if is_same_request else replace(old.decision, rule=rule)
+    portions = shrink(node.plan, portions, count, options)
+    unmet = compromises(machine, union(portions), options, spread=bool(options.spread))
+    if options.spread and (nodes := machine.nodes_of(union(portions))) != machine.nodes_of(held):
+        unmet.append(Why.NO_LONGER_SPREAD(nodes=nodes))
+    return portions, Decision(rule, tuple(unmet), old.decision.passed_over)
+
+
+def _more_cpus(
+    node: NodeState, request: ContainerRequest, rule: Reason, held: int, reusable: tuple[ContainerGrant, ...]
+) -> tuple[int, Decision]:
+    plan, namespace, options, resources = node.plan, request.sandbox.namespace, request.options, request.resources
+    count, rest = divmod(resources.cpu_request, 1000)
+    isolated, unmet = isolation(namespace, resources.cpu_request, options, plan), []
+    if isolated != OFF and not is_listed(namespace, plan.config.isolated_namespaces):
+        if isolated is Level.REQUIRE:
+            raise Refused(isolated_closed_to(namespace))
+        isolated, unmet = OFF, [isolated_closed_to(namespace)]
+    hints: list[TopologyHint]
+    if (target := request.target_node) is None:
+        hints, unhinted = affinity_hints(node, request, exclusive=True)  # a reusable grant still shows where its pod is
+        unmet += unhinted
+    else:
+        hints = [NumaHint.only(plan.machine, 1 << target, True, Why.MOVING_TO(node=target))]
+    node = _freeing(node, reusable)
+    hints += memory_hints(node, request)
+    if rest:
+        hints.append(mixing_hint(node, request, resources.cpu_request if isolated == OFF else rest))
+    if plan.config.zone_choice == "spread":
+        hints.append(spreading_hint(node, resources))
+    search = CpuSearch(
+        size=count,
+        constraints=options,
+        shared_requests=node.pools.requests + rest,
+        isolated=isolated,
+        spread=options.spread,
+        hints=Hints(hints) if hints else NO_HINTS,
+        held=held,
+        inherited=union(grant.cpus for grant in reusable),
+    )
+    found = find_cpus(plan, node.ledger, search)
+    return found.cpus, Decision(rule, (*unmet, *found.unmet), found.passed_over)
+
+
+def _freeing(node: NodeState, reusable: tuple[ContainerGrant, ...]) -> NodeState:
+    return node.without_grants(reusable) if reusable else node
+
+
+def _check_memory_fits(node: NodeState, request: ContainerRequest, grant: ContainerGrant) -> None:
+    """For a resize, which cannot take the container to another NUMA node."""
+    machine = node.plan.machine
+    if not _is_booked(grant, request.resources):
+        hints = Hints(memory_hints(node, request))
+        if machine.nodes_of(grant.cpus) & ~hints.allowed:
+            raise Refused(Why.NEEDS_ONE_NODE(cause=hints.requirements(machine)))
+
+
+def _is_booked(grant: ContainerGrant, resources: Resources) -> bool:
+    booked: dict[int, int] = {}
+    for _, page_size, amount in grant.bookings:
+        booked[page_size] = booked.get(page_size, 0) + amount
+    return booked == amounts(resources)

@@ -1,0 +1,133 @@
+"""Works out a container's topology hints: from its devices, its pod, affinity rules, its memory and the load."""
+
+from dataclasses import replace
+
+from numapin.placement.eligibility import is_listed, isolation
+from numapin.placement.exclusive import required
+from numapin.placement.hints import EVERY_NODE, NumaHint, TopologyHint
+from numapin.placement.memory import amounts, capacity
+from numapin.placement.model import ContainerRequest
+from numapin.placement.node import NodeState
+from numapin.policy.guarantees import Level
+from numapin.policy.ledger import ORDINARY_PAGES
+from numapin.policy.options import OFF
+from numapin.policy.reasons import Reason, Refused, Why
+from numapin.policy.workloads import Resources
+from numapin.scheduling import WorkloadStats, ZoneStats, rank_zones
+from numapin.topology.cpuset import mask_of, union
+
+
+def affinity_hints(
+    node: NodeState, request: ContainerRequest, *, exclusive: bool
+) -> tuple[list[TopologyHint], list[Reason]]:
+    """The hints from its devices, its pod and its rules, and the preferences for which no hint can be made."""
+    options, sandbox = request.options, request.sandbox
+    hints: list[TopologyHint] = []
+    unmet: list[Reason] = []
+    if exclusive or options.near_device or options.device:
+        hints, unmet = _device_hint(node, request)
+    if options.same_node:
+        hints.append(_pod_hint(node, request))
+    if advice := node.advice(sandbox.namespace, sandbox.uid):
+        hints.append(advice)
+        unmet += advice.dropped
+    return hints, unmet
+
+
+def memory_hints(node: NodeState, request: ContainerRequest) -> list[TopologyHint]:
+    machine, options, resources = node.plan.machine, request.options, request.resources
+    if options.memory in ("all", "untouched") or options.memory_types or len(machine.cpu_nodes) == 1:
+        return []
+    if options.memory_nodes:
+        named = options.memory_nodes & machine.memory_nodes
+        why = Why.MEMORY_NAMED(nodes=named)
+        return [NumaHint.nearest(machine, named, requires_one_node(node, request), why)] if named else []
+    free = node.free_memory()
+    fitting = free.nodes_that_fit(resources)
+    if fitting.bit_count() == len(machine.cpu_nodes):
+        return []
+    hints: list[TopologyHint] = []
+    if requires_one_node(node, request):  # by the bookings alone, which are what the scheduler is told
+        bookable = replace(free, measured={}).nodes_that_fit(resources)
+        hints.append(NumaHint.only(machine, bookable, True, _where_it_fits(resources, bookable)))
+    is_move = request.target_node is not None
+    if fitting or is_move:
+        hints.append(NumaHint.only(machine, fitting, is_move, _where_it_fits(resources, fitting)))
+    return hints
+
+
+def mixing_hint(node: NodeState, request: ContainerRequest, needed: int) -> TopologyHint:
+    """A mixed container takes `needed` millicores out of one NUMA node's shared pool."""
+    pools = node.pools
+    nodes = mask_of(
+        number
+        for number, pool in pools.layout.of_node.items()
+        if pools.size(pool) >= pools.loads[pool].requested + needed
+    )
+    return NumaHint.only(node.plan.machine, nodes, requires_one_node(node, request), Why.REST_NEEDS_SHARED())
+
+
+def spreading_hint(node: NodeState, resources: Resources) -> TopologyHint:
+    """Ranks the emptiest NUMA node first."""
+    plan, pools, free = node.plan, node.pools, node.free_memory()
+    zones = []
+    for each in plan.machine.cpu_nodes:
+        cpus, total = each.cpus & plan.usable, capacity(each, ORDINARY_PAGES)
+        used = (cpus & node.ledger.exclusive).bit_count() + pools.loads[pools.layout.of_node[each.id]].requested / 1000
+        booked = total - free.left(each, ORDINARY_PAGES)
+        zones.append(ZoneStats(str(each.id), used, cpus.bit_count(), booked, total or 1))
+    memory = resources.memory_limit if all(each.memory for each in plan.machine.cpu_nodes) else 0
+    scores = rank_zones(zones, WorkloadStats(0, resources.cpu_request // 1000, 0, memory), plan.weights)
+    return NumaHint(EVERY_NODE, False, Why.EVEN_LOAD(), {int(name): (-round(score, 9),) for name, score in scores})
+
+
+def requires_one_node(node: NodeState, request: ContainerRequest) -> bool:
+    return required(1, request.options, node.plan.config).single_node
+
+
+def _device_hint(node: NodeState, request: ContainerRequest) -> tuple[list[TopologyHint], list[Reason]]:
+    options, machine, devices = request.options, node.plan.machine, request.devices
+    is_required = Level.REQUIRE in (options.near_device, node.plan.config.near_device)
+    if options.near_device == OFF and not is_required:
+        return [], []
+    if options.device and devices.named:
+        why = Why.NAMED_DEVICE_ON(device=options.device, nodes=devices.named)
+        return [NumaHint.nearest(machine, devices.named, is_required, why)], []
+    if not options.device and (nodes := devices.own or (devices.of_pod if options.near_device else 0)):
+        return [NumaHint.nearest(machine, nodes, is_required, Why.OWN_DEVICE_ON(nodes=nodes))], []
+    if not options.device and options.near_device in (None, OFF):
+        return [], []
+    if options.device and devices.named is None:
+        cause = Why.DEVICE_ABSENT(device=options.device)
+    elif len(machine.cpu_nodes) == 1:
+        return [], []  # every CPU is as near as any other
+    else:
+        cause = Why.DEVICE_NOT_LOCATED(device=options.device) if options.device else Why.DEVICES_NOT_LOCATED()
+    if is_required:
+        raise Refused(Why.NEEDS_DEVICE(cause=cause))
+    return [], [Why.NOT_NEAR_DEVICE(cause=cause)]
+
+
+def _pod_hint(node: NodeState, request: ContainerRequest) -> TopologyHint:
+    """The pod's first container chooses for all, so it needs a NUMA node with room for all."""
+    plan, sandbox, is_required = node.plan, request.sandbox, request.options.same_node is Level.REQUIRE
+    if nodes := node.nodes_of(sandbox.uid):
+        return NumaHint.only(plan.machine, nodes, is_required, Why.POD_IS_ON(nodes=nodes))
+    count = -(-request.pod_cpu_request // 1000)
+    free = ~node.ledger.exclusive | union(grant.cpus for grant in node.ledger.of_pod(sandbox.uid))
+    sources = {Level.REQUIRE: [plan.isolated], Level.PREFER: [plan.isolated, plan.ordinary]}
+    isolated = isolation(sandbox.namespace, count * 1000, request.options, plan)
+    is_open = isolated != OFF and is_listed(sandbox.namespace, plan.config.isolated_namespaces)
+    nodes = mask_of(
+        each.id
+        for each in plan.machine.cpu_nodes
+        for source in (sources[Level(isolated)] if is_open else [plan.ordinary])
+        if (each.cpus & source & free).bit_count() >= count
+    )
+    return NumaHint.only(plan.machine, nodes, is_required, Why.POD_NEEDS_ROOM(count=count))
+
+
+def _where_it_fits(resources: Resources, nodes: int) -> Reason:
+    if nodes:
+        return Why.MEMORY_FITS_ONLY(amounts=amounts(resources), nodes=nodes)
+    return Why.MEMORY_FITS_NOWHERE(amounts=amounts(resources))

@@ -1,0 +1,151 @@
+"""Memory nodes: the nearest ones that cover what a container may use, net of what others hold.
+
+Whenever the figures are unknown or do not add up, the set is every node. Remote memory is better than an OOM kill.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import NamedTuple
+
+from numapin.policy.ledger import ORDINARY_PAGES, Booking
+from numapin.policy.options import Options
+from numapin.policy.reasons import Reason, Why
+from numapin.policy.workloads import Resources
+from numapin.topology.cpuset import mask_of, members
+from numapin.topology.machine import Machine, NumaNode
+
+
+class MemoryShare(NamedTuple):
+    mems: int
+    bookings: tuple[Booking, ...] = ()
+    unmet: tuple[Reason, ...] = ()
+
+
+def capacity(node: NumaNode, page_size: int) -> int:
+    if page_size != ORDINARY_PAGES:
+        return node.hugepages.get(page_size, 0)
+    return max(0, (node.memory or 0) - sum(node.hugepages.values()))
+
+
+def amounts(resources: Resources) -> dict[int, int]:
+    """Page size to bytes."""
+    return (
+        {**resources.hugepages, ORDINARY_PAGES: resources.memory_limit}
+        if resources.memory_limit
+        else {**resources.hugepages}
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class FreeMemory:
+    """What each node can still give."""
+
+    machine: Machine
+    booked: Mapping[tuple[int, int], int]
+    """(node, page size) to bytes."""
+    measured: Mapping[int, int] = field(default_factory=dict)
+    """By node: bytes in use. They include the system's, and those of containers that may use any node."""
+
+    def left(self, node: NumaNode, page_size: int) -> int:
+        taken = self.booked.get((node.id, page_size), 0)
+        if page_size == ORDINARY_PAGES:
+            taken = max(taken, self.measured.get(node.id, 0))
+        return max(0, capacity(node, page_size) - taken)
+
+    def nodes_that_fit(self, resources: Resources) -> int:
+        """Among the nodes with CPUs. One of unknown size is given the benefit of the doubt."""
+        fitting = self.machine.cpu_nodes
+        for size, amount in amounts(resources).items():
+            fitting = tuple([node for node in fitting if node.memory is None or self.left(node, size) >= amount])
+        return mask_of([node.id for node in fitting])
+
+
+def share_memory(
+    free: FreeMemory, resources: Resources, options: Options, cpu_nodes: int, keep: int = 0
+) -> MemoryShare:
+    """`keep` is the nodes that the container has already: its pages lie there, so the set only grows."""
+    machine = free.machine
+    asked, unmet = asked_nodes(machine, options)
+    suitable = asked or mask_of(node.id for node in machine.nodes if not node.memory_only) & machine.memory_nodes
+    order = _nearest_first(machine, cpu_nodes, suitable, keep)
+    local = [node for node in order if (cpu_nodes & suitable) >> node.id & 1] or order[:1]
+    bookings = [
+        booking
+        for page_size, amount in amounts(resources).items()
+        for booking in _book(free, local, order, page_size, amount)
+    ]
+    used = mask_of(booking.node for booking in bookings) | mask_of(node.id for node in local)
+    if asked:
+        nearest_of_type = {_type_of(machine, node): node.id for node in reversed(order) if asked >> node.id & 1}
+        used |= asked & options.memory_nodes | mask_of(nearest_of_type.values())
+    if sum(booking.amount for booking in bookings) < sum(amounts(resources).values()):
+        if all(node.memory is not None for node in order):
+            unmet += (Why.MEMORY_NOT_PINNED(),)
+        used = machine.memory_nodes
+    elif options.memory in ("all", "untouched"):
+        used = machine.memory_nodes
+    elif not resources.memory_limit:
+        used |= asked or machine.memory_nodes
+    elif beyond := used & ~(asked or mask_of(node.id for node in local)):
+        unmet += (Why.MEMORY_BEYOND(nodes=beyond),)
+    return MemoryShare(used | keep & machine.memory_nodes, tuple(bookings), unmet)
+
+
+def roaming_hugepages(free: FreeMemory, resources: Resources, cpu_nodes: int) -> tuple[Booking, ...]:
+    """The hugepages of a container that may use any node. Unless one node is sure to serve it, they count on each."""
+    machine = free.machine
+    is_local = cpu_nodes.bit_count() == 1 and cpu_nodes & free.nodes_that_fit(Resources(hugepages=resources.hugepages))
+    nodes = members(cpu_nodes if is_local else machine.memory_nodes)
+    return tuple(Booking(node, size, amount) for node in nodes for size, amount in resources.hugepages.items())
+
+
+def asked_nodes(machine: Machine, options: Options) -> tuple[int, tuple[Reason, ...]]:
+    """The nodes that annotations ask for, or 0, and what of that the machine lacks."""
+    if not options.memory_types and not options.memory_nodes:
+        return 0, ()
+    typed = mask_of(node.id for node in machine.nodes if _type_of(machine, node) in options.memory_types)
+    asked = (typed | options.memory_nodes) & machine.memory_nodes
+    if asked and not options.memory_nodes & ~asked:
+        return asked, ()
+    return asked, (Why.MEMORY_ABSENT(),)
+
+
+def widened(machine: Machine, mems: int, pressed: int) -> int:
+    """Adds the nearest node that is not short of memory."""
+    ordinary = mask_of(node.id for node in machine.nodes if not node.memory_only)
+    others = [node for node in _nearest_first(machine, mems, ordinary, 0) if not (mems | pressed) >> node.id & 1]
+    return mems | 1 << others[0].id if others else machine.memory_nodes
+
+
+def _type_of(machine: Machine, node: NumaNode) -> str:
+    """sysfs names no types. Memory without CPUs is taken for fast if it is small, as nri-plugins takes it."""
+    if not node.memory_only:
+        return "dram"
+    return "hbm" if (node.memory or 0) < fmean(each.memory or 0 for each in machine.cpu_nodes) else "pmem"
+
+
+def _nearest_first(machine: Machine, origins: int, suitable: int, keep: int) -> list[NumaNode]:
+    distances = [machine.node[origin].distances for origin in members(origins) if origin in machine.node]
+
+    def remoteness(node: NumaNode) -> tuple[int, ...]:
+        bit = 1 << node.id
+        nearest = min((row[node.id] for row in distances), default=0)
+        return not suitable & bit, not origins & bit, not keep & bit, nearest
+
+    return sorted((node for node in machine.nodes if node.memory != 0), key=remoteness)
+
+
+def _book(free: FreeMemory, local: list[NumaNode], order: list[NumaNode], page_size: int, amount: int) -> list[Booking]:
+    """Evenly on the nodes of its CPUs, then outwards, which is how the kernel will fill them."""
+    page = page_size or 1
+    even = amount // page // max(1, len(local)) * page
+    taken = {node.id: min(even, free.left(node, page_size)) for node in local}
+    missing = amount - sum(taken.values())
+    for node in order:
+        if not missing:
+            break
+        more = min(missing, free.left(node, page_size) - taken.get(node.id, 0))
+        taken[node.id] = taken.get(node.id, 0) + more
+        missing -= more
+    return [Booking(node, page_size, part) for node, part in taken.items() if part]

@@ -1,0 +1,112 @@
+"""What `allocate` is asked, and what it answers. CPU amounts are millicores; sets of CPUs or nodes are bit masks."""
+
+from collections.abc import Collection
+from enum import Enum, auto
+from typing import NamedTuple
+
+from numapin.placement.eligibility import Pool
+from numapin.placement.pools import PoolMember
+from numapin.policy.ledger import Booking, ClaimGrant, ContainerGrant, Decision, Owner
+from numapin.policy.options import Options
+from numapin.policy.workloads import Container, Pinning, Pod, Resources, Sandbox
+
+
+class Trigger(Enum):
+    CREATION = auto()
+    RESIZE = auto()
+    MOVE = auto()
+    RECONCILE = auto()
+    """The container is running already, so it cannot be refused. It gets the next best thing."""
+
+
+class Devices(NamedTuple):
+    """The NUMA nodes of the devices that a container could be placed near."""
+
+    own: int = 0
+    of_pod: int = 0
+    named: int | None = None
+    """Of the one that its annotation names; None when the node has no such device."""
+
+
+class ContainerRequest(NamedTuple):
+    """All that is known about one container, apart from what the node has given it."""
+
+    sandbox: Sandbox
+    container: Container
+    options: Options
+    trigger: Trigger = Trigger.CREATION
+    pod_object: Pod | None = None
+    pod_cpu_request: int = 0
+    """As resizes have changed it; 0 when unknown."""
+    running: Collection[str] = ()
+    """The names of its pod's containers that have not stopped."""
+    current: Pinning = Pinning()
+    """What the runtime reported or was last sent."""
+    quota: int = 0
+    """The CFS quota that the kubelet means it to have; 0 for none."""
+    devices: Devices = Devices()
+    is_agent: bool = False
+    awaits_pod_object: bool = False
+    """There is an API server, but it has not listed the node's pods yet."""
+    target_node: int | None = None
+    """For a move."""
+    store_error: str = ""
+    """Why the store has just failed. Whatever would have to be stored is then refused."""
+
+    @property
+    def owner(self) -> Owner:
+        return Owner(self.sandbox.uid, self.container.name)
+
+    @property
+    def resources(self) -> Resources:
+        """The runtime shows a pod-level request on each container, and hugepages only if it manages their cgroup."""
+        shown, pod = self.container.resources, self.pod_object
+        if pod is None:
+            return shown
+        spec = pod.containers.get(self.container.name)
+        own = spec.resources if spec else Resources()  # an ephemeral container has none
+        if pod.own_resources and not own.cpu_request:
+            shown = shown._replace(cpu_request=0)
+        return shown._replace(hugepages=own.hugepages) if own.hugepages else shown
+
+
+class Allocation(NamedTuple):
+    request: ContainerRequest
+    pool: Pool
+    decision: Decision
+    fixed: Pinning
+    """Its own CPUs, its memory nodes and its quota. A member of a shared pool runs on that pool's CPUs as well."""
+    member: PoolMember | None = None
+    grant: ContainerGrant | None = None
+    """What the ledger is to hold for the container from now on."""
+    reused: tuple[ContainerGrant, ...] = ()
+    """Grants of its pod's finished containers, which end as this one begins."""
+    claims: tuple[ClaimGrant, ...] = ()
+    bookings: tuple[Booking, ...] = ()
+    """The memory that a shared container is confined to. A grant holds its own."""
+    degraded: bool = False
+    """It has less than it is entitled to, and is placed again when that may have changed."""
+    must_be_stored: bool = False
+    """It could not be worked out again after a crash, so it may be answered only once it is stored."""
+
+    @property
+    def own_cpus(self) -> int:
+        """The exclusive CPUs that it runs on, its claims' included."""
+        return 0 if self.pool is Pool.UNTOUCHED else self.fixed.cpus
+
+    @property
+    def home_nodes(self) -> int:
+        """The nodes that a shared container is confined to while they have room; 0 when it may run anywhere."""
+        member = self.member
+        return member.preferred_pool.nodes if member and self.pool is Pool.SHARED and member.preferred_pool.outer else 0
+
+
+class Held(NamedTuple):
+    """What a container has when it is placed again. A grant outlives its container, and a restart of the agent."""
+
+    allocation: Allocation | None
+    grant: ContainerGrant | None
+
+    @property
+    def cpus(self) -> int:
+        return self.grant.cpus if self.grant else 0

@@ -1,0 +1,200 @@
+"""A node as placement sees it, and every way in which it can change.
+
+A `NodeState` is immutable, so no decision can see one half changed and no refusal needs undoing. `after` gives the next
+state, which shares with this one all that the change does not touch.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any, NamedTuple, assert_never
+
+from numapin.placement.eligibility import Pool
+from numapin.placement.memory import FreeMemory
+from numapin.placement.model import Allocation, Held
+from numapin.placement.pools import SharedPools
+from numapin.policy.affinity import Advice, RuleBook
+from numapin.policy.ledger import ORDINARY_PAGES, Booking, ContainerGrant, Ledger, Owner
+from numapin.policy.plan import Plan
+from numapin.policy.workloads import Pinning
+from numapin.topology.cpuset import union
+
+_NOTHING: Mapping[Any, Any] = MappingProxyType({})
+
+
+class Mode(NamedTuple):
+    synchronized: bool = False
+    """The runtime has listed its containers."""
+    released: bool = False
+    undoing: bool = False
+    """The node is released, and had pinned containers."""
+
+
+class Measured(NamedTuple):
+    """Use by NUMA node."""
+
+    cores: Mapping[int, float] = _NOTHING
+    """On its shared CPUs."""
+    memory: Mapping[int, int] = _NOTHING
+    """Bytes of ordinary memory that cannot be reclaimed."""
+
+
+class Unassign(NamedTuple):
+    """The container has stopped. Its grant stays, for when it restarts."""
+
+    owner: Owner
+
+
+class UnassignAll:
+    """The runtime is about to list its containers anew. Every grant stays."""
+
+
+class WiderMemory(NamedTuple):
+    """A running container gets more memory nodes, and keeps all else."""
+
+    owner: Owner
+    mems: int
+
+
+Change = Allocation | WiderMemory | Unassign | UnassignAll | Ledger | Plan | RuleBook | Mode | Measured
+"""The last five replace their part of the state. A new plan empties the pools, so place every container again."""
+
+
+class NodeState(NamedTuple):
+    plan: Plan
+    ledger: Ledger
+    pools: SharedPools
+    rules: RuleBook
+    mode: Mode = Mode()
+    measured: Measured = Measured()
+    allocations: Mapping[str, Mapping[str, Allocation]] = _NOTHING
+    """Of the containers that have not stopped, by pod uid and name."""
+    confined: Mapping[tuple[int, int], int] = _NOTHING
+    """The bookings of shared containers: (node, page size) to bytes."""
+    published_pods: Mapping[str, int] = _NOTHING
+    """A published node has no allocations. This gives the NUMA nodes of its pods that have rules."""
+
+    @classmethod
+    def of(cls, plan: Plan, ledger: Ledger) -> "NodeState":
+        return cls(plan, ledger, SharedPools(plan, ledger.exclusive), RuleBook())
+
+    @property
+    def observing(self) -> bool:
+        return self.plan.config.mode == "observe" and not self.mode.undoing
+
+    @property
+    def offering(self) -> bool:
+        return not (self.mode.released or self.observing)
+
+    def allocation_of(self, owner: Owner) -> Allocation | None:
+        return self.allocations.get(owner.pod_uid, _NOTHING).get(owner.container)
+
+    def held_by(self, owner: Owner) -> Held:
+        return Held(self.allocation_of(owner), self.ledger.containers.get(owner))
+
+    def pinning_of(self, allocation: Allocation) -> Pinning:
+        """What the container's cgroup should show. The allocation must be part of this state."""
+        return self.pools.pinning_of(allocation.member) if allocation.member else allocation.fixed
+
+    def free_memory(self) -> FreeMemory:
+        booked = self.ledger.booked
+        if self.confined:
+            booked = {**booked, **{key: amount + booked.get(key, 0) for key, amount in self.confined.items()}}
+        return FreeMemory(self.plan.machine, booked, self.measured.memory)
+
+    def nodes_of(self, pod_uid: str) -> int:
+        """The NUMA nodes that a pod is confined to; 0 while it may run anywhere."""
+        placed = self.allocations.get(pod_uid, _NOTHING).values()
+        own = union(grant.cpus for grant in self.ledger.of_pod(pod_uid)) | union(each.own_cpus for each in placed)
+        shared = union(each.home_nodes for each in placed) | self.published_pods.get(pod_uid, 0)
+        return self.plan.machine.nodes_of(own) | shared
+
+    def advice(self, namespace: str, pod_uid: str) -> Advice | None:
+        return self.rules.advise(namespace, pod_uid, self.plan.machine, self.nodes_of)
+
+    def without(self, owner: Owner) -> "NodeState":
+        """The node on which a container is decided: all that it holds is free, and nobody else has taken it yet."""
+        node, grant = self._unassigned(owner), self.ledger.containers.get(owner)
+        return node.without_grants([grant]) if grant else node
+
+    def without_grants(self, grants: Iterable[ContainerGrant]) -> "NodeState":
+        ledger, memory = self.ledger.changed(remove=(grants := list(grants))), dict(self.measured.memory)
+        for node, page_size, amount in (booking for grant in grants for booking in grant.bookings):
+            if page_size == ORDINARY_PAGES and node in memory:
+                memory[node] -= amount
+        pools = self.pools.resized(ledger.exclusive, refit=False)
+        return self._replace(ledger=ledger, pools=pools, measured=self.measured._replace(memory=memory))
+
+    def after(self, change: Change) -> "NodeState":
+        match change:
+            case Allocation():
+                return self._assigned(change)
+            case WiderMemory():
+                return self._widened(*change)
+            case Unassign():
+                return self._unassigned(change.owner)
+            case UnassignAll():
+                return NodeState.of(self.plan, self.ledger)._replace(mode=self.mode, measured=self.measured)
+            case Ledger():
+                return self._replace(ledger=change, pools=self.pools.resized(change.exclusive))
+            case Plan():
+                return self._replace(plan=change, pools=SharedPools(change, self.ledger.exclusive))
+            case RuleBook():
+                return self._replace(rules=change)
+            case Mode():
+                return self._replace(mode=change)
+            case Measured():
+                return self._replace(measured=change)
+        assert_never(change)
+
+    def _assigned(self, allocation: Allocation) -> "NodeState":
+        owner, member, new = allocation.request.owner, allocation.member, allocation.grant
+        previous, old = self.held_by(owner)
+        ledger, pools, confined = self.ledger, self.pools, self.confined
+        if previous:
+            pools, confined = pools.without(previous.member), _summed(confined, previous.bookings, -1)
+        if new != old or allocation.reused:
+            ledger = ledger.changed(remove=filter(None, (old, *allocation.reused)), add=filter(None, [new]))
+        if member is None:
+            pools = pools.resized(ledger.exclusive)
+        elif allocation.pool is Pool.MIXED:
+            pools = pools.resized(ledger.exclusive).with_member(member, nearest=True)
+        else:  # its pool was chosen with the CPUs that it gives up, so it comes before others that want them
+            pools = pools.with_member(member).resized(ledger.exclusive)
+        confined = _summed(confined, allocation.bookings, 1)
+        return self._replace(ledger=ledger, pools=pools, allocations=self._with(owner, allocation), confined=confined)
+
+    def _widened(self, owner: Owner, mems: int) -> "NodeState":
+        allocation, grant = self.allocations[owner.pod_uid][owner.container], self.ledger.containers.get(owner)
+        ledger = self.ledger.changed(remove=[grant], add=[replace(grant, mems=mems)]) if grant else self.ledger
+        fixed, member, pools = allocation.fixed._replace(mems=mems), allocation.member, self.pools
+        if member:
+            pools = pools.with_fixed(member, fixed)
+            member = pools.members(pools.pool_of(member))[member.id]
+        allocation = allocation._replace(fixed=fixed, member=member, grant=ledger.containers.get(owner))
+        return self._replace(ledger=ledger, pools=pools, allocations=self._with(owner, allocation))
+
+    def _with(self, owner: Owner, allocation: Allocation) -> Mapping[str, Mapping[str, Allocation]]:
+        of_pod = {**self.allocations.get(owner.pod_uid, _NOTHING), owner.container: allocation}
+        return {**self.allocations, owner.pod_uid: of_pod}
+
+    def _unassigned(self, owner: Owner) -> "NodeState":
+        previous = self.allocation_of(owner)
+        if previous is None:
+            return self
+        allocations = dict(self.allocations)
+        if others := {name: each for name, each in allocations.pop(owner.pod_uid).items() if each is not previous}:
+            allocations[owner.pod_uid] = others
+        confined = _summed(self.confined, previous.bookings, -1)
+        return self._replace(pools=self.pools.without(previous.member), allocations=allocations, confined=confined)
+
+
+def _summed(
+    booked: Mapping[tuple[int, int], int], bookings: tuple[Booking, ...], sign: int
+) -> Mapping[tuple[int, int], int]:
+    if not bookings:
+        return booked
+    total = dict(booked)
+    for node, page_size, amount in bookings:
+        total[node, page_size] = total.get((node, page_size), 0) + sign * amount
+    return {key: amount for key, amount in total.items() if amount}

@@ -1,0 +1,78 @@
+"""A dry run of a whole pod: `allocate` for each container, in the order in which the kubelet starts them."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from numapin.placement.allocate import allocate
+from numapin.placement.model import Allocation, ContainerRequest, Devices
+from numapin.placement.node import NodeState, Unassign
+from numapin.policy.affinity import read_rules
+from numapin.policy.annotations import read_annotations
+from numapin.policy.reasons import Reason, Refused
+from numapin.policy.workloads import QUOTA_PER_MILLICORE, Container, Pinning, Pod, Role, Sandbox
+
+
+class PodAllocation(NamedTuple):
+    allocations: Mapping[str, Allocation]
+    """By container name, with the init containers."""
+    node: NodeState
+    """With the pod running on it."""
+
+
+class ContainerRefused(Refused):
+    def __init__(self, container: str, reason: Reason) -> None:
+        super().__init__(reason)
+        self.container = container
+
+
+def allocate_pod(node: NodeState, pod: Pod, labels: Mapping[str, str], annotations: Mapping[str, str]) -> PodAllocation:
+    """Raises ContainerRefused.
+
+    Only the node itself knows where its devices are and which CPUs a claim will get. So nearness to a device is taken
+    as met, and a container with a claim is left out.
+    """
+    sandbox = sandbox_of(pod, labels, annotations)
+    options, machine = read_annotations(annotations), node.plan.machine
+    rules, _ = read_rules(pod.namespace, labels, annotations, node.plan.config.rules, machine.cpu_node_ids)
+    node = node.after(node.rules.with_pod(pod.namespace, pod.uid, rules))
+    allocations = {}
+    for name, spec in pod.containers.items():
+        if spec.claims:
+            continue
+        container, its_options = container_of(pod, name), options.of(name)
+        anywhere = machine.cpu_node_ids if its_options.device or its_options.near_device else 0
+        request = ContainerRequest(
+            sandbox,
+            container,
+            its_options,
+            pod_object=pod,
+            pod_cpu_request=sandbox.cpu_request,
+            running=tuple(node.allocations.get(pod.uid, ())),
+            current=container.current,
+            quota=container.current.quota,
+            devices=Devices(of_pod=anywhere, named=anywhere),
+        )
+        try:
+            allocations[name] = allocate(node, request)
+        except Refused as refusal:
+            raise ContainerRefused(name, refusal.reason) from None
+        node = node.after(allocations[name])
+        if spec.role is Role.INIT:
+            node = node.after(Unassign(request.owner))
+    finished = [grant for grant in node.ledger.of_pod(pod.uid) if node.allocation_of(grant.owner) is None]
+    return PodAllocation(allocations, node.after(node.ledger.changed(remove=finished)) if finished else node)
+
+
+def sandbox_of(pod: Pod, labels: Mapping[str, str], annotations: Mapping[str, str]) -> Sandbox:
+    """The pod as the runtime would show it."""
+    return Sandbox(pod.uid, pod.uid, pod.namespace, pod.name, pod.qos, pod.request("cpu"), labels, annotations)
+
+
+def container_of(pod: Pod, name: str) -> Container:
+    """The container as the runtime would show it, which is with the pod's limits where it has none of its own."""
+    resources = pod.containers[name].resources
+    if whole := pod.own_resources:
+        cpu_limit, memory_limit = resources.cpu_limit or whole.cpu_limit, resources.memory_limit or whole.memory_limit
+        resources = resources._replace(cpu_limit=cpu_limit, memory_limit=memory_limit)
+    current = Pinning(quota=resources.cpu_limit * QUOTA_PER_MILLICORE)
+    return Container(f"{pod.uid}/{name}", pod.uid, name, resources, current)

@@ -1,0 +1,266 @@
+"""The shared CPUs, as nested pools: NUMA nodes, sockets and the machine.
+
+A container runs in the narrowest pool that covers its limit and has room for its request. It moves to a wider one when
+grants shrink that pool, and returns when they end. A change costs time only for the pools that it touches.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from numapin.placement.hints import NO_HINTS, Hints
+from numapin.policy.plan import Plan
+from numapin.policy.workloads import Pinning
+from numapin.topology.cpuset import format_cpulist, members
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class SharedPool:
+    name: str
+    nodes: int
+    span: int
+    """All CPUs of its part of the machine."""
+    usable: int
+    """The CPUs that it has while none is granted."""
+    memory: int
+    outer: tuple["SharedPool", ...]
+    """The pools that contain it, narrowest first."""
+
+
+class PoolLoad(NamedTuple):
+    """Of a pool's members, and of those of the pools inside it."""
+
+    requested: int = 0
+    cpu_limits: int = 0
+    """A member without a limit counts with its request."""
+    memory_limits: int = 0
+
+
+class PoolMember(NamedTuple):
+    """A container's place in the pools."""
+
+    id: str
+    request: int
+    limit: int
+    memory: int
+    preferred_pool: SharedPool
+    """It runs there unless grants have left that pool too small."""
+    fixed: Pinning = Pinning()
+    """What it has besides the CPUs of its pool."""
+    hints: Hints = NO_HINTS
+    one_node: bool = False
+
+    @property
+    def may_use_machine(self) -> bool:
+        """Nothing gives a reason to confine it."""
+        return not (self.limit or self.hints.each or self.one_node)
+
+    def accepts(self, pool: SharedPool) -> bool:
+        """Whether its requirements hold there."""
+        return not pool.nodes & ~self.hints.allowed and not (self.one_node and pool.nodes.bit_count() > 1)
+
+    def pinned_to(self, cpus: int) -> Pinning:
+        own, mems, quota = self.fixed
+        return Pinning(own | cpus, mems, quota)
+
+
+class PoolLayout:
+    def __init__(self, plan: Plan) -> None:
+        machine = plan.machine
+
+        def pool(name: str, span: int, outer: SharedPool | None = None, among: int = plan.ordinary) -> SharedPool:
+            nodes = machine.nodes_of(span)
+            memory = sum(machine.node[node].memory or 1 << 40 for node in members(nodes))  # unknown sizes are equal
+            return SharedPool(name, nodes, span, span & among, memory, (outer, *outer.outer) if outer else ())
+
+        self.machine = pool("the machine", machine.online)
+        self.reserved = pool("the reserved CPUs", plan.reserved, among=plan.reserved)
+        self.sockets: list[SharedPool] = []
+        for package in machine.packages:
+            inside = [node for node in machine.cpu_nodes if not node.cpus & ~package]
+            if 1 < len(inside) < len(machine.cpu_nodes):
+                span = sum(node.cpus for node in inside)
+                name = f"the socket of NUMA nodes {format_cpulist(machine.nodes_of(span))}"
+                self.sockets.append(pool(name, span, self.machine))
+        self.of_node: dict[int, SharedPool] = {}
+        for node in machine.cpu_nodes:
+            outer = next((socket for socket in self.sockets if socket.span & node.cpus), self.machine)
+            self.of_node[node.id] = pool(f"NUMA node {node.id}", node.cpus, outer)
+        self.narrowest_first = (*self.of_node.values(), *self.sockets, self.machine)
+        self.every = (*self.narrowest_first, self.reserved)
+
+
+class SharedPools:
+    """Immutable to its users. A change is made on a copy, which shares the pools that it leaves alone."""
+
+    __slots__ = ("_copied", "_displaced", "_granted", "_loads", "_members", "layout")
+
+    def __init__(self, plan: Plan, granted: int) -> None:
+        self.layout = PoolLayout(plan)
+        self._granted = granted
+        self._loads = dict.fromkeys(self.layout.every, PoolLoad())
+        self._members: dict[SharedPool, dict[str, PoolMember]] = {pool: {} for pool in self.layout.every}
+        self._displaced: dict[str, tuple[PoolMember, SharedPool]] = {}
+        self._copied: set[SharedPool] = set()
+
+    @property
+    def loads(self) -> Mapping[SharedPool, PoolLoad]:
+        return self._loads
+
+    @property
+    def requests(self) -> int:
+        """Of all containers on shared CPUs."""
+        return self._loads[self.layout.machine].requested
+
+    @property
+    def displaced(self) -> Collection[str]:
+        """The members that are not in their preferred pool, in the order in which they may return."""
+        return self._displaced.keys()
+
+    def size(self, pool: SharedPool) -> int:
+        """In millicores."""
+        return (pool.usable & ~self._granted).bit_count() * 1000
+
+    def cpus(self, pool: SharedPool) -> int:
+        """The reserved CPUs stand in when it has none left."""
+        return pool.usable & ~self._granted or self.layout.reserved.usable
+
+    def members(self, pool: SharedPool) -> Mapping[str, PoolMember]:
+        return self._members[pool]
+
+    def pool_of(self, member: PoolMember) -> SharedPool:
+        displaced = self._displaced.get(member.id)
+        return displaced[1] if displaced else member.preferred_pool
+
+    def pinning_of(self, member: PoolMember) -> Pinning:
+        return member.pinned_to(self.cpus(self.pool_of(member)))
+
+    def pinnings_in(self, pool: SharedPool) -> Iterator[tuple[str, Pinning]]:
+        """By container id. Nearly all members get the same one, which is made once."""
+        cpus, fixed, pinning = self.cpus(pool), None, Pinning()
+        for container_id, member in self._members[pool].items():
+            if member.fixed != fixed:
+                fixed, pinning = member.fixed, member.pinned_to(cpus)
+            yield container_id, pinning
+
+    def has_room(self, pool: SharedPool, member: PoolMember) -> bool:
+        size = self.size(pool)
+        return 0 < size >= member.limit and self._loads[pool].requested + member.request <= size
+
+    def roomiest(self, member: PoolMember) -> SharedPool | None:
+        """Of the pools that it accepts; None when they have no CPU."""
+        if member.accepts(self.layout.machine):
+            return self.layout.machine
+        allowed = (pool for pool in self.layout.narrowest_first if member.accepts(pool) and self.size(pool))
+        return max(allowed, key=lambda pool: self.size(pool) - self._loads[pool].requested, default=None)
+
+    def resized_since(self, earlier: "SharedPools") -> list[SharedPool]:
+        changed = self._granted ^ earlier._granted
+        return [pool for pool in self.layout.narrowest_first if pool.usable & changed] if changed else []
+
+    def moved_since(self, earlier: "SharedPools") -> Iterator[PoolMember]:
+        """The members that a resize has sent to another pool."""
+        for member, _ in (earlier._displaced | self._displaced).values():
+            pool = self.pool_of(member)
+            if pool is not earlier.pool_of(member) and self._members[pool].get(member.id) is member:
+                yield member
+
+    def with_member(self, member: PoolMember, *, nearest: bool = False) -> "SharedPools":
+        """With `nearest`, its preferred pool was not chosen for having room."""
+        pools = self._copy()
+        pools._join(member, self._nearest(member) if nearest else member.preferred_pool)
+        return pools
+
+    def without(self, member: PoolMember | None) -> "SharedPools":
+        if member is None or member.preferred_pool not in self._members:  # its pool went with an earlier plan
+            return self
+        pools = self._copy()
+        pools._leave(member)
+        return pools
+
+    def with_fixed(self, member: PoolMember, fixed: Pinning) -> "SharedPools":
+        """The member keeps its place."""
+        pools, pool, changed = self._copy(), self.pool_of(member), member._replace(fixed=fixed)
+        pools._own_members(pool)[member.id] = changed
+        if member.id in self._displaced:
+            pools._displaced[member.id] = changed, pool
+        return pools
+
+    def with_members(self, placed: Iterable[tuple[PoolMember, SharedPool]], turns: Mapping[str, int]) -> "SharedPools":
+        """For a published node. `turns` orders the members that are not in their preferred pool."""
+        pools = self._copy()
+        for member, pool in placed:
+            pools._join(member, pool)
+        pools._displaced = dict(sorted(pools._displaced.items(), key=lambda each: turns[each[0]]))
+        return pools
+
+    def resized(self, granted: int, *, refit: bool = True) -> "SharedPools":
+        """Follows the grants. Members return to a pool that has grown, and leave one that has become too small."""
+        if granted == self._granted:
+            return self
+        pools = self._copy()
+        pools._granted = granted
+        if refit and (resized := pools.resized_since(self)):
+            for member, _ in self._displaced.values():
+                pools._refit(member)
+            for pool in resized:
+                if pool.outer:
+                    pools._evict(pool)
+        return pools
+
+    def _nearest(self, member: PoolMember) -> SharedPool:
+        """Its preferred pool or one around that. Failing those, any that it accepts, and in the end the machine."""
+        around = [pool for pool in (member.preferred_pool, *member.preferred_pool.outer) if member.accepts(pool)]
+        if fitting := next((pool for pool in around if self.has_room(pool, member)), None):
+            return fitting
+        elsewhere = self.roomiest(member)
+        if around and self.size(around[-1]) and not (elsewhere and self.has_room(elsewhere, member)):
+            return around[-1]
+        return elsewhere or self.layout.machine
+
+    def _copy(self) -> "SharedPools":
+        pools = SharedPools.__new__(SharedPools)
+        pools.layout, pools._granted, pools._copied = self.layout, self._granted, set()
+        pools._loads, pools._members = self._loads.copy(), self._members.copy()
+        pools._displaced = self._displaced.copy()
+        return pools
+
+    # These change the object, so they are called only on a fresh copy.
+
+    def _evict(self, pool: SharedPool) -> None:
+        """First the members whose limit the pool no longer covers, then the newest until the requests fit."""
+        size, present = self.size(pool), self._members[pool].values()
+        if 0 < size >= self._loads[pool].requested and all(member.limit <= size for member in present):
+            return
+        newest_first = reversed(present)
+        for member in sorted(newest_first, key=lambda each: each.limit <= size):
+            if (member.request and self._loads[pool].requested > size) or not 0 < size >= member.limit:
+                self._refit(member)
+
+    def _refit(self, member: PoolMember) -> None:
+        self._leave(member)
+        self._join(member, self._nearest(member))
+
+    def _join(self, member: PoolMember, pool: SharedPool) -> None:
+        self._own_members(pool)[member.id] = member
+        self._tally(pool, member, 1)
+        if pool is not member.preferred_pool:
+            self._displaced[member.id] = member, pool
+
+    def _leave(self, member: PoolMember) -> None:
+        pool = self.pool_of(member)
+        self._displaced.pop(member.id, None)
+        del self._own_members(pool)[member.id]
+        self._tally(pool, member, -1)
+
+    def _own_members(self, pool: SharedPool) -> dict[str, PoolMember]:
+        if pool not in self._copied:
+            self._copied.add(pool)
+            self._members[pool] = self._members[pool].copy()
+        return self._members[pool]
+
+    def _tally(self, pool: SharedPool, member: PoolMember, sign: int) -> None:
+        request, limit, memory = sign * member.request, sign * (member.limit or member.request), sign * member.memory
+        for each in (pool, *pool.outer):
+            requested, cpu_limits, memory_limits = self._loads[each]
+            self._loads[each] = PoolLoad(requested + request, cpu_limits + limit, memory_limits + memory)

@@ -1,0 +1,189 @@
+"""Allocations without CPUs of their own: in a shared pool, on the reserved CPUs, or unpinned."""
+
+from dataclasses import replace
+
+from numapin.placement.eligibility import Pool
+from numapin.placement.hints import NO_HINTS, Hints
+from numapin.placement.locality import affinity_hints
+from numapin.placement.memory import roaming_hugepages, share_memory
+from numapin.placement.model import Allocation, ContainerRequest, Held
+from numapin.placement.node import NodeState
+from numapin.placement.pools import PoolMember, SharedPool, SharedPools
+from numapin.policy.guarantees import Level
+from numapin.policy.ledger import Booking, Decision
+from numapin.policy.reasons import Reason, Refused, Why
+from numapin.policy.workloads import NO_QUOTA, Pinning, Qos, Role
+from numapin.scheduling import WorkloadStats, ZoneStats, rank_zones
+from numapin.topology.cpuset import members
+
+
+def allocate_shared(
+    node: NodeState, request: ContainerRequest, held: Held, decision: Decision, *, own_request: bool = True
+) -> Allocation:
+    """Without `own_request`, the CPU request that the runtime shows is taken for its pod's."""
+    options = request.options
+    found, unmet = affinity_hints(node, request, exclusive=False)
+    hints = Hints(found) if found else NO_HINTS
+    one_node = Level.REQUIRE in (options.single_numa_node, options.same_node)
+    member = _member(node, request, own_request, hints, one_node)
+    before = held.allocation and held.allocation.member
+    pool = _choose(node, member, was_on=before.preferred_pool.span if before else request.current.cpus)
+    if pool is None:
+        raise Refused(Why.NO_SHARED_CPUS(cause=hints.requirements(node.plan.machine) or Why.ONE_NODE_REQUIRED()))
+    return _in_pool(node, request, held, decision.noting(*unmet, *hints.unmet(pool.nodes)), member, pool)
+
+
+def allocate_reserved(node: NodeState, request: ContainerRequest, held: Held, decision: Decision) -> Allocation:
+    pools, member = node.pools, _member(node, request)
+    reserved = pools.layout.reserved
+    requested = pools.loads[reserved].requested + member.request
+    excess = requested - pools.size(reserved)
+    if excess <= 0 or not member.request or request.is_agent:
+        return _in_pool(node, request, held, decision, member, reserved)
+    return allocate_shared(node, request, held, decision.noting(Why.RESERVED_FULL(requested=requested, excess=excess)))
+
+
+def allocate_anywhere(node: NodeState, request: ContainerRequest, held: Held, decision: Decision) -> Allocation:
+    """On all shared CPUs, whatever it requires."""
+    return _in_pool(node, request, held, decision, _member(node, request), node.pools.layout.machine)
+
+
+def unpinned(node: NodeState, request: ContainerRequest, held: Held, rule: Reason) -> Allocation:
+    """A container that was pinned gets all CPUs by name, because an empty cpuset would mean "no change"."""
+    machine, before = node.plan.machine, held.allocation
+    was_pinned = before is not None and (before.member is not None or any(before.fixed))
+    was_pinned |= node.mode.undoing and bool(request.current.cpus) and not request.options.untouched
+    pinning = pinning_for(node, request, held, machine.online, machine.memory_nodes) if was_pinned else Pinning()
+    return Allocation(request, Pool.UNTOUCHED, Decision(rule), pinning)
+
+
+def pinning_for(
+    node: NodeState, request: ContainerRequest, held: Held, cpus: int, mems: int, *, alone: bool = False
+) -> Pinning:
+    """A container that is `alone` on its CPUs needs no quota. Any other gets back a quota that was lifted."""
+    options = request.options
+    if alone and (node.plan.config.lift_quota if options.lift_quota is None else options.lift_quota):
+        quota = NO_QUOTA if request.quota else 0
+    else:
+        was_set = request.current.quota == NO_QUOTA or (held.allocation and held.allocation.fixed.quota)
+        quota = request.quota if was_set else 0
+    return Pinning(cpus, 0 if options.memory == "untouched" else mems, quota)
+
+
+def limit_above_cpuset(pools: SharedPools, member: PoolMember | None) -> Reason | None:
+    """No throttling counter shows a cpuset that is smaller than the limit, so numapin has to say it."""
+    if member is None or member.limit <= (count := pools.cpus(pools.pool_of(member)).bit_count()) * 1000:
+        return None
+    return Why.LIMIT_ABOVE_CPUSET(limit=member.limit, count=count)
+
+
+def present_decision(node: NodeState, allocation: Allocation) -> Decision:
+    """A shared container's pool changes with the grants, so that part is worked out when somebody asks."""
+    decision, member, pools = allocation.decision, allocation.member, node.pools
+    if member is None or allocation.pool is Pool.MIXED:
+        return decision
+    decision = decision.noting(*filter(None, [limit_above_cpuset(pools, member)]))
+    if allocation.pool is Pool.RESERVED:
+        return decision
+    pool = pools.pool_of(member)
+    if not pools.size(pool):
+        rule = Why.NO_SHARED_CPU_LEFT(rule=decision.rule)
+    elif pool is member.preferred_pool:
+        rule = Why.IN_POOL(rule=decision.rule, pool=pool.name)
+    else:
+        rule = Why.IN_WIDER_POOL(rule=decision.rule, pool=pool.name, preferred=member.preferred_pool.name)
+    passed_over = {
+        number: member.hints.objection(number) or _why_not(pools, other, member)
+        for number, other in pools.layout.of_node.items()
+        if other is not pool
+    }
+    return replace(decision, rule=rule, passed_over=passed_over)
+
+
+def _member(
+    node: NodeState,
+    request: ContainerRequest,
+    own_request: bool = True,
+    hints: Hints = NO_HINTS,
+    one_node: bool = False,
+) -> PoolMember:
+    """With the whole machine as its pool, until one is chosen."""
+    cpu_request, cpu_limit, memory_limit, _ = request.resources
+    cpu_request = (own_request and cpu_request) or _part_of_pod_request(request)
+    everywhere = node.pools.layout.machine
+    return PoolMember(
+        request.container.id, cpu_request, cpu_limit, memory_limit, everywhere, Pinning(), hints, one_node
+    )
+
+
+def _part_of_pod_request(request: ContainerRequest) -> int:
+    """For a container that requests no CPU: its even part of what its pod requests beyond its containers."""
+    pod = request.pod_object
+    if pod is None or pod.own_resources is None or request.container.name not in pod.containers:
+        return 0
+    requests = [spec.resources.cpu_request for spec in pod.containers.values() if spec.role is not Role.INIT]
+    return max(0, pod.own_resources.cpu_request - sum(requests)) // max(1, requests.count(0))
+
+
+def _choose(node: NodeState, member: PoolMember, was_on: int) -> SharedPool | None:
+    """None when its requirements leave no CPU. Among equally narrow pools, it stays on the CPUs `was_on`."""
+    pools = node.pools
+    if member.may_use_machine:
+        return pools.layout.machine
+    for tier in (pools.layout.of_node.values(), pools.layout.sockets):
+        if fitting := [pool for pool in tier if pools.has_room(pool, member) and member.accepts(pool)]:
+            stay = [pool for pool in fitting if not was_on & ~pool.span] if was_on else None
+            return stay[0] if stay else _least_loaded(node, fitting, member)
+    return pools.roomiest(member)
+
+
+def _least_loaded(node: NodeState, pools: list[SharedPool], member: PoolMember) -> SharedPool:
+    if rank := member.hints.rank:
+        worst = [max(rank[number] for number in members(pool.nodes)) for pool in pools]
+        pools = [pool for pool, its_rank in zip(pools, worst, strict=True) if its_rank == min(worst)]
+    if len(pools) == 1:
+        return pools[0]
+    workload = WorkloadStats(0, (member.limit or member.request or 1) / 1000, 0, member.memory)
+    best = rank_zones([_stats(node, pool) for pool in pools], workload, node.plan.weights)[0].name
+    return next(pool for pool in pools if pool.name == best)
+
+
+def _stats(node: NodeState, pool: SharedPool) -> ZoneStats:
+    """A pool is as loaded as its containers' limits allow or as it was measured, whichever is more."""
+    measured, load, cores, memory = node.measured, node.pools.loads[pool], 0.0, 0
+    for number in members(pool.nodes):
+        cores, memory = cores + measured.cores.get(number, 0), memory + measured.memory.get(number, 0)
+    cores, memory = max(cores, load.cpu_limits / 1000), max(memory, load.memory_limits)
+    return ZoneStats(pool.name, cores, node.pools.size(pool) // 1000, memory, pool.memory)
+
+
+def _in_pool(
+    node: NodeState, request: ContainerRequest, held: Held, decision: Decision, member: PoolMember, pool: SharedPool
+) -> Allocation:
+    options, resources, config = request.options, request.resources, node.plan.config
+    mems = node.plan.machine.memory_nodes
+    bookings: tuple[Booking, ...] = ()
+    is_local = (options.memory or config.shared_memory) == "local" and pool.outer
+    if is_local or options.memory_types or options.memory_nodes:
+        mems, bookings, unmet = share_memory(node.free_memory(), resources, options, pool.nodes, request.current.mems)
+        decision = decision.noting(*unmet)
+        if request.sandbox.qos is not Qos.GUARANTEED and config.shared_memory != "local":
+            # Such a memory limit costs a pod nothing, so it must not keep others from a node.
+            bookings = tuple(booking for booking in bookings if booking.page_size)
+    elif resources.hugepages:
+        bookings = roaming_hugepages(node.free_memory(), resources, pool.nodes)
+    fixed = pinning_for(node, request, held, 0, mems)
+    kind = Pool.RESERVED if pool is node.pools.layout.reserved else Pool.SHARED
+    member = member._replace(preferred_pool=pool, fixed=fixed)
+    return Allocation(request, kind, decision, fixed, member, bookings=bookings)
+
+
+def _why_not(pools: SharedPools, pool: SharedPool, member: PoolMember) -> Reason:
+    size = pools.size(pool)
+    if member.may_use_machine:
+        return Why.NO_LIMIT()
+    if size < max(1, member.limit):
+        return Why.LIMIT_NOT_COVERED(count=size // 1000)
+    if not pools.has_room(pool, member):
+        return Why.REQUESTED_BY_OTHERS(requested=pools.loads[pool].requested, count=size // 1000)
+    return Why.WAS_MORE_LOADED()
