@@ -1,7 +1,8 @@
 """Checks documents against their types, and says in users' terms which key is wrong and why."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar, get_args
+from functools import cache
+from typing import Any, TypeVar, cast, get_args
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
@@ -19,10 +20,15 @@ _SHAPES = {
 def validated(model: type[_Checked], document: Any, source: str, under: str = "") -> _Checked:
     """`under` is the path of `document` within its file."""
     try:
-        return TypeAdapter(model).validate_python(document)
+        return cast(_Checked, _adapter(cast(type, model)).validate_python(document))
     except ValidationError as failure:
         problems = [_problem(model, error, under) for error in failure.errors()[:_MOST_PROBLEMS]]
         raise InputError(f"{source}: {'; '.join(problems)}") from None
+
+
+@cache
+def _adapter(model: type) -> TypeAdapter[Any]:
+    return TypeAdapter(model)
 
 
 def _problem(model: type, error: Mapping[str, Any], under: str) -> str:

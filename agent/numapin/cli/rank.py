@@ -56,7 +56,9 @@ def command(
     pod = _read_pod(manifest)
     with progress("Listing the cluster") as report:
         found = survey(connect(kubeconfig, context, _TIMEOUT), report)
-    for warning in (*pod.complaints, *(f"the ranking ignores {each}" for each in pod.unchecked), *found.warnings):
+    has_bare_zones = any(node.state is None for node in found.nodes)
+    ignored = (*pod.unchecked, *(pod.partner_rules if has_bare_zones else ()))
+    for warning in (*pod.complaints, *(f"the ranking ignores {each}" for each in ignored), *found.warnings):
         warn(warning)
     ranked, misfits = rank_nodes(pod.needs, found.nodes)
     misfits = dict(sorted((misfits | {name: Misfit(why) for name, why in found.unusable.items()}).items()))

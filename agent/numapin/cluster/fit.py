@@ -1,20 +1,31 @@
-"""Whether a pod fits a node with each of its containers inside one zone."""
+"""Whether a pod fits a node with each of its containers inside one zone.
+
+Where the node publishes its state, the answer is that of its agent's own policy. Elsewhere the zones are counted.
+"""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from numapin.cluster.needs import CPU, ISOLATED, MEMORY, Amounts, Needs, Toleration
 from numapin.cluster.nodes import Node, Taint, Zone
+from numapin.placement import Allocation, NodeState, Why
+from numapin.placement.eligibility import Pool
+from numapin.placement.pods import ContainerRefused, allocate_pod
 from numapin.quantity import format_millis, rounded_bytes
 from numapin.text import printable, quoted
 from numapin.topology.cpuset import format_cpulist
 
+_MISALIGNED = (Why.SEVERAL_NODES, Why.MEMORY_BEYOND, Why.MEMORY_NOT_PINNED)
+
 
 class Fit(NamedTuple):
     zones: tuple[Zone, ...]
-    """Each as it would be with the pod there. These are alternatives, unless `split`."""
+    """These are alternatives, unless `split`. Where zones are counted, each is as it would be with the pod there."""
     split: bool
     """No zone holds all of the pod's containers, so they take these zones between them."""
+    state: NodeState | None = None
+    """The node's published state with the pod there."""
 
 
 class Misfit(NamedTuple):
@@ -26,6 +37,36 @@ class Misfit(NamedTuple):
 def fit(needs: Needs, node: Node) -> Fit | Misfit:
     if misfit := _barred(needs, node) or _overbooked(needs, node):
         return misfit
+    return _by_policy(needs, node, node.state) if node.state else _by_zone_counts(needs, node)
+
+
+def _by_policy(needs: Needs, node: Node, state: NodeState) -> Fit | Misfit:
+    template = needs.template
+    pod = replace(template.pod, uid=f"planned {len(state.allocations)}")
+    try:
+        allocations, after = allocate_pod(state, pod, template.labels, template.annotations)
+    except ContainerRefused as refusal:
+        return Misfit(f"its agent would refuse the container {printable(refusal.container)}", str(refusal))
+    used = 0
+    for name, allocation in allocations.items():
+        if flaw := _misalignment(allocation):
+            counted = _by_zone_counts(needs, node)  # these say how much is missing
+            return (
+                counted if isinstance(counted, Misfit) else Misfit(f"its agent would not align {printable(name)}", flaw)
+            )
+        used |= state.plan.machine.nodes_of(allocation.own_cpus) | allocation.home_nodes
+    zones = tuple(zone for zone in node.zones if (used >> zone.id & 1 if used else zone.allocatable.get(CPU)))
+    return Fit(zones, used.bit_count() > 1, after)
+
+
+def _misalignment(allocation: Allocation) -> str | None:
+    member = allocation.member
+    if member and allocation.pool is Pool.SHARED and member.limit and member.preferred_pool.nodes.bit_count() > 1:
+        return f"it would share the CPUs of {member.preferred_pool.name}"
+    return next((str(note) for note in allocation.decision.unmet if note.kind in _MISALIGNED), None)
+
+
+def _by_zone_counts(needs: Needs, node: Node) -> Fit | Misfit:
     zones = [zone for zone in node.zones if needs.allowed_zones >> zone.id & 1 and zone.allocatable.get(CPU)]
     if not zones:
         which = f"zone {format_cpulist(needs.allowed_zones)}" if needs.allowed_zones > 0 else "zone"

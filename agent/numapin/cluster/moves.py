@@ -68,7 +68,7 @@ def moves_between_zones(node: Node, method: Method) -> list[Step]:
         if len(homes) != 1 or not homes[0].stats.has_capacity:
             continue
         zones = tuple(zone for zone in node.zones if zone is not homes[0] and zone.stats.has_capacity)
-        outcome = fit(pod.needs, replace(node, zones=zones, booked={}, labels=None, taints=()))
+        outcome = fit(pod.needs, replace(node, zones=zones, booked={}, labels=None, taints=(), state=None))
         if isinstance(outcome, Fit) and not outcome.split:
             workload = Workload(workload_stats(taken), Placement(homes[0].name))
             offers.append(_Offer(pod.name, workload, [zone.name for zone in outcome.zones]))
@@ -108,7 +108,7 @@ def _with(pod: PodNeeds, node: Node) -> Node:
     assert isinstance(outcome, Fit)
     taken = outcome.zones if outcome.split else [min(outcome.zones, key=lambda zone: zone.available[CPU])]
     zones = {zone.id: zone for zone in (*node.zones, *taken)}
-    return replace(node, zones=tuple(zones.values()), booked=Counter(node.booked) + _requests(pod))
+    return replace(node, zones=tuple(zones.values()), booked=Counter(node.booked) + _requests(pod), state=outcome.state)
 
 
 def _requests(pod: PodNeeds) -> Counter[str]:

@@ -1,6 +1,7 @@
-"""What a pod needs of a node and of its zones. Agents do not publish their settings, so defaults are assumed."""
+"""What a pod needs of a node and of its zones. Where a node publishes only zones, default settings are assumed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from numapin.kube.client import Json
@@ -9,11 +10,12 @@ from numapin.kube.pods import read_pod
 from numapin.placement.eligibility import Pool, eligibility
 from numapin.placement.hints import EVERY_NODE
 from numapin.policy.affinity import read_rules
-from numapin.policy.annotations import read_annotations
+from numapin.policy.annotations import DOMAIN, read_annotations
 from numapin.policy.capacity import EXTENDED_RESOURCES
 from numapin.policy.config import Config
 from numapin.policy.guarantees import Level
 from numapin.policy.options import Options
+from numapin.policy.peer_annotations import PEER_DOMAIN
 from numapin.policy.workloads import Pod, PodContainer, Role, Sandbox
 from numapin.quantity import format_bytes
 
@@ -21,6 +23,7 @@ CPU = "cpu"
 MEMORY = "memory"
 ISOLATED = "isolated cpu"
 DEFAULTS = Config()
+_REPLICA_LABELS = ("statefulset.kubernetes.io/pod-name", "apps.kubernetes.io/pod-index")
 
 Amounts = tuple[tuple[str, int], ...]
 """By resource: millicores for CPUs, whole units otherwise."""
@@ -40,6 +43,15 @@ class Toleration(NamedTuple):
     effect: str
 
 
+@dataclass(frozen=True)
+class Template:
+    """What a node's policy is asked about. It has no name, so a workload's replicas have equal ones."""
+
+    pod: Pod = field(hash=False)
+    labels: Mapping[str, str] = field(hash=False)
+    annotations: Mapping[str, str] = field(hash=False)
+
+
 class Needs(NamedTuple):
     """Equal for the replicas of a workload."""
 
@@ -50,6 +62,7 @@ class Needs(NamedTuple):
     allowed_zones: int
     node_selector: tuple[tuple[str, str], ...]
     tolerations: tuple[Toleration, ...]
+    template: Template
 
 
 class PodNeeds(NamedTuple):
@@ -60,6 +73,8 @@ class PodNeeds(NamedTuple):
     """It has exclusive CPUs, and lets its agent move them to another zone."""
     unchecked: tuple[str, ...]
     """What else bears on where it can run."""
+    partner_rules: tuple[str, ...]
+    """Its strict rules about other pods, which zone counts cannot check."""
     complaints: tuple[str, ...]
 
 
@@ -81,11 +96,26 @@ def read_needs(document: Json) -> PodNeeds:
         tolerations=tuple(
             Toleration(*(text(each, key) for key in Toleration._fields)) for each in sections(spec, "tolerations")
         ),
+        template=Template(
+            replace(pod, uid="", name="", phase="Pending", containers=_unstarted(pod)),
+            {
+                key: value
+                for key, value in section(document, "metadata", "labels").items()
+                if key not in _REPLICA_LABELS
+            },
+            {key: value for key, value in annotations.items() if DOMAIN in key or PEER_DOMAIN in key},
+        ),
     )
-    partner_rules = [rule.title for rule in rules.annotated if rule.strict and not rule.priorities]
-    unchecked = (*_unchecked(spec), *partner_rules)
+    partner_rules = tuple(rule.title for rule in rules.annotated if rule.strict and not rule.priorities)
+    devices = ["nearness to its devices"] if any(options.of(name).device for name in pod.containers) else []
+    unchecked = (*_unchecked(spec), *devices)
     movable = options.default.movable and _has_only_cpus_and_memory(needs, spec) and not partner_rules
-    return PodNeeds(f"{pod.namespace}/{pod.name}", needs, movable, unchecked, (*options.complaints, *complaints))
+    name = f"{pod.namespace}/{pod.name}"
+    return PodNeeds(name, needs, movable, unchecked, partner_rules, (*options.complaints, *complaints))
+
+
+def _unstarted(pod: Pod) -> dict[str, PodContainer]:
+    return {name: replace(each, finished=False) if each.finished else each for name, each in pod.containers.items()}
 
 
 def _container_needs(pod: Pod, container: PodContainer, options: Options) -> ContainerNeeds:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from numapin.cluster.needs import CPU, ISOLATED, MEMORY, PodNeeds
 from numapin.errors import InputError
 from numapin.kube.client import Json
 from numapin.kube.fields import section, sections, text
+from numapin.placement import NodeState, published
 from numapin.quantity import parse_bytes, parse_millis
 from numapin.scheduling import WorkloadStats, ZoneStats
 from numapin.topology.cpuset import parse_cpulist
@@ -53,6 +54,8 @@ class Node:
     replaceable: tuple[PodNeeds, ...]
     """The pods that a controller would start again, and that nothing unchecked ties to the node."""
     movable: tuple[PodNeeds, ...]
+    state: NodeState | None
+    """What its agent decides by. Other exporters and older agents publish only the zones."""
 
     @property
     def stats(self) -> ZoneStats:
@@ -64,7 +67,7 @@ class BoundPod(NamedTuple):
     is_replaceable: bool
 
 
-def read_node(topology: Json, node: Json | None, pods: Sequence[BoundPod]) -> Node:
+def read_node(topology: Json, node: Json | None, pods: Sequence[BoundPod], warn: Callable[[str], None]) -> Node:
     zones = sorted(_read_zones(topology), key=lambda zone: zone.id)
     if not zones:
         raise InputError('it has no zone of type "Node"')
@@ -86,6 +89,7 @@ def read_node(topology: Json, node: Json | None, pods: Sequence[BoundPod]) -> No
         taints=_read_taints(section(node or {}, "spec")),
         replaceable=tuple(bound.pod for bound in pods if bound.is_replaceable),
         movable=tuple(bound.pod for bound in pods if bound.pod.movable),
+        state=_read_state(topology, warn),
     )
 
 
@@ -98,6 +102,16 @@ def workload_stats(amounts: Mapping[str, int]) -> WorkloadStats:
 def _stats(name: str, used: Mapping[str, int], allocatable: Mapping[str, int]) -> ZoneStats:
     memory = (used.get(MEMORY, 0), allocatable[MEMORY]) if MEMORY in allocatable else (0, 1 << 60)
     return ZoneStats(name, used.get(CPU, 0) / 1000, allocatable.get(CPU, 0) / 1000, *memory)
+
+
+def _read_state(topology: Json, warn: Callable[[str], None]) -> NodeState | None:
+    for attribute in sections(topology, "attributes"):
+        if attribute.get("name") == published.ATTRIBUTE:
+            try:
+                return published.decode(text(attribute, "value")).state
+            except InputError as error:
+                warn(str(error))
+    return None
 
 
 def _read_zones(topology: Json) -> list[Zone]:

@@ -31,6 +31,6 @@ def rank_nodes(needs: Needs, nodes: Iterable[Node]) -> tuple[list[RankedNode], d
             misfits[node.name] = outcome
     ranked = []
     for name, score in rank_zones((node.stats for node, _ in fitting.values()), workload, WEIGHTS):
-        node, (zones, split) = fitting[name]
+        node, (zones, split, _) = fitting[name]
         ranked.append(RankedNode(node, score, rank_zones((zone.stats for zone in zones), workload, WEIGHTS), split))
     return ranked, misfits

@@ -11,7 +11,7 @@ from numapin.errors import InputError, NumapinError
 from numapin.kube.client import ApiError, Json, KubeClient
 from numapin.kube.fields import section, sections
 from numapin.kube.nodes import NODES
-from numapin.text import quoted
+from numapin.text import counted, quoted
 
 _TOPOLOGIES = "/apis/topology.node.k8s.io/v1alpha2/noderesourcetopologies"
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
@@ -52,11 +52,14 @@ def survey(client: KubeClient, report: Callable[[str], None], only: str | None =
             found.warnings.append(f"the pod {quoted(pod['metadata']['name'])} is not counted: {error}")
 
     found.unusable = dict.fromkeys(nodes.keys() - topologies.keys(), "it has no NodeResourceTopology")
+    unread: list[str] = []
     for name, topology in topologies.items():
         try:
-            found.nodes.append(read_node(topology, nodes.get(name), pods[name]))
+            found.nodes.append(read_node(topology, nodes.get(name), pods[name], unread.append))
         except InputError as error:
             found.unusable[name] = f"its NodeResourceTopology cannot be used: {error}"
+    if unread:
+        found.warnings.append(f"going by the zones alone on {counted(len(unread), 'node')}: {unread[0]}")
     return found
 
 
@@ -83,4 +86,6 @@ def _trimmed(node: Json) -> Json:
 def _bound(document: Json) -> BoundPod:
     pod, metadata = read_needs(document), document["metadata"]
     replaced = any(owner.get("kind") in _REPLACING_KINDS for owner in sections(metadata, "ownerReferences"))
-    return BoundPod(pod, replaced and not pod.unchecked and "deletionTimestamp" not in metadata)
+    return BoundPod(
+        pod, replaced and not pod.unchecked and not pod.partner_rules and "deletionTimestamp" not in metadata
+    )

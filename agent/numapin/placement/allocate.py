@@ -94,7 +94,7 @@ def _check_may_share(node: NodeState, request: ContainerRequest, rule: Reason) -
 def _has_exclusive_sibling(node: NodeState, request: ContainerRequest) -> bool:
     pod, is_guaranteed = request.pod_object, request.sandbox.qos is Qos.GUARANTEED
     if pod is None:
-        return is_guaranteed and not 0 < request.pod_cpu_request < 1000
+        return is_guaranteed and (not request.pod_cpu_request or request.pod_cpu_request >= 1000)
     ours = {claim.name for claim in node.ledger.claims.values() if claim.namespace == pod.namespace}
     return any(
         (is_guaranteed and spec.resources.cpu_request >= 1000) or any(use.claim in ours for use in spec.claims)

@@ -115,9 +115,12 @@ def describe(node: NodeState, pods: Mapping[str, Pod]) -> dict[str, Any]:
 def encode(described: Mapping[str, Any], measured: Measured) -> str | None:
     """Pods decide how long some lists are, so those are cut down to keep within LARGEST. None if that is not enough."""
     nodes = sorted(measured.cores.keys() | measured.memory.keys())
-    whole = {**described, "measured": [(n, measured.cores.get(n, 0), measured.memory.get(n, 0)) for n in nodes]}
-    for document in (whole, whole | {"rules": []}, whole | {"rules": [], "members": _summed(whole["members"])}):
-        data = json.dumps(document, separators=(",", ":")).encode()
+    whole: dict[str, Any] = {
+        **described,
+        "measured": [(n, measured.cores.get(n, 0), measured.memory.get(n, 0)) for n in nodes],
+    }
+    for shorter in (whole, whole | {"rules": []}, whole | {"rules": [], "members": _summed(whole["members"])}):
+        data = json.dumps(shorter, separators=(",", ":")).encode()
         text = f"{FORMAT}:{base64.b64encode(zlib.compress(data)).decode()}"
         if len(text) <= LARGEST and len(data) <= _LARGEST_JSON:
             return text

@@ -13,7 +13,7 @@ TAINT = {"key": "gpu", "value": "yes", "effect": "NoSchedule"}
 def outcome(manifest, published, node_object=None, bound=()):
     """The zones that fit, joined by "+" if the pod is split over them; or why none does."""
     pods = [BoundPod(read_needs(each), True) for each in bound]
-    found = fit(read_needs(manifest).needs, read_node(published, node_object, pods))
+    found = fit(read_needs(manifest).needs, read_node(published, node_object, pods, pytest.fail))
     if isinstance(found, Fit):
         return ("+" if found.split else ",").join(str(zone.id) for zone in found.zones)
     return found
@@ -91,3 +91,50 @@ def test_it_reads_what_an_agent_publishes():
     agent.guaranteed(4)
 
     assert outcome(pod("p", 3), render(agent.snapshots[-1], "n")) == "1"
+
+
+def published_by(agent):
+    return render(agent.snapshots[-1], "n")
+
+
+@pytest.mark.parametrize(
+    ("config", "manifest", "cause"),
+    [
+        ({}, pod("p", 3, annotations={"whole-cores": "require"}), "asked for 3 exclusive CPUs as whole cores"),
+        ({"wholeCores": "require"}, pod("p", 3), "asked for 3 exclusive CPUs as whole cores"),
+        ({}, pod("p", 2, annotations={"apart": "db:strict", "zones": "0:strict"}), "others of the group run"),
+        ({}, pod("p", 6), "shared containers request 7"),
+    ],
+)
+def test_what_the_agent_refuses_does_not_fit(config, manifest, cause):
+    agent = Node(**config)
+    agent.guaranteed(2, {"apart": "db:strict"})
+    agent.burstable(7)
+
+    found = outcome(manifest, published_by(agent))
+
+    assert found.reason == "its agent would refuse the container c0"
+    assert cause in found.detail
+
+
+@pytest.mark.parametrize(
+    ("manifest", "expected"),
+    [
+        (pod("p", 2), "0"),
+        (pod("p", 4, 8), "0+1"),
+        (pod("p", 4, annotations={"spread": "2"}), "0+1"),
+        (pod("p", 10), Misfit("no zone has 10 CPUs free", "at most 8 CPUs")),
+        (pod("p", 7.5), "1"),
+        (pod("p", 9.5), Misfit("no zone has 9500m CPUs free", "at most 8 CPUs")),
+        (pod("p", 2, memory="20Gi"), Misfit("no zone has 20Gi of memory free", "at most 16Gi of memory")),
+    ],
+)
+def test_a_pod_fits_where_the_agent_would_put_it_unless_that_is_misaligned(manifest, expected):
+    assert outcome(manifest, published_by(Node())) == expected
+
+
+def test_a_state_of_a_later_format_leaves_the_zones_to_go_by():
+    warnings, later = [], topology("n", 4) | {"attributes": [{"name": "numapin.dev/placement", "value": "2:"}]}
+    found = fit(read_needs(pod("p", 4)).needs, read_node(later, None, [], warnings.append))
+    assert [zone.id for zone in found.zones] == [0]
+    assert warnings == ['numapin.dev/placement has the format "2", and this version reads 1']
