@@ -44,7 +44,7 @@ from numapin.store.lock import locked
 from numapin.store.sqlite import SqliteStore, Stored
 from numapin.topology import Topology
 from numapin.topology.cpuset import format_cpulist
-from numapin.tuning.pod_quotas import PodQuotas
+from numapin.tuning.drivers import drivers
 from numapin.tuning.reconciler import Reconciler
 
 log = logging.getLogger(__name__)
@@ -112,7 +112,7 @@ class _Daemon:
         configs = ConfigSource(settings.config, settings.paths.kubelet_dir, self._client, settings.node_name)
         reporter = Reporter(self._client, settings.node_name) if self._client else None
         stored = self._store.load()
-        tuning = Reconciler([PodQuotas(settings.paths.cgroups)], self._store, self._notify)
+        tuning = Reconciler(drivers(settings.paths), self._store, self._notify)
         async with asyncio.TaskGroup() as tasks:
             if configs.watch:
                 tasks.create_task(configs.watch.run())

@@ -2,58 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, WithJsonSchema, model_validator
-from pydantic.alias_generators import to_camel
+from pydantic import BeforeValidator, Field, model_validator
 
 from numapin.errors import InputError
 from numapin.policy.affinity_config import AffinityRule
+from numapin.policy.config_values import Bytes, CpuCount, CpuList, Namespaces, Section, read_off
 from numapin.policy.guarantees import Level
-from numapin.quantity import parse_bytes, parse_millis
 from numapin.scheduling import Weights
-from numapin.text import quoted
-from numapin.topology.cpuset import format_cpulist, parse_cpulist
-
-
-def _read_cpus(value: object) -> int:
-    items = value if isinstance(value, list) else [value]
-    for item in items:
-        if isinstance(item, float) or (isinstance(item, str) and item.strip().endswith("m")):
-            raise InputError(f'{quoted(item)} is an amount, but a list of CPUs such as "0,8" belongs here')
-    cpus = parse_cpulist(",".join(map(str, items)))
-    if not cpus:
-        raise InputError("the list is empty; name at least one CPU, or leave the key out")
-    return cpus
-
-
-def _read_whole_cpus(value: object) -> int:
-    return -(-parse_millis(value) // 1000)
-
-
-def _read_off(value: object) -> object:
-    """Helm reads YAML 1.1, in which a bare `off` is false."""
-    return "off" if value is False else value
-
-
-CpuList = Annotated[
-    int,
-    BeforeValidator(_read_cpus),
-    PlainSerializer(format_cpulist),
-    WithJsonSchema({"type": ["string", "integer", "array"]}),
-]
-_QUANTITY = WithJsonSchema({"type": ["string", "number"]})
-CpuCount = Annotated[int, Field(ge=1), BeforeValidator(_read_whole_cpus), _QUANTITY]
-Bytes = Annotated[int, Field(ge=0), BeforeValidator(parse_bytes), _QUANTITY]
-Namespaces = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(alias_generator=to_camel, extra="forbid", frozen=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_blank_keys(cls, given: Any) -> Any:
-        """A key with nothing after it has its default."""
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
 
 
 class ScoreWeights(Section):
@@ -73,7 +28,7 @@ class ScoreWeights(Section):
 
 
 class Rebalance(Section):
-    mode: Annotated[Literal["off", "advise", "auto"], BeforeValidator(_read_off)] = "advise"
+    mode: Annotated[Literal["off", "advise", "auto"], BeforeValidator(read_off)] = "advise"
     method: Literal["bruteforce", "topsis"] = "bruteforce"
     interval_seconds: float = Field(10, ge=0.1)
     threshold: float = Field(0.3, ge=0)
@@ -89,6 +44,12 @@ class Dra(Section):
     node_allocatable: bool = False
 
 
+class CpuIsolation(Section):
+    partitions: Annotated[Literal["auto", "off"], BeforeValidator(read_off)] = "off"
+    interrupts: Literal["away", "keep"] = "keep"
+    namespaces: Namespaces = ()
+
+
 class Config(Section):
     mode: Literal["enforce", "observe"] = "enforce"
     reserved_cpus: CpuList | None = Field(None, alias="reservedCPUs")
@@ -102,12 +63,13 @@ class Config(Section):
     single_numa_node: Level = Field(Level.PREFER, alias="singleNUMANode")
     single_cache: Level = Level.PREFER
     near_device: Level = Level.PREFER
-    isolated_cpus: Annotated[Literal["off", "auto", "prefer", "require"], BeforeValidator(_read_off)] = Field(
+    isolated_cpus: Annotated[Literal["off", "auto", "prefer", "require"], BeforeValidator(read_off)] = Field(
         "auto", alias="isolatedCPUs"
     )
     zone_choice: Literal["tightest", "spread"] = "tightest"
     shared_memory: Literal["all", "local"] = "all"
     lift_quota: bool = True
+    isolation: CpuIsolation = CpuIsolation()
     weights: ScoreWeights = ScoreWeights()
     rules: tuple[AffinityRule, ...] = ()
     rebalance: Rebalance = Rebalance()

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from numapin.errors import InputError
-from numapin.policy.config import Config, Section
+from numapin.policy.config import Config
+from numapin.policy.config_values import Section
 from numapin.validation import validated
 
 _RESERVATION_KEYS = {"reservedCPUs", "reservedCPUCount"}
