@@ -119,8 +119,9 @@ def encode(described: Mapping[str, Any], measured: Measured) -> str | None:
         **described,
         "measured": [(n, measured.cores.get(n, 0), measured.memory.get(n, 0)) for n in nodes],
     }
-    for shorter in (whole, whole | {"rules": []}, whole | {"rules": [], "members": _summed(whole["members"])}):
-        data = json.dumps(shorter, separators=(",", ":")).encode()
+    cuts: list[dict[str, Any]] = [{}, {"rules": []}, {"rules": [], "members": _summed(whole["members"])}]
+    for cut in cuts:
+        data = json.dumps(whole | cut, separators=(",", ":")).encode()
         text = f"{FORMAT}:{base64.b64encode(zlib.compress(data)).decode()}"
         if len(text) <= LARGEST and len(data) <= _LARGEST_JSON:
             return text
