@@ -14,6 +14,7 @@ PACKAGES = (
     "containernetworking-plugins",
     "dbus",
     "iproute2",
+    "irqbalance",
     "linux-image-cloud-amd64",
     "mount",
     "openssh-server",
@@ -39,6 +40,7 @@ def _build(directory):
     (root / "etc/resolv.conf").write_text("")
     (root / "etc/hostname").unlink(missing_ok=True)
     run("chroot", root, "systemctl", "enable", "uplink", "sealed-runc", "kubelet")
+    run("chroot", root, "systemctl", "disable", "irqbalance")  # the scenario that needs it starts it
     run("chroot", root, "systemctl", "mask", *UNUSED_UNITS)
     run("chroot", root, "usermod", "--shell", "/bin/sh", "root")  # starts faster than bash
     shutil.rmtree(root / "usr/lib/systemd/system-generators")
