@@ -32,3 +32,12 @@ class HostPaths:
     @property
     def cgroups(self) -> Path:
         return self.sys / "fs/cgroup"
+
+    @property
+    def host_proc(self) -> Path:
+        """For `irq` and `interrupts`, which a container's own /proc hides. So `--proc` does not move it."""
+        return self.root / "proc"
+
+    @property
+    def irqbalance_dir(self) -> Path:
+        return self.root / "run/irqbalance"

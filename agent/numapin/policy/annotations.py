@@ -13,6 +13,7 @@ from numapin.policy.pod_rules import RULE_ANNOTATIONS
 from numapin.text import quoted, suggestion
 
 DOMAIN = "numapin.dev"
+CRIO_DOMAIN = ".crio.io"
 MOST_ANNOTATIONS = 128
 MOST_COMPLAINTS = 8
 
@@ -49,8 +50,13 @@ class PodOptions:
 _UNANNOTATED = PodOptions()
 
 
+def is_read(name: str) -> bool:
+    """Whether numapin acts on this annotation or complains about it. All others can be dropped unread."""
+    return "numapin" in name or PEER_DOMAIN in name or CRIO_DOMAIN in name
+
+
 def read_annotations(annotations: Mapping[str, str]) -> PodOptions:
-    names = [name for name in annotations if "numapin" in name or PEER_DOMAIN in name]
+    names = [name for name in annotations if is_read(name) and CRIO_DOMAIN not in name]
     if not names:
         return _UNANNOTATED
     if len(names) > MOST_ANNOTATIONS:

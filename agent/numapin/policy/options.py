@@ -35,6 +35,8 @@ class Options(Constraints):
     memory_nodes: int = 0
     lift_quota: bool | None = None
     movable: bool = False
+    load_balancing: bool = True
+    """False asks for an `isolated` partition, which only the namespaces of `isolation.namespaces` get."""
     named_requirement: bool = False
     """A requirement that only exclusive CPUs can meet names this very container, not just its pod."""
 

@@ -10,6 +10,7 @@ Each pass compares the whole snapshot with the host, so the next one makes up fo
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
@@ -19,6 +20,7 @@ from numapin.text import printable
 from numapin.tuning.changes import Changes
 from numapin.tuning.driver import Driver, NodeView
 from numapin.tuning.originals import Original, OriginalsStore
+from numapin.tuning.problems import Problem, ProblemKind
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +39,21 @@ class Reconciler:
         self._seen: dict[str, set[str]] = {}
         self._reported: dict[str, dict[str, str]] = {}
         """The failures of the last pass, by driver and key. One that lasts is reported once."""
+        self._problems: dict[str, list[Problem]] = {}
+        self._overwritten: Counter[str] = Counter()
         self._snapshot: Snapshot | None = None
         self._published = asyncio.Event()
         self._one_pass = asyncio.Lock()
+
+    @property
+    def problems(self) -> Sequence[Problem]:
+        """As of each driver's last pass."""
+        return [problem for problems in self._problems.values() for problem in problems]
+
+    @property
+    def overwritten(self) -> Mapping[str, int]:
+        """By driver: how often another program has undone a setting since the agent started."""
+        return dict(self._overwritten)
 
     def publish(self, snapshot: Snapshot) -> None:
         """Called while the runtime waits for a reply, so it does not look into the snapshot."""
@@ -99,13 +113,16 @@ class Reconciler:
 
     def _report(self, driver: Driver, changes: Changes) -> list[str]:
         earlier, reported, not_restored = self._reported.get(driver.name, {}), {}, []
+        problems = self._problems[driver.name] = []
         for key, error in changes.failures.items():
             if changes.is_restore(key):
                 cause = error.strerror if isinstance(error, OSError) else error
                 pod, message = None, printable(f"cannot restore {changes.originals[key].subject}: {cause}")
                 not_restored.append(message)
+                problems.append(Problem(ProblemKind.NOT_RESTORED, driver.name, message))
             elif (setting := changes.settings[key]).target:
                 pod, message = setting.pod, driver.explain(error)
+                problems.append(Problem(ProblemKind.FAILED, driver.name, message, frozenset([pod.uid] if pod else [])))
             else:
                 continue
             reported[key] = message
