@@ -8,7 +8,7 @@ import asyncio
 import json
 import logging
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import astuple, replace
 from datetime import UTC, datetime
 from http import HTTPStatus
@@ -18,6 +18,7 @@ from numapin import __version__
 from numapin.app import describing
 from numapin.app.http import HttpServer, Query, Response, listen_tcp, socket_address
 from numapin.app.journal import Entry
+from numapin.app.monitor.noise import Figures
 from numapin.app.parts import Parts
 from numapin.app.releasing import Releaser
 from numapin.app.views import (
@@ -26,6 +27,9 @@ from numapin.app.views import (
     ContainerView,
     Explanation,
     Happening,
+    Interrupt,
+    Noise,
+    NoiseSources,
     Settings,
     Status,
     Summary,
@@ -39,6 +43,8 @@ from numapin.manager.cache import ContainerEntry
 from numapin.policy.workloads import Pinning
 
 log = logging.getLogger(__name__)
+
+_BUSIEST_INTERRUPTS = 3
 
 
 class ControlServer:
@@ -54,6 +60,7 @@ class ControlServer:
             ("GET", "/v1/status"): self._status,
             ("GET", "/v1/explain"): self._explain,
             ("GET", "/v1/snapshot"): self._snapshot,
+            ("GET", "/v1/noise"): self._noise_sources,
             ("POST", "/v1/release"): self._release,
         }
         server = HttpServer({route: _as_json(answer) for route, answer in answers.items()})
@@ -102,10 +109,12 @@ class ControlServer:
                 "it has not started, has ended, or is in another namespace"
             )
         entries = [entry for pod in pods for entry in pod.containers.values()]
+        cgroup_parent = pods[-1].sandbox.cgroup_parent if pods else ""
         running = [describing.container_view(manager, entry) for entry in entries]
         idle = [grant for grant in describing.idle_grants(manager) if (grant.namespace, grant.pod) == wanted]
         stopped = [describing.stopped_view(manager, grant) for grant in idle]
         actual = await in_thread(lambda: _read_cgroups(parts.paths.cgroups, entries))
+        pod_quota = await in_thread(lambda: Cgroups(parts.paths.cgroups).quota(cgroup_parent))
         return Explanation(
             node=parts.node_name,
             mode=describing.mode_of(manager),
@@ -116,7 +125,23 @@ class ControlServer:
             complaints=tuple(complaint for pod in pods for complaint in pod.complaints),
             claims=tuple(claims),
             events=events,
+            noise=await self._noise(entries),
+            pod_quota=pod_quota,
         )
+
+    async def _noise(self, entries: list[ContainerEntry]) -> dict[str, Noise]:
+        if not any(entry.own_cpus for entry in entries):
+            return {}
+        watch = self._parts.monitor.noise
+        await watch.measure()
+        tallies = {entry.container.name: watch.tally_of(entry.container.id) for entry in entries}
+        return {name: _noise_view(tally.recent, watch.descriptions) for name, tally in tallies.items() if tally}
+
+    async def _noise_sources(self, _query: Query) -> NoiseSources:
+        from numapin.app.noise_sources import noise_sources  # only doctor asks
+
+        paths, plan = self._parts.paths, self._parts.manager.plan
+        return NoiseSources(await in_thread(lambda: tuple(noise_sources(paths, plan))))
 
     def _events(self, namespace: str, name: str) -> tuple[Happening, ...]:
         """Of the pod and of its claims, which may be why it has not started."""
@@ -173,6 +198,24 @@ def _compared(view: ContainerView, found: Pinning | None) -> ContainerView:
     if found is None:
         return replace(view, actual=None)
     return replace(view, actual=Settings(*found), pending=not Pinning(*astuple(view.intended)).is_met_by(found))
+
+
+def _noise_view(figures: Figures, descriptions: Mapping[str, str]) -> Noise:
+    counted, rows = figures.interrupts is not None, figures.interrupts.most_common() if figures.interrupts else []
+    busiest = [
+        Interrupt(row, descriptions.get(row, ""), count)
+        for is_device in (True, False)
+        for row, count in [each for each in rows if each[0].isdecimal() is is_device][:_BUSIEST_INTERRUPTS]
+    ]
+    return Noise(
+        seconds=round(figures.seconds, 3),
+        device_interrupts=figures.device_interrupts if counted else None,
+        kernel_interrupts=figures.kernel_interrupts if counted else None,
+        busiest=tuple(busiest),
+        stranger_seconds=figures.stranger_seconds and round(figures.stranger_seconds, 3),
+        throttled_seconds=figures.throttled_seconds and round(figures.throttled_seconds, 3),
+        unknown=dict(figures.unknown),
+    )
 
 
 def _happening(entry: Entry) -> Happening:

@@ -14,6 +14,7 @@ from numapin.app.views import Mode
 from numapin.manager.ports import EventKind
 from numapin.placement.eligibility import Pool
 from numapin.policy.capacity import spare_cpus
+from numapin.topology.cpuset import members
 
 _PREFIX = "numapin_"
 _NOTICE_COUNTERS = {
@@ -38,7 +39,7 @@ class Metrics:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        for group in (self._health, self._pools, self._activity, self._reporting, self._balance):
+        for group in (self._health, self._pools, self._activity, self._reporting, self._balance, self._noise):
             yield from group()
 
     def _health(self) -> Iterator[Metric]:
@@ -91,6 +92,26 @@ class Metrics:
             loads = {str(node): load for node, load in balance.cpu_loads.items()}
             yield _gauges("zone_cpu_usage_ratio", "Share of each NUMA node's CPU time in use.", "numa_node", loads)
             yield _gauge("imbalance_ratio", "How unevenly the NUMA nodes are loaded; 0 is even.", balance.imbalance)
+
+    def _noise(self) -> Iterator[Metric]:
+        """A container goes by the lowest of its own CPUs, so the machine's size bounds the number of series."""
+        tallies = self._parts.monitor.noise.tallies if self._parts.manager.pinning_enabled else {}
+        groups = {str(min(members(group.cpus))): (group, tally.total) for group, tally in tallies.items()}
+        sizes = {cpu: group.cpus.bit_count() for cpu, (group, _) in groups.items()}
+        yield _gauges("exclusive_cpus", "How many CPUs of its own a running container has.", "first_cpu", sizes)
+        totals = {cpu: total for cpu, (_, total) in groups.items()}
+        interrupts = CounterMetricFamily(
+            _PREFIX + "exclusive_interrupts", "Interrupts on a container's own CPUs.", labels=["first_cpu", "source"]
+        )
+        for cpu, total in totals.items():
+            if total.interrupts is not None:
+                interrupts.add_metric([cpu, "device"], total.device_interrupts)
+                interrupts.add_metric([cpu, "kernel"], total.kernel_interrupts)
+        yield interrupts
+        taken = {cpu: each.stranger_seconds for cpu, each in totals.items() if each.stranger_seconds is not None}
+        yield _counters("exclusive_stranger_seconds", "Time that other tasks ran on those CPUs.", "first_cpu", taken)
+        lost = {cpu: each.throttled_seconds for cpu, each in totals.items() if each.throttled_seconds is not None}
+        yield _counters("exclusive_throttled_seconds", "Time that a CFS quota held it back.", "first_cpu", lost)
 
 
 def _gauge(name: str, documentation: str, value: float) -> Metric:

@@ -1,6 +1,6 @@
 """What the control API answers, and what `-o json` prints. A key is never renamed, and a new one has a default."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Annotated, Any, Literal
 
@@ -47,6 +47,41 @@ class Reasoning(View):
     unmet: tuple[str, ...]
     passed_over: dict[int, str]
     """Why not each other NUMA node."""
+
+
+@dataclass(frozen=True)
+class Interrupt(View):
+    row: str
+    """Of /proc/interrupts: a device's number, or a name such as LOC."""
+    description: str
+    count: int
+
+
+@dataclass(frozen=True)
+class Noise(View):
+    """What disturbed a container on its own CPUs in the last `seconds`. A figure that is None is unknown."""
+
+    seconds: float
+    device_interrupts: int | None
+    kernel_interrupts: int | None
+    busiest: tuple[Interrupt, ...]
+    stranger_seconds: float | None
+    throttled_seconds: float | None
+    unknown: dict[str, str]
+    """The causes, under "interrupts", "strangers" and "throttling"."""
+
+
+@dataclass(frozen=True)
+class NoiseSource(View):
+    name: str
+    message: str
+    fix: str
+    known: bool = True
+
+
+@dataclass(frozen=True)
+class NoiseSources(View):
+    sources: tuple[NoiseSource, ...]
 
 
 @dataclass(frozen=True)
@@ -162,6 +197,10 @@ class Explanation(View):
     claims: tuple[ClaimView, ...]
     events: tuple[Happening, ...]
     """Since the agent started."""
+    noise: dict[str, Noise] = field(default_factory=dict)
+    """By container, for those with CPUs of their own."""
+    pod_quota: int | None = None
+    """Of the pod's own cgroup, which limits its containers together; -1 for none, None if it cannot be read."""
 
 
 @dataclass(frozen=True)

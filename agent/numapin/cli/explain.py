@@ -7,7 +7,7 @@ import click
 from rich.table import Table
 from rich.text import Text
 
-from numapin.app.views import ClaimView, ContainerView, Explanation, Reasoning, Settings
+from numapin.app.views import ClaimView, ContainerView, Explanation, Noise, Reasoning, Settings
 from numapin.cli import options
 from numapin.cli.agents import Finder, finder_options
 from numapin.cli.node_report import MODE_WORDS, cpulist, describe_change
@@ -64,7 +64,10 @@ def describe_pod(explanation: Explanation) -> Iterator[Part]:
     for container_name, why in explanation.refusals.items():
         yield from _section(f"Container {container_name}", [("Refused", Text(printable(why), "red"))])
     for container in explanation.containers:
-        yield from _section(f"Container {container.container}", _container_fields(container, explanation))
+        fields = list(_container_fields(container, explanation))
+        if noise := explanation.noise.get(container.container):
+            fields += _noise_fields(noise)
+        yield from _section(f"Container {container.container}", fields)
     for claim in explanation.claims:
         yield from _section(f"Claim {claim.name}", _claim_fields(claim))
     if explanation.events:
@@ -99,10 +102,37 @@ def _container_fields(container: ContainerView, explanation: Explanation) -> Ite
     if container.actual is None:
         yield "Actual", "unknown: its cgroup cannot be read" if container.running else "it is not running"
         return
-    yield "Actual", _describe_settings(container.actual)
+    yield "Actual", _describe_settings(container.actual, _no_own_quota(explanation.pod_quota))
     if container.pending:
         label = "Would change" if explanation.mode == "observe" else "Differs"
         yield label, Text(describe_change(container.actual, container.intended), "yellow")
+
+
+def _no_own_quota(pod_quota: int | None) -> str:
+    if pod_quota == NO_QUOTA:
+        return "no quota"
+    if pod_quota is None:
+        return "no quota of its own; the pod's is unknown"
+    return f"no quota of its own, but the pod's quota of {pod_quota} us applies"
+
+
+def _noise_fields(noise: Noise) -> Iterator[Field]:
+    def unknown(figure: str) -> Text:
+        return Text(printable(f"unknown: {noise.unknown.get(figure, 'not measured')}"), "cyan")
+
+    if noise.seconds < 1 and not noise.unknown:
+        yield "Noise", "unknown: measuring has just begun; ask again in a few seconds"
+        return
+    yield "Noise", f"on its own CPUs, in the last {noise.seconds:.0f} s"
+    if noise.device_interrupts is None:
+        yield "Interrupts", unknown("interrupts")
+    else:
+        lines = [f"{noise.device_interrupts} from devices, {noise.kernel_interrupts} from the kernel"]
+        lines += (printable(f"  {each.count} of {each.row}: {each.description}") for each in noise.busiest)
+        yield "Interrupts", Text("\n".join(lines))
+    taken, lost = noise.stranger_seconds, noise.throttled_seconds
+    yield "Strangers", unknown("strangers") if taken is None else f"other tasks ran for {taken:.2f} s"
+    yield "Throttled", unknown("throttling") if lost is None else f"for {lost:.2f} s"
 
 
 def _claim_fields(claim: ClaimView) -> Iterator[Field]:
@@ -119,12 +149,12 @@ def _reasoning_fields(reasoning: Reasoning) -> Iterator[Field]:
         yield "Passed over", f"NUMA {'node' if nodes.bit_count() == 1 else 'nodes'} {format_cpulist(nodes)}: {why}"
 
 
-def _describe_settings(settings: Settings) -> str:
+def _describe_settings(settings: Settings, no_quota: str = "no quota of its own") -> str:
     parts = [
         f"{name} {format_cpulist(mask)}"
         for name, mask in (("CPUs", settings.cpus), ("memory nodes", settings.mems))
         if mask
     ]
     if settings.quota:
-        parts.append("no quota" if settings.quota == NO_QUOTA else f"quota {settings.quota} us")
+        parts.append(no_quota if settings.quota == NO_QUOTA else f"quota {settings.quota} us")
     return ", ".join(parts) or "left as it is"

@@ -25,7 +25,9 @@ def parts_of(node, cpu_manager="none"):
         dra=SimpleNamespace(registered=True, trouble=None),
         reporter=SimpleNamespace(queued_version=7, lanes=[lane]),
         pod_watch=SimpleNamespace(trouble="pods cannot be listed"),
-        monitor=SimpleNamespace(balance=SimpleNamespace(cpu_loads={0: 0.75, 1: 0.25}, imbalance=0.5)),
+        monitor=SimpleNamespace(
+            balance=SimpleNamespace(cpu_loads={0: 0.75, 1: 0.25}, imbalance=0.5), noise=SimpleNamespace(tallies={})
+        ),
         tuning=None,
         journal=Journal(),
         replies=ReplyTimes(),

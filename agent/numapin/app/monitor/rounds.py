@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 
 from numapin.app.monitor.drift import DriftWatch
 from numapin.app.monitor.load import LoadWatch
+from numapin.app.monitor.noise import NoiseWatch
 from numapin.host.cgroups import Cgroups
 from numapin.host.paths import HostPaths
 from numapin.manager.manager import ResourceManager
@@ -28,6 +29,7 @@ class Monitor:
         self._paths = paths
         self._load = LoadWatch(manager, paths)
         self._drift = DriftWatch(manager, paths)
+        self.noise = NoiseWatch(manager, paths)
 
     @property
     def balance(self) -> Balance | None:
@@ -45,6 +47,7 @@ class Monitor:
                 self._load.rebalance: interval,
                 self._drift.check: check_interval,
                 self._end_vanished_pods: check_interval,
+                self.noise.measure_if_due: 0,
             }
             for part, period in periods.items():
                 active = self._manager.synchronized and not self._manager.released

@@ -20,7 +20,13 @@ from numapin.host.paths import HostPaths
 from numapin.policy.config_file import ConfigFile
 from numapin.text import printable
 
-_STYLES = {Result.OK: "green", Result.UNKNOWN: "cyan", Result.WARNING: "yellow", Result.FAILED: "bold red"}
+_STYLES = {
+    Result.OK: "green",
+    Result.NOTE: "blue",
+    Result.UNKNOWN: "cyan",
+    Result.WARNING: "yellow",
+    Result.FAILED: "bold red",
+}
 
 
 @click.command()
@@ -69,11 +75,16 @@ def command(
     )
     with progress(f"Examining {node or 'this node'}"):
         findings = list(examination.findings())
+        noise = list(examination.noise())
     go = all(finding.result is not Result.FAILED for finding in findings)
     if output:
-        print_data({"node": node, "go": go, "findings": [asdict(finding) for finding in findings]}, output)
+        lists = {"findings": list(map(asdict, findings)), "noise": list(map(asdict, noise))}
+        print_data({"node": node, "go": go, **lists}, output)
     else:
-        show(table(["RESULT", "CHECK", "FINDING"], map(_row, findings)), "", _verdict(findings, go))
+        show(table(["RESULT", "CHECK", "FINDING"], map(_row, findings)), "")
+        if noise:
+            show(table(["RESULT", "NOISE", "WHAT CAN STILL DISTURB EXCLUSIVE CPUS"], map(_row, noise)), "")
+        show(_verdict(findings, go))
     if not go:
         raise click.exceptions.Exit(EXIT_FAILED)
 

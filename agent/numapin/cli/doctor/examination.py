@@ -6,8 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from numapin.app.views import SOCKET_NAME, Status
-from numapin.cli.agents import Finder
+from numapin.app.noise_sources import noise_sources
+from numapin.app.views import SOCKET_NAME, NoiseSources, Status
+from numapin.cli.agents import Agent, Finder
 from numapin.cli.doctor import cluster, rivals
 from numapin.cli.doctor.findings import ON_THE_NODE, Check, Finding
 from numapin.cli.doctor.kubelet import Reservation, check_managers, check_reservation, check_reserved_room
@@ -22,7 +23,7 @@ from numapin.kube.nodes import NODES
 from numapin.kube.pods import read_pod
 from numapin.policy.config import Config
 from numapin.policy.config_file import ConfigFile
-from numapin.policy.plan import check_config
+from numapin.policy.plan import Plan, check_config, make_plan
 from numapin.reporting.stamps import is_stamped
 from numapin.reporting.topology import TOPOLOGIES
 from numapin.text import counted, quoted, suggestion
@@ -33,6 +34,7 @@ TOPOLOGY = Check("topology")
 CGROUPS = Check("cgroups")
 CONFIG = Check("config")
 AGENT = Check("agent")
+NOISE = Check("noise")
 
 _NODES_IN_A_HINT = 20
 
@@ -50,9 +52,11 @@ class Examination:
     node: Json = field(default_factory=dict)
     pods: list[Json] | None = None
     installation: cluster.Installation | None = None
+    agent: Agent | None = None
     status: Status | None = None
     machine: Machine | None = None
     config: Config = field(default_factory=Config)
+    plan: Plan | None = None
 
     @property
     def _root(self) -> Path | None:
@@ -73,6 +77,23 @@ class Examination:
         yield from self._runtime()
         yield from self._kubelet()
         yield from self._rivals()
+
+    def noise(self) -> Iterator[Finding]:
+        """Call it after `findings`. A running agent is asked, since it knows the configuration that is in force."""
+        if self.agent and self.status and not (self.proposed and self.paths):
+            try:
+                sources = self.agent.get(NoiseSources, "/v1/noise").sources
+            except NumapinError as error:
+                yield NOISE.unknown(f"the agent does not list it: {error}", "upgrade the agent")
+                return
+        elif self.paths and self.plan:
+            sources = tuple(noise_sources(self.paths, self.plan))
+        else:
+            yield NOISE.unknown("it shows only in the node's files, or through its agent", ON_THE_NODE)
+            return
+        for source in sources:
+            check = Check(source.name)
+            yield (check.note if source.known else check.unknown)(source.message, source.fix)
 
     def _cluster(self, name: str) -> Iterator[Finding]:
         client = self.finder.client
@@ -127,7 +148,8 @@ class Examination:
         else:
             return
         try:
-            self.status = finder.agent(self.node_name).get(Status, "/v1/status")
+            self.agent = finder.agent(self.node_name)
+            self.status = self.agent.get(Status, "/v1/status")
         except NumapinError as error:
             yield AGENT.unknown(str(error), "if an agent should run here, read its pod's events and log")
             return
@@ -172,6 +194,8 @@ class Examination:
     def _kubelet(self) -> Iterator[Finding]:
         kubelet = self._kubelet_settings().with_node(self.node)
         yield from check_managers(kubelet)
+        if self.machine:
+            self.plan = make_plan(self.machine, kubelet.as_default_for(self.config, self.machine))
         if self.status and not self.proposed:
             ours: Reservation | None = Reservation.of(self.status.summary.pools.reserved)
         else:

@@ -8,6 +8,8 @@ ON_THE_NODE = "run `numapin doctor --host-root /` as root on the node"
 
 class Result(StrEnum):
     OK = "ok"
+    NOTE = "note"
+    """Only in the list of noise. Nothing is wrong, but exclusive CPUs could be quieter."""
     UNKNOWN = "unknown"
     """Cannot be seen from here, or with these rights."""
     WARNING = "warning"
@@ -31,6 +33,9 @@ class Check:
 
     def ok(self, message: str) -> Finding:
         return Finding(self.name, Result.OK, message)
+
+    def note(self, message: str, fix: str) -> Finding:
+        return Finding(self.name, Result.NOTE, message, fix)
 
     def unknown(self, message: str, fix: str) -> Finding:
         return Finding(self.name, Result.UNKNOWN, message, fix)
