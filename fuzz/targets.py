@@ -13,9 +13,6 @@ from numapin.policy.claim_parameters import read_parameters
 from numapin.policy.options import READERS
 from numapin.policy.peer_annotations import PEER_DOMAIN, PEER_READERS
 from numapin.topology.cpuset import HIGHEST_CPU, format_cpulist, parse_cpulist
-from numapin.topology.example import synthetic
-
-_MACHINE = synthetic(1, 3, 1, 1).layout()
 
 
 class Target(NamedTuple):
@@ -68,12 +65,12 @@ def check_cpulist(data: bytes) -> None:
 def check_annotations(data: bytes) -> None:
     """Each line is `key=value`. Whatever a pod writes costs it only complaints."""
     annotations = dict(line.partition("=")[::2] for line in data.decode(errors="replace").split("\n"))
-    nodes = _MACHINE.cpu_node_ids
+    nodes = 0b1011
     rules, complaints = read_rules("default", {}, annotations, (), nodes)
     for complaint in (*complaints, *read_annotations(annotations).complaints):
         _check_message(complaint)
     book = RuleBook.of(("default", uid, rules) for uid in ("placed", "new"))
-    if advice := book.advise("default", "new", _MACHINE, lambda uid: int(uid == "placed")):
+    if advice := book.located(lambda uid: int(uid == "placed")).advise("default", "new", nodes):
         assert not advice.allowed & ~nodes
 
 

@@ -109,3 +109,13 @@ def test_a_cpu_that_goes_offline_is_replaced_and_no_other_moves(root, runtime, a
     assert hit.cpus & hit_before == hit_before & ~offline
     assert spared.cpus == spared_before
     eventually(lambda: web.cpus == POOL & ~offline & ~hit.cpus & ~spared.cpus)
+
+
+def test_a_memory_node_that_goes_offline_is_noticed_within_seconds(root, runtime, agent):
+    web, nodes = runtime.run("web", BURSTABLE, cpu=0.1), root / "sys/devices/system/node"
+    write_file(nodes / "has_memory", "0-1")
+    write_file(root / "sys/devices/system/cpu/online", "0-14")
+    eventually(lambda: not web.cpus >> 15)  # so the first survey is over, and the next is a minute away
+    write_file(nodes / "node1/meminfo", "Node 1 MemTotal: 0 kB")
+    write_file(nodes / "has_memory", "0")
+    eventually(lambda: web.mems == 0b01)

@@ -71,9 +71,18 @@ class Episode:
     def run(self, steps):
         for method in self.random.choices(list(STEPS), list(STEPS.values()), k=steps):
             self.history.append(method.__name__)
-            method(self)
-            self.promises.check()
-        self.settle()
+            self._take(method)
+        self._take(Episode.settle)
+
+    def _take(self, method):
+        """A grant that has lost CPUs may get them back at any step. A claim's CDI file follows."""
+        world = self.world
+        for grant in world.manager.ledger:
+            if grant.cpus_before:
+                self._free_grant_to_move(grant)
+        method(self)
+        world.claims = {uid: world.manager.ledger.claims[uid] for uid in world.claims}
+        self.promises.check()
 
     # The kubelet and the runtime
 
@@ -366,6 +375,12 @@ class Episode:
                 if only_of in (None, owner):
                     tell(subject)
             self.world.late_events = [] if only_of is None else self.world.late_events
+
+    def _free_grant_to_move(self, grant):
+        self.promises.may_move.add(getattr(grant, "owner", None) or grant.uid)
+        for pod in self.world.pods.values():
+            if getattr(grant, "token", None) in pod.tokens:
+                self._free_to_move(pod)
 
     def _free_to_move(self, pod):
         self.promises.may_move |= {Owner(pod.sandbox.uid, name) for name in pod.demands}

@@ -1,4 +1,4 @@
-"""Notices what no event announces: a new configuration, a CPU going offline, a change of the kubelet's settings."""
+"""Notices what no event announces: a new configuration, hotplug, a change of the kubelet's settings."""
 
 import asyncio
 import itertools
@@ -7,7 +7,7 @@ import logging
 from numapin.app.config_source import ConfigSource
 from numapin.errors import NumapinError
 from numapin.host.paths import HostPaths
-from numapin.host.sysfs import read_online, read_topology
+from numapin.host.sysfs import read_presence, read_topology
 from numapin.manager import ResourceManager
 from numapin.topology import Topology
 from numapin.topology.cpuset import format_cpulist
@@ -25,6 +25,7 @@ class Housekeeping:
         self._configs = configs
         self._paths = paths
         self._trouble: str | None = None
+        self._presence: tuple[int | None, ...] | None = None
         self.topology = topology
 
     async def run(self) -> None:
@@ -45,9 +46,11 @@ class Housekeeping:
     async def _follow_machine(self, survey: bool) -> None:
         """A survey reads all of sysfs, which also shows hugepages and memory that were added."""
         try:
-            if not survey and read_online(self._paths.sys) == self._manager.plan.machine.online:
+            presence = read_presence(self._paths.sys)
+            if not survey and presence == self._presence:
                 return
             topology = await asyncio.to_thread(read_topology, self._paths.sys)
+            self._presence = presence
         except NumapinError as error:
             if str(error) != self._trouble:
                 log.error("keeping the last known topology", extra={"cause": str(error)})

@@ -21,12 +21,16 @@ _SAME_KIND = 0.9  # the favoured cores of one kind boost a few percent higher th
 
 
 def read_online(sys: Path) -> int:
-    """One small read, so it can be polled to notice CPU hotplug."""
     path = f"{sys}/{_CPUS}/online"
     online = _cpulist(path)
     if not online:
         raise NumapinError(f"cannot read the CPU topology: {path} is missing or empty; {_FIX}")
     return online
+
+
+def read_presence(sys: Path) -> tuple[int | None, ...]:
+    """The CPUs, NUMA nodes and memory nodes that are online. Three small reads, so it can be polled for hotplug."""
+    return read_online(sys), _cpulist(f"{sys}/{_NODES}/online"), _cpulist(f"{sys}/{_NODES}/has_memory")
 
 
 def read_topology(sys: Path) -> Topology:

@@ -76,6 +76,10 @@ def read_pod(document: Json) -> Pod:
     namespace, name = text(metadata, "namespace", "default"), text(metadata, "name")
     uid = text(metadata, "uid", f"{namespace}/{name}")
     pod = Pod(uid, namespace, name, _qos(resources), text(status, "phase", "Pending"), containers)
+    if (priority := spec.get("priority")) and isinstance(priority, int):
+        pod = replace(pod, priority=priority)
+    if "deletionTimestamp" in metadata:
+        pod = replace(pod, terminating=True)
     if section(spec, "resources"):
         whole = _read_resources(spec, stored, {name: pod.request(name) for name in _QOS_RESOURCES})
         if whole.requests:

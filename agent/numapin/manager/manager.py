@@ -67,7 +67,7 @@ class ResourceManager:
         self._state: State = State(node, store, self._updates, lambda before: self._events.pools_resized(before))
         self._cache = Cache(self._state, own_pod_uid, locate)
         self._events: EventRecorder = EventRecorder(self._state, self._cache, notify)
-        self._reconciler = Reconciler(self._state, self._cache, self._updates, self._events)
+        self._reconciler = Reconciler(self._state, self._cache, self._updates, self._events, clock)
         self._publisher = publisher
         self._clock = clock
         self._refresh_failed = False
@@ -185,7 +185,7 @@ class ResourceManager:
             if is_current:
                 self._cache.remove_pod(pod)
                 self._set_rules(pod, PodRules())
-                self._reconciler.end_grants(self.ledger.of_pod(pod.sandbox.uid))
+                self._reconciler.pod_ended(pod)
         self.update_node_resources()
 
     def synchronize(self, sandboxes: Iterable[Sandbox], containers: Iterable[Container]) -> None:
@@ -304,8 +304,9 @@ class ResourceManager:
         abandoned = [entry for entry, since in unconfirmed if since is not None and since < deadline]
         for entry in abandoned:
             self._reconciler.remove(entry)
+        regrown = self.synchronized and self._reconciler.regrow()
         self._reconciler.retry(degraded := self._reconciler.degraded())
-        if abandoned or degraded or self._refresh_failed:
+        if abandoned or regrown or degraded or self._refresh_failed:
             self.update_node_resources()
 
     def load_observed(self, loads: Mapping[int, tuple[float, int]]) -> None:
@@ -432,7 +433,8 @@ class ResourceManager:
         return pod
 
     def _set_rules(self, pod: PodEntry, rules: PodRules) -> None:
-        self._state.apply(self.node.rules.with_pod(pod.sandbox.namespace, pod.sandbox.uid, rules))
+        if (book := self.node.rules.with_pod(pod.sandbox.namespace, pod.sandbox.uid, rules)) is not self.node.rules:
+            self._state.apply(book)
 
     def _add_running(self, pod: PodEntry, container: Container) -> ContainerEntry:
         if superseded := pod.containers.get(container.name):

@@ -4,57 +4,52 @@ A running container cannot be refused. One that cannot have what it is entitled 
 whenever CPUs may have become free.
 """
 
-from collections.abc import Iterable, Sequence
-from enum import IntEnum, auto
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from numapin.errors import StoreError
-from numapin.manager.cache import Cache, ContainerEntry
+from numapin.manager.cache import Cache, ContainerEntry, PodEntry
 from numapin.manager.events import EventRecorder
 from numapin.manager.ports import EventKind
 from numapin.manager.state import State
 from numapin.manager.updates import Updates
-from numapin.placement import Allocation, ContainerRequest, allocate, repair
+from numapin.placement import Allocation, ContainerRequest, NodeState, allocate, repair
 from numapin.placement.adoption import adopt
-from numapin.placement.allocate import eligible
-from numapin.placement.claims import claims_of
-from numapin.placement.eligibility import Pool
 from numapin.placement.node import Unassign
+from numapin.placement.priority import Contender, allocate_by_priority, lacks_cpus
+from numapin.placement.reallocate import reallocate
 from numapin.policy.affinity import RuleBook
-from numapin.policy.ledger import ClaimGrant, ContainerGrant, Ledger
+from numapin.policy.ledger import ContainerGrant, Owner
 from numapin.policy.workloads import NO_QUOTA, Pinning
 from numapin.topology.cpuset import format_cpulist
 
-
-class _Turn(IntEnum):
-    """The order of placing. CPUs stay where they are, and shared requests are known before any grant grows."""
-
-    AGENT = auto()
-    GRANTED = auto()
-    ON_RESERVED = auto()
-    """Before others that may want those CPUs, so that a restart does not swap the two."""
-    SHARING = auto()
-    GROWING = auto()
-    UNGRANTED = auto()
+REPLACEMENT_SECONDS = 30
+"""For so long after a pod ends, its CPUs are kept from waiting pods of lower priority, as a replacement may come."""
+_MOST_CONTENDERS = 8
 
 
 class Reconciler:
-    def __init__(self, state: State, cache: Cache, updates: Updates, events: EventRecorder) -> None:
+    def __init__(
+        self, state: State, cache: Cache, updates: Updates, events: EventRecorder, clock: Callable[[], float]
+    ) -> None:
         self._state = state
         self._cache = cache
         self._updates = updates
         self._events = events
+        self._clock = clock
         self._degraded: dict[str, None] = {}
         """Container ids, in the order in which they have waited."""
+        self._ended: dict[str, tuple[float, Contender]] = {}
+        """The pods that have lately given up CPUs, by uid, with the time."""
 
     def place(self, request: ContainerRequest) -> Allocation:
         """Decides, then applies. Raises Refusal, having changed nothing."""
         try:
-            self._state.apply(allocation := allocate(self._state.node, request))
+            self._state.apply(allocation := allocate_by_priority(self._state.node, request, self._contenders))
         except StoreError as error:
             self._state.apply(allocation := allocate(self._state.node, request._replace(store_error=str(error))))
-        self._degraded.pop(request.container.id, None)
-        if allocation.degraded:
-            self._degraded[request.container.id] = None
+        if allocation.degraded or self._degraded:
+            self._degraded.pop(request.container.id, None)
+            self._degraded |= {request.container.id: None} if allocation.degraded else {}
         return allocation
 
     def remove(self, entry: ContainerEntry) -> None:
@@ -69,8 +64,19 @@ class Reconciler:
             self._state.apply(self._state.node.ledger.changed(remove=grants))
             self.retry(self.degraded())
 
+    def pod_ended(self, pod: PodEntry) -> None:
+        grants = self._state.node.ledger.of_pod(pod.sandbox.uid)
+        if any(grant.cpus for grant in grants) and (pod_object := self._cache.pod_object(pod)):
+            contender = Contender(pod_object, pod.sandbox.labels, pod.sandbox.annotations)
+            self._ended[pod_object.uid] = self._clock(), contender
+            if len(self._ended) > _MOST_CONTENDERS:
+                del self._ended[next(iter(self._ended))]
+        self.end_grants(grants)
+
     def degraded(self) -> list[ContainerEntry]:
-        return [self._cache.containers[container_id] for container_id in self._degraded]
+        """Highest priority first."""
+        entries = [self._cache.containers[container_id] for container_id in self._degraded]
+        return sorted(entries, key=lambda each: -getattr(self._cache.pod_object(each.pod), "priority", 0))
 
     def retry(self, entries: Iterable[ContainerEntry]) -> None:
         for entry in entries:
@@ -90,21 +96,22 @@ class Reconciler:
 
     def reconcile(self, *, newcomers: bool = False) -> None:
         """Places every container. `newcomers` come fresh from the runtime, which may have started some unpinned."""
-        state, requests = self._state, [self._cache.request(entry) for entry in self._cache.containers.values()]
-        self._degraded.clear()
-        if state.node.offering and not state.node.ledger.has_pinned:
-            state.apply(Ledger(has_pinned=True).changed(add=state.node.ledger))
-        short = {uid: claim for uid, claim in state.node.ledger.claims.items() if claim.cpus & ~state.node.plan.usable}
-        state.apply(repair.without_lost_cpus(state.node))
-        self.adopt(requests)
-        state.apply(repair.with_memory_in_use(state.node, requests))
-        turns = sorted((self._turn(request, short), index) for index, request in enumerate(requests))
-        for request in (requests[index] for turn, index in turns if turn < _Turn.GROWING):
-            self._place_again(request, newcomers)
-        for claim in short.values():
-            state.apply(repair.regrown(state.node, claim))
-        for request in (requests[index] for turn, index in turns if turn >= _Turn.GROWING):
-            self._place_again(request, newcomers)
+        before, requests = self._state.node, [self._cache.request(entry) for entry in self._cache.containers.values()]
+        try:
+            self._state.apply(change := reallocate(before, requests))
+        except StoreError as error:
+            requests = [request._replace(store_error=str(error)) for request in requests]
+            self._state.apply(change := reallocate(before, requests))
+        self._degraded = {each.request.container.id: None for each in change.allocations if each.degraded}
+        for allocation in change.allocations:
+            if not allocation.request.is_agent:  # it always starts before there is an agent, which needs no Event
+                self._report(before, allocation, newcomers, change.adopted)
+
+    def regrow(self) -> bool:
+        """Whether a grant that had lost CPUs could have some again."""
+        if could := repair.regrown(self._state.node) is not self._state.node.ledger:
+            self.reconcile()
+        return could
 
     def relieve_memory(self, pressed: int) -> bool:
         """Whether any container got more memory nodes."""
@@ -136,25 +143,36 @@ class Reconciler:
             message = f"someone else gave it {' and '.join(changes)}; putting that back"
             self._events.record(EventKind.DRIFT, entry, message)
 
-    def _place_again(self, request: ContainerRequest, is_newcomer: bool) -> None:
-        entry, held = self._cache.containers[request.container.id], self._state.node.held_by(request.owner)
-        own_cpus = self.place(request).own_cpus
-        if request.is_agent:
-            return  # it always starts before there is an agent, which needs no Event
-        if is_newcomer and entry.desired.cpus and (not request.current.cpus or (own_cpus and not held.grant)):
-            self._events.placed(entry, EventKind.LATE)
-        elif held.allocation and own_cpus != held.allocation.own_cpus:
-            self._events.placed(entry, EventKind.MOVED)
+    def _report(self, before: NodeState, allocation: Allocation, is_newcomer: bool, adopted: Collection[Owner]) -> None:
+        request, own_cpus, kind = allocation.request, allocation.own_cpus, None
+        if is_newcomer and not request.current.cpus:
+            kind = EventKind.LATE if own_cpus or allocation.member or allocation.fixed.cpus else None
+        elif is_newcomer:
+            is_new = own_cpus and request.owner not in before.ledger.containers
+            kind = EventKind.LATE if is_new and request.owner not in adopted else None
+        elif earlier := before.allocation_of(request.owner):
+            if own_cpus != earlier.own_cpus:
+                kind = EventKind.MOVED
+            elif own_cpus and set(allocation.decision.unmet) - set(earlier.decision.unmet):
+                kind = EventKind.COMPROMISE
+        if kind:
+            self._events.placed(self._cache.containers[request.container.id], kind)
 
-    def _turn(self, request: ContainerRequest, short_claims: dict[str, ClaimGrant]) -> _Turn:
-        node = self._state.node
-        if request.is_agent:
-            return _Turn.AGENT
-        if any(claim.uid in short_claims for claim in claims_of(node, request)):
-            return _Turn.GROWING
-        grant = node.ledger.containers.get(request.owner)
-        if grant and grant.cpus.bit_count() >= request.resources.cpu_request // 1000:
-            return _Turn.GRANTED
-        if eligible(node, request).pool is Pool.EXCLUSIVE:
-            return _Turn.GROWING if grant else _Turn.UNGRANTED
-        return _Turn.ON_RESERVED if request.current.cpus == node.plan.reserved else _Turn.SHARING
+    def _contenders(self, request: ContainerRequest) -> list[Contender]:
+        """The pods of higher priority that are bound here and lack their CPUs, or whose replacement may soon be."""
+        if request.pod_object is None:
+            return []
+        cache, node, priority = self._cache, self._state.node, request.pod_object.priority
+        found = []
+        for pod in (cache.pod_objects or {}).values():
+            if pod.priority > priority and lacks_cpus(node, pod):
+                sandbox = entry.sandbox if (entry := cache.pods.get(pod.uid)) else None
+                found.append(Contender(pod, sandbox.labels if sandbox else {}, sandbox.annotations if sandbox else {}))
+        # A pod that has just been bound does not wait for one that may never come.
+        has_waited = (
+            request.container.id in self._degraded or request.container.name in cache.pods[request.sandbox.uid].refusals
+        )
+        if has_waited:
+            since = self._clock() - REPLACEMENT_SECONDS
+            found += (each for when, each in self._ended.values() if when > since and each.pod.priority > priority)
+        return sorted(found, key=lambda each: -each.pod.priority)[:_MOST_CONTENDERS]

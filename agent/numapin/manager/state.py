@@ -11,7 +11,7 @@ from numapin.errors import StoreError
 from numapin.manager.ports import Store
 from numapin.manager.updates import Updates
 from numapin.placement.model import Allocation
-from numapin.placement.node import Change, NodeState, WiderMemory
+from numapin.placement.node import Change, NodeState, Reallocation, WiderMemory
 from numapin.placement.pools import SharedPools
 from numapin.policy.config import Config
 from numapin.policy.ledger import Owner
@@ -42,14 +42,14 @@ class State:
     def apply(self, *changes: Change, must_be_stored: bool = False) -> None:
         """All of them or none. What must be stored raises StoreError if it cannot be; the rest is stored later."""
         before = after = self._node
-        repinned = []
+        repinned: list[Owner] = []
         for change in changes:
             after = after.after(change)
-            if isinstance(change, Allocation):
-                repinned.append(change.request.owner)
-                must_be_stored |= change.must_be_stored
-            elif isinstance(change, WiderMemory):
+            if isinstance(change, WiderMemory):
                 repinned.append(change.owner)
+            for allocation in _allocations_in(change):
+                repinned.append(allocation.request.owner)
+                must_be_stored |= allocation.must_be_stored
         try:
             if _config_to_store(after) is not _config_to_store(before):
                 self._store.save_config(_config_to_store(after))
@@ -85,6 +85,12 @@ class State:
         if not self._store_lags:
             log.error("no CPUs can be granted until the store can be written", extra={"cause": str(error)})
         self._store_lags = True
+
+
+def _allocations_in(change: Change) -> Sequence[Allocation]:
+    if isinstance(change, Allocation):
+        return (change,)
+    return change.allocations if isinstance(change, Reallocation) else ()
 
 
 def _config_to_store(node: NodeState) -> Config | None:

@@ -15,7 +15,7 @@ from numapin.policy.guarantees import Constraints, Level
 from numapin.policy.ledger import ClaimGrant, Decision, Ledger
 from numapin.policy.options import OFF, Isolation
 from numapin.policy.plan import Plan
-from numapin.policy.reasons import Reason, Refused, Why
+from numapin.policy.reasons import ABOUT_SHAPE, Reason, Refused, Why
 from numapin.policy.workloads import Claim, ClaimPart
 from numapin.topology.cpuset import union
 
@@ -85,7 +85,8 @@ def allocate_on_claims(
     if request.trigger is Trigger.CREATION:
         unmet += _judge(node, request, union(claim.cpus for claim in claims))
     elif old and old.decision.rule == rule:
-        unmet += old.decision.unmet
+        said_by_claims = (*ABOUT_SHAPE, Why.CPUS_LOST, Why.CPUS_REPLACED)  # hotplug may have changed these
+        unmet += (note for note in old.decision.unmet if note.kind not in said_by_claims)
     passed_over = claims[0].decision.passed_over if len(claims) == 1 else {}
     grant = grant_for(node, request, old, (), Decision(rule, tuple(dict.fromkeys(unmet)), passed_over), cpus)
     pool = Pool.EXCLUSIVE if cpus & node.plan.ordinary else Pool.ISOLATED

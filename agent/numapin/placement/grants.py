@@ -90,6 +90,8 @@ def grant_for(
         decision=decision,
         quota=request.quota,
         tentative=old.tentative if old else node.observing,
+        cpus_before=old.cpus_before if old and request.trigger not in (Trigger.RESIZE, Trigger.MOVE) else 0,
+        mems_before=old.mems_before if old and request.trigger is not Trigger.MOVE else 0,
     )
 
 

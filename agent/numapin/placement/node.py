@@ -4,7 +4,7 @@ A `NodeState` is immutable, so no decision can see one half changed and no refus
 state, which shares with this one all that the change does not touch.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, NamedTuple, assert_never
@@ -16,7 +16,7 @@ from numapin.placement.pools import SharedPools
 from numapin.policy.affinity import Advice, RuleBook
 from numapin.policy.ledger import ORDINARY_PAGES, Booking, ContainerGrant, Ledger, Owner
 from numapin.policy.plan import Plan
-from numapin.policy.workloads import Pinning
+from numapin.policy.workloads import Pinning, Sandbox
 from numapin.topology.cpuset import union
 
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
@@ -56,7 +56,15 @@ class WiderMemory(NamedTuple):
     mems: int
 
 
-Change = Allocation | WiderMemory | Unassign | UnassignAll | Ledger | Plan | RuleBook | Mode | Measured
+class Reallocation(NamedTuple):
+    """Every running container placed again, and the state that this leads to from the present one."""
+
+    node: "NodeState"
+    allocations: Sequence[Allocation]
+    adopted: Collection[Owner]
+
+
+Change = Allocation | Reallocation | WiderMemory | Unassign | UnassignAll | Ledger | Plan | RuleBook | Mode | Measured
 """The last five replace their part of the state. A new plan empties the pools, so place every container again."""
 
 
@@ -110,7 +118,7 @@ class NodeState(NamedTuple):
         return self.plan.machine.nodes_of(own) | shared
 
     def advice(self, namespace: str, pod_uid: str) -> Advice | None:
-        return self.rules.advise(namespace, pod_uid, self.plan.machine, self.nodes_of)
+        return self.rules.advise(namespace, pod_uid, self.plan.machine.cpu_node_ids)
 
     def without(self, owner: Owner) -> "NodeState":
         """The node on which a container is decided: all that it holds is free, and nobody else has taken it yet."""
@@ -129,6 +137,8 @@ class NodeState(NamedTuple):
         match change:
             case Allocation():
                 return self._assigned(change)
+            case Reallocation():
+                return change.node
             case WiderMemory():
                 return self._widened(*change)
             case Unassign():
@@ -136,11 +146,11 @@ class NodeState(NamedTuple):
             case UnassignAll():
                 return NodeState.of(self.plan, self.ledger)._replace(mode=self.mode, measured=self.measured)
             case Ledger():
-                return self._replace(ledger=change, pools=self.pools.resized(change.exclusive))
+                return self._with_ledger(change)
             case Plan():
                 return self._replace(plan=change, pools=SharedPools(change, self.ledger.exclusive))
             case RuleBook():
-                return self._replace(rules=change)
+                return self if change is self.rules else self._replace(rules=change.located(self.nodes_of))
             case Mode():
                 return self._replace(mode=change)
             case Measured():
@@ -162,7 +172,13 @@ class NodeState(NamedTuple):
         else:  # its pool was chosen with the CPUs that it gives up, so it comes before others that want them
             pools = pools.with_member(member).resized(ledger.exclusive)
         confined = _summed(confined, allocation.bookings, 1)
-        return self._replace(ledger=ledger, pools=pools, allocations=self._with(owner, allocation), confined=confined)
+        return self._with_containers(allocation.request.sandbox, ledger, pools, self._with(owner, allocation), confined)
+
+    def _with_ledger(self, ledger: Ledger) -> "NodeState":
+        if ledger is self.ledger:
+            return self
+        node = self._replace(ledger=ledger, pools=self.pools.resized(ledger.exclusive))
+        return node._replace(rules=self.rules.located(node.nodes_of)) if self.rules else node
 
     def _widened(self, owner: Owner, mems: int) -> "NodeState":
         allocation, grant = self.allocations[owner.pod_uid][owner.container], self.ledger.containers.get(owner)
@@ -186,7 +202,23 @@ class NodeState(NamedTuple):
         if others := {name: each for name, each in allocations.pop(owner.pod_uid).items() if each is not previous}:
             allocations[owner.pod_uid] = others
         confined = _summed(self.confined, previous.bookings, -1)
-        return self._replace(pools=self.pools.without(previous.member), allocations=allocations, confined=confined)
+        pools = self.pools.without(previous.member)
+        return self._with_containers(previous.request.sandbox, self.ledger, pools, allocations, confined)
+
+    def _with_containers(
+        self,
+        changed: Sandbox,
+        ledger: Ledger,
+        pools: SharedPools,
+        allocations: Mapping[str, Mapping[str, Allocation]],
+        confined: Mapping[tuple[int, int], int],
+    ) -> "NodeState":
+        """The rules follow the `changed` pod. This is on every container's path, where `_replace` is too slow."""
+        plan, _, _, rules, mode, measured, _, _, published_pods = self
+        node = NodeState(plan, ledger, pools, rules, mode, measured, allocations, confined, published_pods)
+        if rules.has(changed.namespace, changed.uid):
+            return node._replace(rules=rules.moved(changed.namespace, changed.uid, node.nodes_of(changed.uid)))
+        return node
 
 
 def _summed(

@@ -201,7 +201,7 @@ class SharedPools:
         pools = self._copy()
         pools._granted = granted
         if refit and (resized := pools.resized_since(self)):
-            for member, _ in self._displaced.values():
+            for member, _ in self._displaced.values() if self._granted & ~granted else ():
                 pools._refit(member)
             for pool in resized:
                 if pool.outer:

@@ -206,11 +206,11 @@ def _state(document: _Document) -> NodeState:
         plan,
         ledger,
         _pools(SharedPools(plan, ledger.exclusive), plan.machine, document.members),
-        RuleBook.of((namespace, uid, rules) for namespace, uid, rules, _ in rule_pods),
+        RuleBook(),
         Mode(synchronized=True),
         Measured(cores, {node: int(amount) for node, amount in memory.items()}),
         published_pods={uid: nodes for _, uid, _, nodes in rule_pods},
-    )
+    ).after(RuleBook.of((namespace, uid, rules) for namespace, uid, rules, _ in rule_pods))
 
 
 @lru_cache(maxsize=256)

@@ -59,6 +59,10 @@ class ContainerGrant:
     """The CFS quota that the kubelet set, which the runtime forgets once it is lifted."""
     tentative: bool = False
     """Made in observe mode, and never applied."""
+    cpus_before: int = 0
+    """Its CPUs before some went offline, until it has them back or has settled for others."""
+    mems_before: int = 0
+    """Likewise, its memory nodes."""
 
     @property
     def cpus(self) -> int:
@@ -82,6 +86,10 @@ class ClaimGrant:
     decision: Decision
     devices: Mapping[str, int] = field(default_factory=dict)
     """How many CPUs the scheduler booked on each device."""
+    cpus_before: int = 0
+    """As for a container."""
+    one_thread_per_core: bool = False
+    """Noted when it loses CPUs, because `usable` does not show it while cores have one thread."""
 
     def __str__(self) -> str:
         return printable(f"claim {self.namespace}/{self.name}")
@@ -91,7 +99,7 @@ Grant = ContainerGrant | ClaimGrant
 
 
 class Ledger:
-    __slots__ = ("booked", "claims", "containers", "exclusive", "has_pinned")
+    __slots__ = ("_by_pod", "booked", "claims", "containers", "exclusive", "has_pinned")
 
     def __init__(self, *, has_pinned: bool = False) -> None:
         self.has_pinned = has_pinned
@@ -101,23 +109,27 @@ class Ledger:
         self.exclusive = 0
         self.booked: Mapping[tuple[int, int], int] = {}
         """(node, page size) to bytes."""
+        self._by_pod: Mapping[str, tuple[ContainerGrant, ...]] = {}
 
     def __iter__(self) -> Iterator[Grant]:
         yield from self.claims.values()
         yield from self.containers.values()
 
-    def of_pod(self, uid: str) -> list[ContainerGrant]:
-        return [grant for owner, grant in self.containers.items() if owner.pod_uid == uid]
+    def of_pod(self, uid: str) -> tuple[ContainerGrant, ...]:
+        return self._by_pod.get(uid, ())
 
     def changed(self, *, remove: Iterable[Grant] = (), add: Iterable[Grant] = ()) -> "Ledger":
         containers, claims = dict(self.containers), dict(self.claims)
         exclusive, booked = self.exclusive, dict(self.booked)
+        by_pod = dict(self._by_pod)
         for grant in remove:
             exclusive &= ~grant.cpus
             if isinstance(grant, ClaimGrant):
                 del claims[grant.uid]
             else:
                 del containers[grant.owner]
+                if others := [each for each in by_pod.pop(grant.owner.pod_uid) if each.owner != grant.owner]:
+                    by_pod[grant.owner.pod_uid] = tuple(others)
                 for node, page_size, amount in grant.bookings:
                     booked[node, page_size] -= amount
         for grant in add:
@@ -128,10 +140,12 @@ class Ledger:
                 claims[grant.uid] = grant
             else:
                 containers[grant.owner] = grant
+                by_pod[grant.owner.pod_uid] = (*by_pod.get(grant.owner.pod_uid, ()), grant)
                 for node, page_size, amount in grant.bookings:
                     booked[node, page_size] = booked.get((node, page_size), 0) + amount
         ledger = Ledger(has_pinned=self.has_pinned)
         ledger.containers, ledger.claims, ledger.exclusive, ledger.booked = containers, claims, exclusive, booked
+        ledger._by_pod = by_pod
         return ledger
 
     def holders(self, cpus: int, most: int = 5) -> str:

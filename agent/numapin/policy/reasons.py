@@ -136,6 +136,7 @@ class Why(Enum):
         "add a matchAttribute constraint on resource.kubernetes.io/numaNode"
     )
     DEVICES_IN_SEVERAL_CACHES = "one last-level cache is required, but the request's devices are in several"
+    KEPT_FOR_PRIORITY = "the free CPUs are kept for a pod of higher priority ({priority}) that is due on this node"
     NOT_SYNCHRONIZED = "numapin has not heard from the container runtime yet; see its /readyz"
     GRANTS_NOTHING = "numapin {state}, and grants no CPUs"
     CANNOT_STORE = "the grant cannot be stored: {error}"
@@ -150,6 +151,7 @@ class Why(Enum):
         return Reason(self, facts)
 
 
+ABOUT_SHAPE = (Why.SPLIT_CORE, Why.SEVERAL_NODES, Why.EXTRA_CACHE, Why.MIXED_CORE_KINDS)
 ABOUT_MEMORY = (Why.MEMORY_NOT_PINNED, Why.MEMORY_BEYOND, Why.MEMORY_ABSENT)
 
 

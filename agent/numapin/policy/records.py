@@ -10,14 +10,18 @@ from numapin.topology.cpuset import format_cpulist, parse_cpulist
 
 def to_record(grant: Grant) -> dict[str, Any]:
     rule, unmet = grant.decision.rule, grant.decision.unmet
-    common = {
+    common: dict[str, Any] = {
         "namespace": grant.namespace,
         "rule": str(rule),
         "unmet": list(map(str, unmet)),
         "reasons": [reason.kind.name for reason in (rule, *unmet)],
         "passedOver": {str(node): str(why) for node, why in grant.decision.passed_over.items()},
     }
+    if grant.cpus_before:
+        common["cpusBefore"] = format_cpulist(grant.cpus_before)
     if isinstance(grant, ClaimGrant):
+        if grant.one_thread_per_core:
+            common["oneThreadPerCore"] = True
         return common | {
             "kind": "claim",
             "uid": grant.uid,
@@ -28,6 +32,8 @@ def to_record(grant: Grant) -> dict[str, Any]:
             "requests": list(grant.requests),
             "devices": dict(grant.devices),
         }
+    if grant.mems_before:
+        common["memsBefore"] = format_cpulist(grant.mems_before)
     return common | {
         "kind": "container",
         "uid": grant.owner.pod_uid,
@@ -65,6 +71,8 @@ def _from_record(record: Any) -> Grant:
             requests=tuple(map(str, record["requests"])),
             devices={str(device): int(count) for device, count in record["devices"].items()},
             decision=decision,
+            cpus_before=parse_cpulist(record.get("cpusBefore", "")),
+            one_thread_per_core=bool(record.get("oneThreadPerCore")),
         )
     return ContainerGrant(
         owner=Owner(str(record["uid"]), str(record["container"])),
@@ -78,6 +86,8 @@ def _from_record(record: Any) -> Grant:
         decision=decision,
         quota=int(record["quota"]),
         tentative=bool(record["tentative"]),
+        cpus_before=parse_cpulist(record.get("cpusBefore", "")),
+        mems_before=parse_cpulist(record.get("memsBefore", "")),
     )
 
 

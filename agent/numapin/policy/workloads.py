@@ -123,6 +123,8 @@ class Pod:
     """By name, in the order in which they start."""
     own_resources: Resources | None = None
     """Its pod-level resources, where it has any."""
+    priority: int = 0
+    terminating: bool = False
 
     @property
     def finished(self) -> bool:

@@ -34,14 +34,21 @@ def compile_rules(rules: Iterable[Rule], zones: Iterable[str], *, best_effort: b
 
     `best_effort` drops only rules that contradict each other, and keeps those that merely may not be met in full.
     """
-    stated, names = list(rules), _zone_names(zones)
-    dropped = {}
+    names = _zone_names(zones)
+    kept, dropped = keep_rules(rules, names, best_effort=best_effort)
+    together = {name: group.workloads - {name} for name, group in kept.group_of.items() if len(group.workloads) > 1}
+    return CompiledRules(zone_lookup(kept, names), together, _apart_lookup(kept), dropped)
+
+
+def keep_rules(
+    rules: Iterable[Rule], names: Collection[str], *, best_effort: bool
+) -> tuple[RuleSet, dict[str, tuple[Conflict, ...]]]:
+    """The rules that are kept, and why each other is dropped. Unlike the lookups, this is linear in the workloads."""
+    stated, dropped = list(rules), {}
     for rule_id, conflicts in sorted(find_conflicts(RuleSet(stated), names).items()):
         if reasons := conflicts & _CONTRADICTIONS if best_effort else conflicts:
             dropped[rule_id] = tuple(sorted(reasons))
-    kept = RuleSet(rule for rule in stated if rule.id not in dropped)
-    together = {name: group.workloads - {name} for name, group in kept.group_of.items() if len(group.workloads) > 1}
-    return CompiledRules(_zone_lookup(kept, names), together, _apart_lookup(kept), dropped)
+    return RuleSet(rule for rule in stated if rule.id not in dropped), dropped
 
 
 class RuleCache:
@@ -74,7 +81,7 @@ def _canonical(rule: Rule) -> str:
     return repr((rule.id, type(rule).__name__, rule.enabled, sorted(rule.workloads), zones))
 
 
-def _zone_lookup(rules: RuleSet, zones: Collection[str]) -> dict[str, Mapping[str, int]]:
+def zone_lookup(rules: RuleSet, zones: Collection[str]) -> dict[str, Mapping[str, int]]:
     lookup: dict[str, Mapping[str, int]] = {}
     for rule in rules.zone:
         priorities = dict(rule.zones) if rule.strict else {**dict.fromkeys(zones, UNLISTED), **rule.zones}

@@ -4,7 +4,6 @@ from pydantic import ValidationError
 from numapin.policy.affinity import PodRules, RuleBook, read_rules
 from numapin.policy.affinity_config import AffinityRule
 from numapin.topology.cpuset import members
-from numapin.topology.example import synthetic
 
 
 def configured(rule_type, **fields):
@@ -18,12 +17,11 @@ class Host:
         self.node_ids = (1 << nodes) - 1
         self.rules = rules
         self.book = RuleBook()
-        self.machine = synthetic(1, nodes, 1, 1).layout()
         self.namespaces = {}
         self.homes = {}
 
     def advise(self, uid):
-        return self.book.advise(self.namespaces[uid], uid, self.machine, self.nodes_of)
+        return self.book.located(self.nodes_of).advise(self.namespaces[uid], uid, self.node_ids)
 
     def nodes_of(self, uid):
         return 1 << self.homes[uid] if uid in self.homes else 0

@@ -1,0 +1,58 @@
+"""Free CPUs go to the bound pod of highest priority, whichever pod's container the runtime asks about first."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from numapin.placement.allocate import allocate
+from numapin.placement.model import Allocation, ContainerRequest
+from numapin.placement.node import NodeState
+from numapin.placement.pods import allocate_pod
+from numapin.policy.ledger import Owner
+from numapin.policy.reasons import Refused, Why
+from numapin.policy.workloads import Pod, Qos
+
+
+class Contender(NamedTuple):
+    pod: Pod
+    labels: Mapping[str, str]
+    annotations: Mapping[str, str]
+
+
+def allocate_by_priority(
+    node: NodeState, request: ContainerRequest, contenders: Callable[[ContainerRequest], Sequence[Contender]]
+) -> Allocation:
+    """As `allocate`, unless that would take the CPUs of a contender that fits now. They come highest first."""
+    allocation = allocate(node, request)
+    if not allocation.must_be_stored or not (outranking := contenders(request)):  # new CPUs always must be stored
+        return allocation
+    crowded, fitting = _with_pods(node, outranking)
+    if _with_pods(node.after(allocation), fitting)[1] == fitting:
+        return allocation
+    kept = Why.KEPT_FOR_PRIORITY(priority=fitting[0].pod.priority)
+    try:
+        after_them = allocate(crowded, request)
+    except Refused:
+        raise Refused(kept) from None
+    return after_them._replace(decision=after_them.decision.noting(kept)) if after_them.degraded else after_them
+
+
+def lacks_cpus(node: NodeState, pod: Pod) -> bool:
+    """Whether a container that may be entitled to exclusive CPUs is still to get them."""
+    if pod.qos is not Qos.GUARANTEED or pod.terminating or pod.finished:
+        return False
+    due = [name for name, spec in pod.containers.items() if spec.resources.cpu_request >= 1000 and not spec.finished]
+    held = [node.held_by(Owner(pod.uid, name)) for name in due]
+    return any(each.allocation.degraded if each.allocation else not each.grant for each in held)
+
+
+def _with_pods(node: NodeState, contenders: Sequence[Contender]) -> tuple[NodeState, list[Contender]]:
+    """The node with those that fit it, and those. A pod that the node would refuse anyway holds up nobody."""
+    fitting = []
+    for each in contenders:
+        containers = {name: spec for name, spec in each.pod.containers.items() if not spec.finished}
+        with suppress(Refused):
+            node = allocate_pod(node, replace(each.pod, containers=containers), each.labels, each.annotations).node
+            fitting.append(each)
+    return node, fitting

@@ -1,0 +1,63 @@
+"""Places every running container again: after Synchronize, a new configuration or hotplug."""
+
+from collections.abc import Sequence
+from enum import IntEnum, auto
+
+from numapin.placement import repair
+from numapin.placement.adoption import adopt
+from numapin.placement.allocate import allocate, eligible
+from numapin.placement.claims import claims_of
+from numapin.placement.eligibility import Pool
+from numapin.placement.model import Allocation, ContainerRequest
+from numapin.placement.node import NodeState, Reallocation
+from numapin.policy.ledger import Ledger
+
+
+class _Turn(IntEnum):
+    """The order of placing. CPUs stay where they are, and shared requests are known before any grant grows."""
+
+    AGENT = auto()
+    GRANTED = auto()
+    ON_RESERVED = auto()
+    """Before others that may want those CPUs, so that a restart does not swap the two."""
+    SHARING = auto()
+    GROWING = auto()
+    UNGRANTED = auto()
+
+
+def reallocate(node: NodeState, requests: Sequence[ContainerRequest]) -> Reallocation:
+    """The whole is one change, so it costs one write of the store and one update for each container."""
+    if node.offering and not node.ledger.has_pinned:
+        node = node.after(Ledger(has_pinned=True).changed(add=node.ledger))
+    node = node.after(repair.for_machine(node))
+    known = node.ledger.containers
+    node = node.after(adopt(node, requests, ((each.container.id, each.current.cpus) for each in requests)))
+    adopted = node.ledger.containers.keys() - known.keys()
+    node = node.after(repair.with_memory_in_use(node, requests))
+    node = node.after(repair.with_split_cores_noted(node))
+    by_turn: dict[_Turn, list[ContainerRequest]] = {turn: [] for turn in _Turn}
+    for request in requests:
+        by_turn[_turn(node, request)].append(request)
+    allocations: list[Allocation] = []
+    for turn, its_requests in by_turn.items():
+        if turn is _Turn.GROWING:
+            node = node.after(repair.regrown(node))
+        if turn >= _Turn.GROWING:
+            its_requests.sort(key=lambda each: -each.pod_object.priority if each.pod_object else 0)
+        for request in its_requests:
+            allocations.append(allocate(node, request))
+            node = node.after(allocations[-1])
+    return Reallocation(node, allocations, adopted)
+
+
+def _turn(node: NodeState, request: ContainerRequest) -> _Turn:
+    if request.is_agent:
+        return _Turn.AGENT
+    grant = node.ledger.containers.get(request.owner)
+    if (grant and grant.cpus_before) or any(claim.cpus_before for claim in claims_of(node, request)):
+        return _Turn.GROWING
+    if grant and grant.cpus.bit_count() >= request.resources.cpu_request // 1000:
+        return _Turn.GRANTED
+    if eligible(node, request).pool is Pool.EXCLUSIVE:
+        return _Turn.GROWING if grant else _Turn.UNGRANTED
+    return _Turn.ON_RESERVED if request.current.cpus == node.plan.reserved else _Turn.SHARING
