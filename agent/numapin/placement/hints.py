@@ -66,10 +66,10 @@ class Hints:
     def __init__(self, each: Sequence[TopologyHint] = ()) -> None:
         self.each = each
         self.allowed = EVERY_NODE
-        self.rank: dict[int, tuple[float, ...]] = {}
+        self.rank: Mapping[int, tuple[float, ...]] = {}
         for hint in each:
             self.allowed &= hint.allowed
-            self.rank = {node: self.rank.get(node, ()) + rank for node, rank in hint.rank.items()}
+            self.rank = {node: self.rank[node] + rank for node, rank in hint.rank.items()} if self.rank else hint.rank
 
     def objection(self, node: int) -> Reason | None:
         """What speaks against the node."""

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from numapin.placement.hints import NO_HINTS, Hints
+from numapin.placement.hints import EVERY_NODE, NO_HINTS, Hints
 from numapin.policy.plan import Plan
 from numapin.policy.workloads import Pinning
 from numapin.topology.cpuset import format_cpulist, members
@@ -18,6 +18,7 @@ from numapin.topology.cpuset import format_cpulist, members
 class SharedPool:
     name: str
     nodes: int
+    node_ids: tuple[int, ...]
     span: int
     """All CPUs of its part of the machine."""
     usable: int
@@ -71,7 +72,9 @@ class PoolLayout:
         def pool(name: str, span: int, outer: SharedPool | None = None, among: int = plan.ordinary) -> SharedPool:
             nodes = machine.nodes_of(span)
             memory = sum(machine.node[node].memory or 1 << 40 for node in members(nodes))  # unknown sizes are equal
-            return SharedPool(name, nodes, span, span & among, memory, (outer, *outer.outer) if outer else ())
+            return SharedPool(
+                name, nodes, tuple(members(nodes)), span, span & among, memory, (outer, *outer.outer) if outer else ()
+            )
 
         self.machine = pool("the machine", machine.online)
         self.reserved = pool("the reserved CPUs", plan.reserved, among=plan.reserved)
@@ -146,6 +149,10 @@ class SharedPools:
     def has_room(self, pool: SharedPool, member: PoolMember) -> bool:
         size = self.size(pool)
         return 0 < size >= member.limit and self._loads[pool].requested + member.request <= size
+
+    def fitting(self, pools: Iterable[SharedPool], member: PoolMember) -> list[SharedPool]:
+        accepted = filter(member.accepts, pools) if member.one_node or member.hints.allowed != EVERY_NODE else pools
+        return [pool for pool in accepted if self.has_room(pool, member)]
 
     def roomiest(self, member: PoolMember) -> SharedPool | None:
         """Of the pools that it accepts; None when they have no CPU."""

@@ -1,6 +1,8 @@
 """Allocations without CPUs of their own: in a shared pool, on the reserved CPUs, or unpinned."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 
 from numapin.placement.eligibility import Pool
 from numapin.placement.hints import NO_HINTS, Hints
@@ -14,7 +16,8 @@ from numapin.policy.ledger import Booking, Decision
 from numapin.policy.reasons import Reason, Refused, Why
 from numapin.policy.workloads import NO_QUOTA, Pinning, Qos, Role
 from numapin.scheduling import WorkloadStats, ZoneStats, rank_zones
-from numapin.topology.cpuset import members
+
+_zone_stats = lru_cache(maxsize=256)(ZoneStats)  # a placement changes one pool, so the next finds the others here
 
 
 def allocate_shared(
@@ -131,7 +134,7 @@ def _choose(node: NodeState, member: PoolMember, was_on: int) -> SharedPool | No
     if member.may_use_machine:
         return pools.layout.machine
     for tier in (pools.layout.of_node.values(), pools.layout.sockets):
-        if fitting := [pool for pool in tier if pools.has_room(pool, member) and member.accepts(pool)]:
+        if fitting := pools.fitting(tier, member):
             stay = [pool for pool in fitting if not was_on & ~pool.span] if was_on else None
             return stay[0] if stay else _least_loaded(node, fitting, member)
     return pools.roomiest(member)
@@ -139,22 +142,27 @@ def _choose(node: NodeState, member: PoolMember, was_on: int) -> SharedPool | No
 
 def _least_loaded(node: NodeState, pools: list[SharedPool], member: PoolMember) -> SharedPool:
     if rank := member.hints.rank:
-        worst = [max(rank[number] for number in members(pool.nodes)) for pool in pools]
-        pools = [pool for pool, its_rank in zip(pools, worst, strict=True) if its_rank == min(worst)]
+        worst = [max(map(rank.__getitem__, pool.node_ids)) for pool in pools]
+        least = min(worst)
+        pools = [pool for pool, its_rank in zip(pools, worst, strict=True) if its_rank == least]
     if len(pools) == 1:
         return pools[0]
     workload = WorkloadStats(0, (member.limit or member.request or 1) / 1000, 0, member.memory)
-    best = rank_zones([_stats(node, pool) for pool in pools], workload, node.plan.weights)[0].name
+    best = rank_zones(_stats(node, pools), workload, node.plan.weights)[0].name
     return next(pool for pool in pools if pool.name == best)
 
 
-def _stats(node: NodeState, pool: SharedPool) -> ZoneStats:
+def _stats(node: NodeState, pools: list[SharedPool]) -> Iterator[ZoneStats]:
     """A pool is as loaded as its containers' limits allow or as it was measured, whichever is more."""
-    measured, load, cores, memory = node.measured, node.pools.loads[pool], 0.0, 0
-    for number in members(pool.nodes):
-        cores, memory = cores + measured.cores.get(number, 0), memory + measured.memory.get(number, 0)
-    cores, memory = max(cores, load.cpu_limits / 1000), max(memory, load.memory_limits)
-    return ZoneStats(pool.name, cores, node.pools.size(pool) // 1000, memory, pool.memory)
+    measured, loads, size = node.measured, node.pools.loads, node.pools.size
+    for pool in pools:
+        cores, memory = 0.0, 0
+        for number in pool.node_ids:
+            cores, memory = cores + measured.cores.get(number, 0), memory + measured.memory.get(number, 0)
+        _, cpu_limits, memory_limits = loads[pool]
+        yield _zone_stats(
+            pool.name, max(cores, cpu_limits / 1000), size(pool) // 1000, max(memory, memory_limits), pool.memory
+        )
 
 
 def _in_pool(

@@ -129,7 +129,7 @@ class RuleBook:
 
     def moved(self, namespace: str, uid: str, nodes: int) -> "RuleBook":
         bit = self._namespaces[namespace].bit_of[uid]
-        on_node = {node: pods & ~bit for node, pods in self._on_node[namespace].items()}
+        on_node = {node: pods ^ bit if pods & bit else pods for node, pods in self._on_node[namespace].items()}
         for node in members(nodes):
             on_node[node] = on_node.get(node, 0) | bit
         return RuleBook(self._namespaces, {**self._on_node, namespace: on_node})
@@ -217,12 +217,11 @@ class _Layer:
     def standings(self, uid: str, on_node: _OnNode) -> dict[int, Standing]:
         group, priorities = self._group_of[uid], self._priorities.get(uid, {})
         rivals, partners = self._apart_from.get(group, 0), group & ~self._bit_of[uid]
-        standings = {}
-        for node, zone in self._zones.items():
-            pods = on_node.get(node, 0)
-            figures = priorities.get(zone, 0), (pods & rivals).bit_count(), (pods & partners).bit_count()
-            standings[node] = _standing(*figures)
-        return standings
+        return {
+            node: _standing(priorities.get(zone, 0), (pods & rivals).bit_count(), (pods & partners).bit_count())
+            for node, zone in self._zones.items()
+            for pods in [on_node.get(node, 0)]
+        }
 
     def dropped(self, uid: str) -> Iterator[Reason]:
         for rule in self.rules_of[uid] if self._conflicts else ():

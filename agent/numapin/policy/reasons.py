@@ -147,8 +147,10 @@ class Why(Enum):
     ALL = "{reasons:semicolons}"
     STORED = "{text}"
 
+    __hash__ = object.__hash__  # that of Enum is written in Python
+
     def __call__(self, **facts: object) -> "Reason":
-        return Reason(self, facts)
+        return Reason(self, facts) if facts else _PLAIN[self]
 
 
 ABOUT_SHAPE = (Why.SPLIT_CORE, Why.SEVERAL_NODES, Why.EXTRA_CACHE, Why.MIXED_CORE_KINDS)
@@ -182,6 +184,9 @@ class Reason:
 
     def __hash__(self) -> int:
         return hash(str(self))
+
+
+_PLAIN = {kind: Reason(kind, {}) for kind in Why}
 
 
 class Refused(Refusal):

@@ -1,6 +1,7 @@
 """Choosing NUMA nodes: one if any fits, else as few and as close together as possible."""
 
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 
 from numapin.placement.choice.cover import fewest, preferring
 from numapin.placement.choice.packing import Fit, Flaws, Packing
@@ -25,8 +26,7 @@ def on_one_node(packing: Packing, rank: Rank) -> Choice | None:
         if held_nodes & ~(1 << node.id):
             passed_over[node.id] = Why.LACKS_HELD_CPUS()
         elif room < packing.need:
-            too_few = Why.HAS_TOO_FEW_WHOLE if packing.request.whole_cores else Why.HAS_TOO_FEW
-            passed_over[node.id] = too_few(free=room, needed=packing.need)
+            passed_over[node.id] = _too_few(room, packing.need, packing.request.whole_cores)
         else:
             fitting.append((rank[node.id], room, node.id))
     fitting.sort()
@@ -49,6 +49,13 @@ def on_one_node(packing: Packing, rank: Rank) -> Choice | None:
     best = fits.pop(winner)
     passed_over.update((node_id, _why_worse(fit.flaws, best.flaws)) for node_id, fit in fits.items())
     return Choice(best.cpus, passed_over)
+
+
+@lru_cache(maxsize=256)  # the store needs a sentence for each node, and most are alike
+def _too_few(free: int, needed: int, in_whole_cores: bool) -> Reason:
+    if in_whole_cores:
+        return Why.HAS_TOO_FEW_WHOLE(free=free, needed=needed)
+    return Why.HAS_TOO_FEW(free=free, needed=needed)
 
 
 def _why_worse(flaws: Flaws, best: Flaws) -> Reason:
