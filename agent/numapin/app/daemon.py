@@ -9,7 +9,7 @@ import logging
 import os
 import signal
 import sys
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -27,6 +27,8 @@ from numapin.app.probes import ProbeServer
 from numapin.app.reply_times import ReplyTimes
 from numapin.dra.cdi import recover_claims
 from numapin.dra.driver import DraDriver
+from numapin.guard.publishing import TableWriter
+from numapin.guard.table import boot_id
 from numapin.host.devices import DeviceLocator
 from numapin.host.paths import HostPaths
 from numapin.host.pod_resources import PodResources
@@ -35,6 +37,7 @@ from numapin.kube.client import KubeClient, connect
 from numapin.kube.pods import PodWatch
 from numapin.manager import ResourceManager
 from numapin.manager.ports import Event, EventKind, Publisher, Snapshot
+from numapin.nri.late_starts import LateStarts
 from numapin.nri.plugin import NriPlugin
 from numapin.policy.ledger import Ledger
 from numapin.policy.plan import make_plan
@@ -81,7 +84,7 @@ def run(settings: Settings) -> None:
     paths = settings.paths
     topology = read_topology(paths.sys)
     client = None if settings.standalone else connect(settings.kubeconfig)
-    with locked(paths.state_dir), closing(SqliteStore(paths.state_dir, _boot_id(paths))) as store:
+    with locked(paths.state_dir), closing(SqliteStore(paths.state_dir, boot_id(paths))) as store:
         uvloop.run(_until_signalled(_Daemon(settings, topology, client, store)))
 
 
@@ -106,6 +109,7 @@ class _Daemon:
         self._journal = Journal()
         self._events = EventSender(client, settings.node_name) if client else None
         self._devices = DeviceLocator(settings.paths.sys)
+        self._table = TableWriter(settings.paths)
 
     async def run(self) -> None:
         settings = self._settings
@@ -116,8 +120,8 @@ class _Daemon:
         async with asyncio.TaskGroup() as tasks:
             if configs.watch:
                 tasks.create_task(configs.watch.run())
-            manager = await self._manager(stored, configs, _Publishers(tuning, reporter))
-            for runner in self._runners(manager, configs, reporter, tuning):
+            manager = await self._manager(stored, configs, _Publishers(self._table, tuning, reporter))
+            for runner in self._runners(manager, stored, configs, reporter, tuning):
                 tasks.create_task(runner.run())
             gc.freeze()  # later collections, some during a reply, need not walk the imported modules
             gc.enable()
@@ -134,11 +138,15 @@ class _Daemon:
             self._notify,
             own_pod_uid=os.environ.get("NUMAPIN_POD_UID", ""),
             locate=self._devices.named,
+            tell_guard=self._table.save,
         )
+        self._table.is_pending = lambda container_id: bool((entry := manager.container(container_id)) and entry.pending)
         manager.store_all()
         if self._client:
             manager.expect_pods()
         configs.apply(manager)
+        if not manager.pinning_enabled:
+            self._table.publish(Snapshot(manager.version, manager.node, None))  # without waiting for the runtime
         reserved = format_cpulist(manager.plan.reserved)
         log.info("starting", extra={"version": __version__, "mode": manager.plan.config.mode, "reserved": reserved})
         if configs.kubelet.conflict:
@@ -146,18 +154,32 @@ class _Daemon:
         return manager
 
     def _runners(
-        self, manager: ResourceManager, configs: ConfigSource, reporter: Reporter | None, tuning: Reconciler
+        self,
+        manager: ResourceManager,
+        stored: Stored,
+        configs: ConfigSource,
+        reporter: Reporter | None,
+        tuning: Reconciler,
     ) -> list[_Runner]:
         settings, client, replies = self._settings, self._client, ReplyTimes()
         node_name, paths = settings.node_name, settings.paths
         housekeeping = Housekeeping(manager, configs, paths, self._topology)
         pod_resources = PodResources(paths.kubelet_dir / "pod-resources/kubelet.sock", manager.devices_located)
         manager.on_sandbox = pod_resources.poke
+        nri = NriPlugin(manager, paths, self._devices, replies.observe)
+        late_starts = LateStarts(
+            manager,
+            paths,
+            self._notify,
+            lambda: nri.synchronized,
+            has_api_server=client is not None,
+            last_run_enforced=stored.config is not None and stored.config.mode != "observe",
+        )
         parts = Parts(
             node_name=node_name,
             paths=paths,
             manager=manager,
-            nri=NriPlugin(manager, paths, self._devices, replies.observe),
+            nri=nri,
             dra=DraDriver(manager, client, paths, node_name),
             reporter=reporter,
             pod_watch=PodWatch(client, node_name, manager) if client else None,
@@ -170,6 +192,8 @@ class _Daemon:
             store_trouble=lambda: self._store.trouble,
             topology=lambda: housekeeping.topology,
             node_labels=lambda: configs.labels,
+            guard_trouble=lambda: self._table.trouble,
+            late_start_trouble=lambda: late_starts.trouble,
         )
         runners: list[_Runner | None] = [
             parts.nri,
@@ -179,6 +203,8 @@ class _Daemon:
             parts.monitor,
             tuning,
             housekeeping,
+            self._table,
+            late_starts,
             pod_resources,
             reporter,
             self._events,
@@ -196,14 +222,6 @@ class _Daemon:
         self._journal.add(notice)
         if self._events:
             self._events.notice(notice)
-
-
-def _boot_id(paths: HostPaths) -> str:
-    """Every container shares the host's, so its own /proc serves where the host's is not mounted."""
-    for proc in (paths.proc, Path("/proc")):
-        with suppress(OSError):
-            return (proc / "sys/kernel/random/boot_id").read_text().strip()
-    return ""
 
 
 def _recovered(paths: HostPaths) -> Ledger:

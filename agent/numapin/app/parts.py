@@ -43,12 +43,14 @@ class Parts:
     store_trouble: Callable[[], str | None]
     topology: Callable[[], Topology]
     node_labels: Callable[[], Mapping[str, str]]
+    guard_trouble: Callable[[], str | None] = lambda: None
+    late_start_trouble: Callable[[], str | None] = lambda: None
 
     def checks(self) -> list[Check]:
         unregistered = None if self.dra.registered else "the kubelet has not registered the driver"
         return [
             Check("nri", self.nri.trouble, is_vital=True),
-            Check("store", self.store_trouble(), is_vital=True),
+            Check("store", self.store_trouble() or self.guard_trouble(), is_vital=True),
             Check("config", self.config_trouble()),
             Check("kubelet", self.kubelet().conflict, is_vital=self.manager.pinning_enabled),
             # Without an API server there are no claims to prepare.

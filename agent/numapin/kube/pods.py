@@ -68,7 +68,12 @@ def read_pod(document: Json) -> Pod:
                 role = _role(key, entry)
                 finished = _has_finished(entry, role, spec, status)
                 containers[name] = PodContainer(
-                    role, own.resources(), own.requests, _claims(entry, spec, status), finished
+                    role,
+                    own.resources(),
+                    own.requests,
+                    _claims(entry, spec, status),
+                    finished,
+                    _restart_policy(entry, spec),
                 )
             except InputError as error:
                 raise InputError(f"container {quoted(name)}: {error}") from None
@@ -80,6 +85,8 @@ def read_pod(document: Json) -> Pod:
         pod = replace(pod, priority=priority)
     if "deletionTimestamp" in metadata:
         pod = replace(pod, terminating=True)
+    if isinstance(grace := spec.get("terminationGracePeriodSeconds"), int):
+        pod = replace(pod, grace_seconds=grace)
     if section(spec, "resources"):
         whole = _read_resources(spec, stored, {name: pod.request(name) for name in _QOS_RESOURCES})
         if whole.requests:
@@ -122,6 +129,10 @@ def _role(key: str, container: Json) -> Role:
     return Role.SIDECAR if container.get("restartPolicy") == "Always" else Role.INIT
 
 
+def _restart_policy(container: Json, spec: Json) -> str:
+    return str(container.get("restartPolicy") or spec.get("restartPolicy") or "Always")
+
+
 def _has_finished(container: Json, role: Role, spec: Json, status: Json) -> bool:
     if status.get("phase") in ("Succeeded", "Failed"):
         return True
@@ -130,7 +141,7 @@ def _has_finished(container: Json, role: Role, spec: Json, status: Json) -> bool
     ending = section(reported, "state", "terminated")
     if not ending or container.get("restartPolicyRules"):  # a rule may start it again, whatever the policy
         return False
-    policy = container.get("restartPolicy") or spec.get("restartPolicy") or "Always"
+    policy = _restart_policy(container, spec)
     succeeded = ending.get("exitCode") == 0
     return policy == "Never" or (succeeded and (policy == "OnFailure" or role is Role.INIT))
 

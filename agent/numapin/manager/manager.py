@@ -61,10 +61,13 @@ class ResourceManager:
         own_pod_uid: str = "",
         clock: Callable[[], float] = time.monotonic,
         locate: Locate = lambda _name: None,
+        tell_guard: Callable[[NodeState], None] = lambda _node: None,
     ) -> None:
         self._updates = Updates()
         node = NodeState.of(plan, ledger)
-        self._state: State = State(node, store, self._updates, lambda before: self._events.pools_resized(before))
+        self._state: State = State(
+            node, store, self._updates, lambda before: self._events.pools_resized(before), tell_guard
+        )
         self._cache = Cache(self._state, own_pod_uid, locate)
         self._events: EventRecorder = EventRecorder(self._state, self._cache, notify)
         self._reconciler = Reconciler(self._state, self._cache, self._updates, self._events, clock)
@@ -75,6 +78,8 @@ class ResourceManager:
         self.on_pending: Callable[[], None] = lambda: None
         """Called when updates wait for a reply to carry them."""
         self.on_sandbox: Callable[[], None] = lambda: None
+        self.on_found: Callable[[ContainerEntry], None] = lambda _entry: None
+        """Called for a container that exists already when the runtime reports it, before it is placed."""
 
     def update_node_resources(self) -> None:
         """Ends every change: has all that the node publishes refreshed, and the pending updates delivered."""
@@ -442,6 +447,7 @@ class ResourceManager:
         entry = self._cache.new_entry(pod, container)
         self._cache.add_container(entry)
         self._updates.add(entry.delivery)
+        self.on_found(entry)
         return entry
 
     def _remove_predecessors(self, pod: PodEntry, name: str) -> None:

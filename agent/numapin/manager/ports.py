@@ -70,6 +70,8 @@ class EventKind(StrEnum):
     COMPROMISE = "PinnedWithCompromise"
     REFUSED = "PinningRefused"
     LATE = "PinnedLate"
+    RESTARTED = "RestartedToPin"
+    NOT_RESTARTED = "NotRestarted"
     MOVED = "PinningMoved"
     MISTYPED = "InvalidAnnotation"
     DRIFT = "PinningDrifted"

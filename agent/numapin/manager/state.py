@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from numapin.errors import StoreError
 from numapin.manager.ports import Store
 from numapin.manager.updates import Updates
-from numapin.placement.model import Allocation
+from numapin.placement.model import Allocation, Trigger
 from numapin.placement.node import Change, NodeState, Reallocation, WiderMemory
 from numapin.placement.pools import SharedPools
 from numapin.policy.config import Config
@@ -21,9 +21,18 @@ log = logging.getLogger(__name__)
 
 class State:
     def __init__(
-        self, node: NodeState, store: Store, updates: Updates, on_resize: Callable[[SharedPools], None]
+        self,
+        node: NodeState,
+        store: Store,
+        updates: Updates,
+        on_resize: Callable[[SharedPools], None],
+        tell_guard: Callable[[NodeState], None],
     ) -> None:
-        """`on_resize` hears that grants have changed the shared pools, and is given the pools as they were."""
+        """`on_resize` hears that grants have changed the shared pools, and is given the pools as they were.
+
+        `tell_guard` is given the node with a new grant before that takes effect, and raises StoreError to refuse it.
+        """
+        self._tell_guard = tell_guard
         self._node = node
         self._store = store
         self._updates = updates
@@ -59,6 +68,12 @@ class State:
             self._note_failure(error)
             if must_be_stored:
                 raise
+        if must_be_stored and after.ledger.exclusive & ~before.ledger.exclusive and not any(map(_is_repair, changes)):
+            try:
+                self._tell_guard(after)
+            except StoreError:
+                self.store_all()  # without the grant
+                raise
         self._node = after
         self._repin(before, repinned)
 
@@ -91,6 +106,11 @@ def _allocations_in(change: Change) -> Sequence[Allocation]:
     if isinstance(change, Allocation):
         return (change,)
     return change.allocations if isinstance(change, Reallocation) else ()
+
+
+def _is_repair(change: Change) -> bool:
+    """Repairs come many at a time, so the guard hears of them together, from `update_node_resources`."""
+    return any(each.request.trigger is Trigger.RECONCILE for each in _allocations_in(change))
 
 
 def _config_to_store(node: NodeState) -> Config | None:

@@ -7,7 +7,7 @@ from numapin.errors import Refusal
 from numapin.host.devices import DeviceLocator
 from numapin.manager.manager import ResourceManager
 from numapin.manager.updates import Batch
-from numapin.nri import reading, replies, ttrpc
+from numapin.nri import marks, reading, replies, ttrpc
 from numapin.nri.connection import CallFailed
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.placement.eligibility import is_listed
@@ -79,7 +79,7 @@ class Events:
         if not self._manager.pinning_enabled:
             return b""
         own = replies.adjustment(adjustment.pinning, adjustment.own_cpus)
-        return own + self._updates(replies.IN_CREATE_REPLY, event.container.id)
+        return own + marks.answered(event.container.id) + self._updates(replies.IN_CREATE_REPLY, event.container.id)
 
     def _created(self, event: EventMessage) -> None:
         self._note_progress(event, started=False)

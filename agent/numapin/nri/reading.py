@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from numapin.errors import InputError
 from numapin.host.devices import DeviceLocator
+from numapin.nri.marks import has_guards_cpuset
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.policy.workloads import CLAIM_VARIABLE, Container, Pinning, Qos, Resources, Sandbox
 from numapin.topology.cpuset import parse_cpulist, union
@@ -56,6 +57,7 @@ def read_container(container: wire.Container, qos: Qos, locator: DeviceLocator) 
         has_devices=bool(devices),
         device_nodes=_device_nodes(devices, locator) if devices else 0,
         cgroups_path=linux.cgroups_path,
+        guarded=has_guards_cpuset(container),
     )
 
 

@@ -34,6 +34,7 @@ class _Candidate(NamedTuple):
 def adopt(node: NodeState, requests: Sequence[ContainerRequest], cpusets: Iterable[tuple[str, int]]) -> Ledger:
     """The ledger with grants for those that run on CPUs of their own. `cpusets` has every container's, by id."""
     strangers = [each for each in requests if each.current.cpus and each.owner not in node.ledger.containers]
+    strangers = [each for each in strangers if not each.container.guarded]  # the fallback may just be of the right size
     if node.mode.released or not strangers:
         return node.ledger
     candidates = {each.container.id: candidate for each in strangers if (candidate := _candidate(node, each))}

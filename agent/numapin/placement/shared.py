@@ -55,6 +55,7 @@ def unpinned(node: NodeState, request: ContainerRequest, held: Held, rule: Reaso
     """A container that was pinned gets all CPUs by name, because an empty cpuset would mean "no change"."""
     machine, before = node.plan.machine, held.allocation
     was_pinned = before is not None and (before.member is not None or any(before.fixed))
+    was_pinned |= request.container.guarded
     was_pinned |= node.mode.undoing and bool(request.current.cpus) and not request.options.untouched
     pinning = pinning_for(node, request, held, machine.online, machine.memory_nodes) if was_pinned else Pinning()
     return Allocation(request, Pool.UNTOUCHED, Decision(rule), pinning)

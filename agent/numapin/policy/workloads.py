@@ -81,6 +81,8 @@ class Container(NamedTuple):
     has_devices: bool = False
     device_nodes: int = 0
     cgroups_path: str = ""
+    guarded: bool = False
+    """Its cpuset is one that the guard gave it while the agent was away."""
 
 
 CLAIM_VARIABLE = "NUMAPIN_CLAIM_"
@@ -108,6 +110,8 @@ class PodContainer:
     claims: tuple[ClaimUse, ...] = ()
     finished: bool = False
     """It has ended, and will not run again in this sandbox."""
+    restart_policy: str = "Always"
+    """Its own, or else its pod's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,6 +128,7 @@ class Pod:
     own_resources: Resources | None = None
     """Its pod-level resources, where it has any."""
     priority: int = 0
+    grace_seconds: int = 30
     terminating: bool = False
 
     @property

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1anumapin/nri/wire/cri.proto\x12\x0bnumapin.cri\"\x89\x01\n\x1fUpdateContainerResourcesRequest\x12\x14\n\x0c\x63ontainer_id\x18\x01 \x01(\t\x12\x44\n\x05linux\x18\x02 \x01(\x0b\x32\x35.numapin.cri.UpdateContainerResourcesRequest.NoChange\x1a\n\n\x08NoChangeb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1anumapin/nri/wire/cri.proto\x12\x0bnumapin.cri\"\x89\x01\n\x1fUpdateContainerResourcesRequest\x12\x14\n\x0c\x63ontainer_id\x18\x01 \x01(\t\x12\x44\n\x05linux\x18\x02 \x01(\x0b\x32\x35.numapin.cri.UpdateContainerResourcesRequest.NoChange\x1a\n\n\x08NoChange\"=\n\x14StopContainerRequest\x12\x14\n\x0c\x63ontainer_id\x18\x01 \x01(\t\x12\x0f\n\x07timeout\x18\x02 \x01(\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,4 +35,6 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_UPDATECONTAINERRESOURCESREQUEST']._serialized_end=181
   _globals['_UPDATECONTAINERRESOURCESREQUEST_NOCHANGE']._serialized_start=171
   _globals['_UPDATECONTAINERRESOURCESREQUEST_NOCHANGE']._serialized_end=181
+  _globals['_STOPCONTAINERREQUEST']._serialized_start=183
+  _globals['_STOPCONTAINERREQUEST']._serialized_end=244
 # @@protoc_insertion_point(module_scope)

@@ -15,3 +15,11 @@ class UpdateContainerResourcesRequest(_message.Message):
     container_id: str
     linux: UpdateContainerResourcesRequest.NoChange
     def __init__(self, container_id: _Optional[str] = ..., linux: _Optional[_Union[UpdateContainerResourcesRequest.NoChange, _Mapping]] = ...) -> None: ...
+
+class StopContainerRequest(_message.Message):
+    __slots__ = ("container_id", "timeout")
+    CONTAINER_ID_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    container_id: str
+    timeout: int
+    def __init__(self, container_id: _Optional[str] = ..., timeout: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,156 @@
+"""Keeps the guard's table in step with the node. This runs in the agent.
+
+A CPU leaves the table's fallback before the reply that grants it, and returns only when its owner has stopped or has
+been told to leave it. The table is written only when its content changes, which a shared container never causes.
+"""
+
+import asyncio
+import errno
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from numapin.errors import StoreError
+from numapin.guard.table import Row, boot_id, encode, encode_owner, owner_key, table_path
+from numapin.host.paths import HostPaths
+from numapin.manager.ports import Snapshot
+from numapin.nri.reading import CPUS_VARIABLE, MEMS_VARIABLE
+from numapin.placement import Allocation, NodeState
+from numapin.policy.ledger import Owner
+from numapin.policy.workloads import Pinning
+from numapin.topology.cpuset import format_cpulist, union
+
+log = logging.getLogger(__name__)
+
+_CHECK_SECONDS = 1
+_ALWAYS_STARTS = "kube-system"  # the agent may need its pods, such as the network's, in order to return
+
+
+class _Entry(NamedTuple):
+    allocation: Allocation
+    pinning: Pinning
+    encoded: str
+
+
+class TableWriter:
+    def __init__(self, paths: HostPaths) -> None:
+        self._path = table_path(paths)
+        self._draft = self._path.with_suffix(".draft")
+        self._boot = boot_id(paths)
+        self._node: NodeState | None = None
+        self._entries: dict[Owner, _Entry] = {}
+        self._unlisted: list[Owner] = []
+        """Owners whose containers have not run since the agent started, so that their adjustment is unknown."""
+        self._leaving: dict[str, int] = {}
+        """By container id: CPUs that it no longer owns, but may still run on."""
+        self._written: bytes | None = None
+        self._has_no_guard = False
+        self.is_pending: Callable[[str], bool] = lambda _container_id: False
+        """Whether a container has yet to be sent its pinning."""
+        self.trouble: str | None = None
+
+    def save(self, node: NodeState) -> None:
+        """Raises StoreError, having changed nothing."""
+        entries = self._entries_of(node)
+        leaving = self._leaving.copy()
+        for owner, old in self._entries.items():
+            new = entries.get(owner)
+            if new is not old and node.allocation_of(owner):
+                container_id = old.allocation.request.container.id
+                if lost := old.allocation.own_cpus & ~(new.allocation.own_cpus if new else 0):
+                    leaving[container_id] = leaving.get(container_id, 0) | lost
+        self._write(self._content(node, entries, union(leaving.values())) if node.offering else b"")
+        self._node, self._entries, self._leaving = node, entries, leaving
+        self._unlisted = [owner for owner in node.ledger.containers if owner not in entries]
+
+    def publish(self, snapshot: Snapshot) -> None:
+        node, last = snapshot.node, self._node
+        is_same = last and node.ledger is last.ledger and node.plan is last.plan and node.mode == last.mode
+        if not is_same or any(map(node.allocation_of, self._unlisted)):
+            self._save_or_withdraw(node)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            self.check()
+
+    def check(self) -> None:
+        """Gives back the CPUs that their owners have left, and replaces a table that is missing."""
+        before = self._leaving
+        self._leaving = {container_id: cpus for container_id, cpus in before.items() if self.is_pending(container_id)}
+        with suppress(OSError):
+            if self._written and not self._path.exists():
+                self._written = None
+        if self._node and (self._written is None or self._leaving != before):
+            self._save_or_withdraw(self._node)
+
+    def _save_or_withdraw(self, node: NodeState) -> None:
+        """An outdated table could give a container CPUs that are another's by now, so none is better."""
+        try:
+            self.save(node)
+        except StoreError:
+            self._node = node
+            with suppress(OSError):
+                self._path.unlink()
+
+    def _entries_of(self, node: NodeState) -> dict[Owner, _Entry]:
+        entries, ledger = {}, node.ledger
+        for owner, grant in ledger.containers.items():
+            old = self._entries.get(owner)
+            if allocation := node.allocation_of(owner):
+                if old and old.allocation is allocation and not allocation.member:
+                    entries[owner] = old
+                elif allocation.own_cpus:
+                    entries[owner] = _entry(allocation, node.pinning_of(allocation), grant.request)
+            elif old and old.allocation.grant == grant:  # the container has stopped, and may restart
+                was, pools = old.allocation, node.pools
+                if all(ledger.claims.get(claim.uid) == claim for claim in was.claims):
+                    cpus = was.own_cpus | old.pinning.cpus & pools.cpus(pools.layout.machine)
+                    same = cpus == old.pinning.cpus
+                    entries[owner] = old if same else _entry(was, old.pinning._replace(cpus=cpus), grant.request)
+        return entries
+
+    def _content(self, node: NodeState, entries: dict[Owner, _Entry], leaving: int) -> bytes:
+        shared = node.pools.cpus(node.pools.layout.machine)
+        cpus = shared & ~leaving or shared
+        fallback = Row(format_cpulist(cpus), format_cpulist(node.plan.machine.memory_nodes), 0, {})
+        never_refuse = tuple(dict.fromkeys((_ALWAYS_STARTS, *node.plan.config.reserved_namespaces)))
+        return encode(self._boot, fallback, never_refuse, [entry.encoded for entry in entries.values()])
+
+    def _write(self, content: bytes) -> None:
+        """Empty content deletes the table."""
+        if content == self._written or self._has_no_guard:
+            return
+        try:
+            if not content:
+                self._path.unlink(missing_ok=True)
+            elif self._written or self._make_directory():
+                self._draft.write_bytes(content)
+                self._draft.replace(self._path)
+        except OSError as error:
+            self._written = None
+            trouble = f"cannot write the guard's table {self._path}: {error.strerror}; check its mount"
+            if trouble != self.trouble:
+                log.error("no CPUs can be granted", extra={"cause": trouble})
+            self.trouble = trouble
+            raise StoreError(trouble) from error
+        self._written, self.trouble = content, None
+
+    def _make_directory(self) -> bool:
+        """A pod from a manifest that has no guard does not mount the directory, and must go on granting CPUs."""
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            if error.errno not in (errno.EROFS, errno.EACCES):
+                raise
+            log.warning("no guard can stand in for this agent: %s is not mounted", self._path.parent)
+            self._has_no_guard = True
+        return not self._has_no_guard
+
+
+def _entry(allocation: Allocation, pinning: Pinning, request: int) -> _Entry:
+    mems = format_cpulist(pinning.mems)
+    env = {CPUS_VARIABLE: format_cpulist(allocation.own_cpus)} | ({MEMS_VARIABLE: mems} if mems else {})
+    row = Row(format_cpulist(pinning.cpus), mems, pinning.quota, env, request)
+    return _Entry(allocation, pinning, encode_owner(owner_key(*allocation.request.owner), row))

@@ -1,0 +1,80 @@
+"""The file in which the agent tells the guard what to answer.
+
+Either side may be the newer release, so only ever add keys. A change that an older guard would misread needs a higher
+`format`. Such a guard then uses `boot` and `fallback` alone, which must keep their form.
+"""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numapin.host.paths import HostPaths
+
+FORMAT = 1
+
+
+class Row(NamedTuple):
+    """An adjustment. The names of its fields are the keys in the file."""
+
+    cpus: str
+    mems: str
+    quota: int
+    env: Mapping[str, str]
+    request: int = 0
+    """The millicores that an owner's CPUs were granted for."""
+
+
+class Table(NamedTuple):
+    boot: str
+    fallback: Row
+    never_refuse: tuple[str, ...]
+    """Patterns of namespaces."""
+    owners: Mapping[str, Row]
+    """By `owner_key`."""
+
+
+def table_path(paths: HostPaths) -> Path:
+    return paths.root / "var/run/numapin/table.json"
+
+
+def owner_key(pod_uid: str, container: str) -> str:
+    return f"{pod_uid}/{container}"
+
+
+def boot_id(paths: HostPaths) -> str:
+    """Every container shares the host's, so its own /proc serves where the host's is not mounted."""
+    for proc in (paths.proc, Path("/proc")):
+        with suppress(OSError):
+            return (proc / "sys/kernel/random/boot_id").read_text().strip()
+    return ""
+
+
+def encode_owner(key: str, row: Row) -> str:
+    """Owners are encoded one by one, so that a new grant does not cost the time for all the others."""
+    return json.dumps({key: row._asdict()})[1:-1]
+
+
+def encode(boot: str, fallback: Row, never_refuse: tuple[str, ...], owners: list[str]) -> bytes:
+    head = json.dumps({"format": FORMAT, "boot": boot, "fallback": fallback._asdict(), "neverRefuse": never_refuse})
+    return f'{head[:-1]}, "owners": {{{", ".join(owners)}}}}}\n'.encode()
+
+
+def decode(content: bytes) -> Table:
+    """Raises ValueError."""
+    try:
+        document = json.loads(content)
+        boot, fallback = str(document["boot"]), _row(document["fallback"])
+        if document["format"] > FORMAT:
+            return Table(boot, fallback, ("*",), {})
+        owners = {key: _row(record) for key, record in document["owners"].items()}
+        return Table(boot, fallback, tuple(map(str, document["neverRefuse"])), owners)
+    except (AttributeError, LookupError, TypeError) as error:
+        raise ValueError(f"it is not a table: {error!r}") from error
+
+
+def _row(record: Any) -> Row:
+    env = {str(name): str(value) for name, value in record.get("env", {}).items()}
+    quota, request = int(record.get("quota", 0)), int(record.get("request", 0))
+    return Row(str(record["cpus"]), str(record.get("mems", "")), quota, env, request)

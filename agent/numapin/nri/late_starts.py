@@ -1,0 +1,208 @@
+"""Restarts a container with a `require` that started without its CPUs, as after a reboot.
+
+Pinning it late is not enough, since programs size and bind their threads by what they see at their start. The agent
+stops the container through the CRI, and the kubelet starts it again. Where that would do harm, an Event says so.
+"""
+
+import asyncio
+import json
+import logging
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import fields
+
+import grpc
+
+from numapin.errors import Refusal
+from numapin.host.channel import unix_channel
+from numapin.host.paths import HostPaths
+from numapin.manager.cache import ContainerEntry
+from numapin.manager.manager import ResourceManager
+from numapin.manager.ports import Event, EventKind
+from numapin.nri.wire.cri_pb2 import StopContainerRequest
+from numapin.placement import Trigger, allocate
+from numapin.policy.guarantees import Level
+from numapin.policy.ledger import Owner
+from numapin.policy.workloads import Pod, Role
+
+log = logging.getLogger(__name__)
+
+FILE_NAME = "late-starts.json"
+
+_STOP_METHOD = "/runtime.v1.RuntimeService/StopContainer"
+_STOP_SECONDS = 120  # on top of the pod's grace period
+_BUSY_SECONDS = 0.05
+_IDLE_SECONDS = 1
+
+
+class LateStarts:
+    def __init__(
+        self,
+        manager: ResourceManager,
+        paths: HostPaths,
+        notify: Callable[[Event], None],
+        is_connected: Callable[[], bool],
+        *,
+        has_api_server: bool,
+        last_run_enforced: bool,
+    ) -> None:
+        """`last_run_enforced` comes from the stored configuration, which a release by any version deletes."""
+        self._manager = manager
+        self._paths = paths
+        self._notify = notify
+        self._is_connected = is_connected
+        self._has_api_server = has_api_server
+        self._told: set[str] = set()
+        self._stopping: set[str] = set()
+        self._woken = asyncio.Event()
+        # The next three are stored.
+        self._enforcing = last_run_enforced and manager.ledger.has_pinned  # for a release that kept no such file
+        """Every container has been pinned once, so an unpinned one started in a gap, not before the install."""
+        self._late: set[str] = set()
+        self._restarted: dict[Owner, str] = {}
+        """The id of the container that was stopped, until a successor has started with its CPUs."""
+        self._stored = ""
+        with suppress(OSError, LookupError, TypeError, ValueError):
+            record = json.loads((paths.state_dir / FILE_NAME).read_bytes())
+            self._enforcing = last_run_enforced and record["enforcing"] is True
+            self._late = set(map(str, record["late"])) if self._enforcing else set()
+            self._restarted = {Owner(uid, name): stopped for uid, name, stopped in record["restarted"]}
+        manager.on_found = self._found
+
+    @property
+    def trouble(self) -> str | None:
+        if count := len(self._told):
+            return (
+                f"{count} of the containers with a `require` started without their CPUs, and could not be restarted; "
+                "their NotRestarted Events say why. Delete their pods"
+            )
+        return None
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as stops:
+            while True:
+                self._woken.clear()
+                try:
+                    due = self._review()
+                except Exception:
+                    log.exception("cannot look for late starts; pinning goes on")
+                    due = []
+                await self._store()
+                for entry, grace_seconds in due:
+                    stops.create_task(self._restart(entry, grace_seconds))
+                is_busy = self._manager.node.offering and self._is_connected() and not self._enforcing
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._woken.wait(), _BUSY_SECONDS if is_busy else _IDLE_SECONDS)
+
+    def _found(self, entry: ContainerEntry) -> None:
+        """The runtime has a container that this agent did not see being created."""
+        container = entry.container
+        is_on_fallback = container.guarded and not container.announced_cpus & container.current.cpus
+        if self._enforcing and (is_on_fallback or not container.current.cpus) and _requirements(entry):
+            self._late.add(container.id)
+        self._woken.set()
+
+    def _review(self) -> list[tuple[ContainerEntry, int]]:
+        """The containers to restart now, each with its grace period."""
+        manager = self._manager
+        if not manager.node.offering:
+            self._enforcing, self._late, self._restarted, self._told = False, set(), {}, set()
+            return []
+        if not self._is_connected():
+            return []  # a container that restarted now would be late again
+        self._enforcing = self._enforcing or not manager.has_pending
+        entries = [entry for entry in map(manager.container, self._late) if entry and _is_affected(entry)]
+        self._late = {entry.container.id for entry in entries}
+        self._told &= self._late
+        self._restarted = {owner: old for owner, old in self._restarted.items() if self._awaits_successor(owner, old)}
+        due = []
+        for entry in entries:
+            pod = (manager.pods or {}).get(entry.sandbox.uid)
+            if entry.container.id in self._stopping or not entry.started:
+                continue
+            if pod is None:
+                if manager.pods is not None or not self._has_api_server:
+                    self._report(entry, "without its Pod object, numapin cannot tell whether it would start again")
+            elif obstacle := self._obstacle(entry, pod):
+                self._report(entry, obstacle)
+            else:
+                self._stopping.add(entry.container.id)
+                self._restarted[entry.owner] = entry.container.id
+                due.append((entry, pod.grace_seconds))
+        return due
+
+    def _awaits_successor(self, owner: Owner, stopped_id: str) -> bool:
+        if allocation := self._manager.node.allocation_of(owner):
+            return allocation.request.container.id in (stopped_id, *self._late)
+        return any(pod.sandbox.uid == owner.pod_uid for pod in self._manager.pod_entries())
+
+    def _obstacle(self, entry: ContainerEntry, pod: Pod) -> str | None:
+        spec = pod.containers.get(entry.container.name)
+        if spec is None or spec.role is Role.INIT:
+            return "an init or ephemeral container runs only once"
+        if spec.restart_policy != "Always":
+            return f"its restartPolicy is {spec.restart_policy}, so it might not start again"
+        if pod.finished or pod.terminating:
+            return "its pod is ending"
+        if self._restarted.get(entry.owner, entry.container.id) != entry.container.id:
+            return "it was restarted once, and missed its CPUs again"
+        try:
+            request = entry.allocation.request._replace(trigger=Trigger.CREATION, pod_object=pod)
+            allocate(self._manager.node, request)
+        except Refusal as refusal:
+            return f"it would then be refused: {refusal}"
+        return None
+
+    async def _restart(self, entry: ContainerEntry, grace_seconds: int) -> None:
+        container_id, socket = entry.container.id, self._paths.cri_socket
+        request = StopContainerRequest(container_id=container_id, timeout=grace_seconds)
+        try:
+            async with unix_channel(socket) as channel:
+                stop: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_STOP_METHOD)
+                await stop(request.SerializeToString(), timeout=grace_seconds + _STOP_SECONDS)
+        except grpc.aio.AioRpcError as error:
+            self._report(entry, f"the CRI socket {socket} answers: {error.details()}")
+            await asyncio.sleep(_STOP_SECONDS)  # before the next attempt
+        else:
+            self._late.discard(container_id)
+            self._tell(EventKind.RESTARTED, entry, "was stopped so that it starts again with them")
+        finally:
+            self._stopping.discard(container_id)
+
+    def _report(self, entry: ContainerEntry, obstacle: str) -> None:
+        if entry.container.id not in self._told:
+            self._told.add(entry.container.id)
+            self._tell(EventKind.NOT_RESTARTED, entry, f"is not restarted: {obstacle}")
+
+    def _tell(self, kind: EventKind, entry: ContainerEntry, outcome: str) -> None:
+        pod, message = entry.sandbox, f"started without the CPUs that it requires, and {outcome}"
+        self._notify(Event(kind, message, pod.namespace, pod.name, pod.uid, entry.container.name))
+
+    async def _store(self) -> None:
+        restarted = [[*owner, stopped] for owner, stopped in self._restarted.items()]
+        text = json.dumps({"enforcing": self._enforcing, "late": sorted(self._late), "restarted": restarted})
+        if text != self._stored:
+            with suppress(OSError):  # the store reports a failing disk, and the next pass tries again
+                await asyncio.to_thread(self._write, text)
+                self._stored = text
+
+    def _write(self, text: str) -> None:
+        path = self._paths.state_dir / FILE_NAME
+        draft = path.with_suffix(".draft")
+        with draft.open("w") as file:
+            print(text, file=file, flush=True)
+            os.fsync(file.fileno())  # it is needed most after a power cut
+        draft.replace(path)
+
+
+def _requirements(entry: ContainerEntry) -> set[str]:
+    options = entry.options
+    return {field.name for field in fields(options) if getattr(options, field.name) is Level.REQUIRE}
+
+
+def _is_affected(entry: ContainerEntry) -> bool:
+    """A pod's requirement of exclusive CPUs means nothing to its small containers, which share."""
+    if entry.own_cpus or entry.allocation.degraded:
+        return True
+    return bool(entry.allocation.member and _requirements(entry) & {"single_numa_node", "same_node", "near_device"})

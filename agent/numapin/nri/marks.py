@@ -1,0 +1,24 @@
+"""The annotations by which the agent and the guard tell each other who answered for a container."""
+
+from numapin.nri.wire import nri_pb2 as wire
+
+ANSWERED = "numapin.dev/answered"
+"""Its value is the container's id. CRI-O copies a pod's annotations to its containers, but no pod knows that id."""
+GUARD_CPUS = "numapin.dev/guard-cpus"
+"""The cpuset that the guard gave."""
+
+
+def answered(container_id: str) -> bytes:
+    """Part of a CreateContainer reply. Protobuf merges it with the adjustment that it is joined to."""
+    reply = wire.CreateContainerResponse()
+    reply.adjust.annotations[ANSWERED] = container_id
+    return reply.SerializeToString()
+
+
+def is_answered(container: wire.Container) -> bool:
+    return container.annotations.get(ANSWERED) == container.id
+
+
+def has_guards_cpuset(container: wire.Container) -> bool:
+    """False again once the agent has given the container other CPUs."""
+    return container.annotations.get(GUARD_CPUS) == container.linux.resources.cpu.cpus
