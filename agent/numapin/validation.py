@@ -36,6 +36,8 @@ def _problem(model: type, error: Mapping[str, Any], under: str) -> str:
     path = under + "".join(f"[{step}]" if isinstance(step, int) else f".{step[:80]}" for step in steps)
     if error["type"] == "extra_forbidden":
         cause = f"unknown key; {suggestion(steps[-1], _keys_at(model, steps[:-1]))}"
+        if error["input"] is None:
+            cause += ' (between { and } a comma ends a value, so put a list such as "1,9" in quotes)'
     elif error["type"] in ("enum", "literal_error"):
         valid = error["ctx"]["expected"].split("'")[1::2]
         cause = f"{quoted(error['input'])} is not allowed; {suggestion(str(error['input']), valid)}"

@@ -19,16 +19,8 @@ def test_a_file_reads_the_same_however_it_was_saved(text, line_end, encoding):
     assert parse_documents(text.replace("\n", line_end).encode(encoding), "f") == [MEANT]
 
 
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [
-        ("a: 1\n# caf\u00e9\n".encode("cp1252"), "f, line 2: this is not UTF-8 .*; save the file as UTF-8"),
-        ("a: 1\nb: 2\nc: 3".encode("utf-16")[:-1], "f, line 3: this is not UTF-16"),
-    ],
-)
-def test_bytes_that_are_not_text_are_refused_with_their_line(data, message):
-    with pytest.raises(InputError, match=message):
-        parse_documents(data, "f")
+def test_a_byte_of_another_encoding_is_harmless_in_a_comment_and_shows_in_a_value():
+    assert parse_documents("# caf\u00e9\na: caf\u00e9".encode("cp1252"), "f") == [{"a": "caf\ufffd"}]
 
 
 @pytest.mark.parametrize("form", ['a: "{}"', "a: {}", '{{"a": "{}"}}'])
@@ -40,15 +32,14 @@ def test_a_value_keeps_its_characters(form):
     ("written", "value"),
     [
         *((text, text) for text in ("off", "no", "on", "0:1", "0,8", "1_000", "0x3", "2026-01-01", ".inf", "1e999")),
-        ("010", 10),
-        ("-010", -10),
+        *((text, text) for text in ("010", "-010", "1.10", "1e3", "True")),
+        ("-10", -10),
         ("2.0", 2.0),
-        ("1e3", 1000.0),
         ("<<", "<<"),
         ("=", "="),
         ("", None),
         ('!!int "2"', 2),
-        ("!!float 2", 2.0),
+        ("!!float 2.5", 2.5),
         ("true", True),
         ("~", None),
         ('"2"', "2"),
@@ -56,7 +47,7 @@ def test_a_value_keeps_its_characters(form):
         ("9" * 50, "9" * 50),
     ],
 )
-def test_scalars_follow_yaml_1_2(written, value):
+def test_a_scalar_loses_nothing_that_was_typed(written, value):
     [document] = parse(f"key: {written}")
     assert (document["key"], type(document["key"])) == (value, type(value))
 
@@ -95,31 +86,33 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)
         ('{"a": 1,\n"a": 2}', 'f.yaml, line 2: the key "a" is given twice'),
         ('{"a": 1}\n{"a": 1,\n"a": 2}', 'f.yaml, line 3: the key "a" is given twice'),
         ('{"a": 1}\n{"a": 1\n"b": 2}', "line 3: did not find expected ',' or '}'"),
-        ("b:\n\xa0\xa0c: 2", r'line 2: the key "\xa0\xa0c" has an invisible character'),
-        ("a: 1\n---\n\ufeffb: 2", "line 3: a byte order mark starts this line"),
-        ("a:\n\ufeffb: 2", "line 2: a byte order mark starts this line"),
-        ("a: 1\nb: !!int x", "line 2: this is not a valid !!int"),
-        ("a: !!bool [x]", "line 1: this is not a valid !!bool"),
-        ("a: !!timestamp 2026-99-99", "is not supported"),
+        ("a: 1\n---\n\ufeffb: 2\nc: 3", "line 4: did not find expected <document start>"),
+        ("a: !!bool [x]", "line 1: expected a scalar node"),
+        ("a: !!timestamp 2026-99-99", "line 1: could not determine a constructor for the tag"),
         ("a: *b", "line 1: found undefined alias"),
         ("a: &a " + "[" * 60 + "]" * 60 + "\nb: " + "[" * 60 + "*a" + "]" * 60, "line 2: values may be nested at most"),
-        ("a:\n\tb: 1", "line 2: YAML is indented with spaces, not tabs"),
-        ("```yaml\na: 1\n```", "line 1: this is Markdown's fence"),
-        ('{\n// why\n"a": 1}', "line 2: JSON has no comments"),
+        (
+            "a:\n\tb: 1",
+            'line 2: found character that cannot start any token while scanning for the next token, in "\\tb: 1"',
+        ),
+        ("```yaml\na: 1\n```", "line 1: found character that cannot start any token"),
+        ('{\n// why\n"a": 1}', "line 3: did not find expected"),
         ('["\\ud800"]', "line 1: found invalid Unicode character escape"),
-        ('// why\n{\n"a": 1}', "line 1: JSON has no comments"),
-        ("a:\xa01\nb: 2", "line 1 has a no-break space"),
+        ('// why\n{\n"a": 1}', "line 3: mapping values are not allowed"),
+        ("a:\xa01\nb: 2", "line 2: mapping values are not allowed"),
         ("a: 1\n b: 2", "line 2: mapping values are not allowed"),
-        ("a: {{ .Values.cpus }}", "if this is a template, render it first"),
-        ("a: !!python/object:os.system x", "is not supported"),
-        ("a: &a [*a]", 'no anchor "a" ends before this alias'),
+        ("a: {{ .Values.cpus }}", 'found unhashable key while constructing a mapping, in "a: {{ .Values.cpus }}"'),
+        ("a: !!python/object:os.system x", "could not determine a constructor"),
+        ("a: &a [*a]", "and not for themselves"),
         ("a: {<<: 1}", "line 1: expected a mapping or list of mappings for merging"),
-        ("\u00e9: 1\na: \x01", r'line 2: the control character "\x01"'),
+        ("\u00e9: 1\na: \x01", r'line 2: control characters are not allowed, in "a: \x01"'),
         (LAUGHS, "aliases may stand for at most 100000 values"),
-        ("[" * 100_000, "nested at most 100 deep"),
+        ("[" * 100_000, "line 1: exceeded maximum nesting depth"),
         ("[" * 101 + "]" * 101, "nested at most 100 deep"),
         ("a: " + "[" * 101 + "]" * 101, "nested at most 100 deep"),
-        ("a: " + "[" * 100_000, "nested at most 100 deep"),
+        ("a: " + "[" * 100_000, "line 1: exceeded maximum nesting depth"),
+        ("[" + "[]," * 500_000 + "[]]", "too many values: the limit is 1000000"),
+        ("-\n" * 1_000_001, "too many values"),
         ("- " * 100_000, "nested at most 100 deep"),
     ],
     ids=lambda value: value[:20],

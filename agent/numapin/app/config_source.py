@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from numapin.documents import read_documents
-from numapin.errors import NumapinError
+from numapin.documents import parse_documents, read_file
+from numapin.errors import InputError, NumapinError
 from numapin.host.kubelet import KubeletSettings, read_kubelet
 from numapin.kube.client import Json, KubeClient
 from numapin.kube.nodes import NODES
@@ -31,7 +31,8 @@ class ConfigSource:
     def __init__(self, path: Path | None, kubelet_dir: Path, client: KubeClient | None, node_name: str) -> None:
         self._path = path
         self._kubelet_dir = kubelet_dir
-        self._read: tuple[object, ConfigFile] | None = None
+        self._read: tuple[object, ConfigFile | str] | None = None
+        """The file's stamp, with what it says or why it is invalid."""
         self._in_force: object = None
         self._node: Json | None = None
         self._node_listed = asyncio.Event()
@@ -103,8 +104,14 @@ class ConfigSource:
             status = self._path.stat()
             stamp = status.st_ino, status.st_size, status.st_mtime_ns
         if self._read is None or stamp != self._read[0]:
-            self._read = stamp, ConfigFile(read_documents(self._path), str(self._path))
-        return self._read[1]
+            data = read_file(self._path)  # a failure here is not kept, as it can pass with the stamp unchanged
+            try:
+                self._read = stamp, ConfigFile(parse_documents(data, str(self._path)), str(self._path))
+            except InputError as error:
+                self._read = stamp, str(error)
+        if isinstance(outcome := self._read[1], str):
+            raise InputError(outcome)
+        return outcome
 
     def _awaits_node(self) -> bool:
         """Deciding without the Node, when it has a say, would flip the configuration for a moment at each start."""

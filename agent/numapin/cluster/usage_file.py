@@ -1,5 +1,6 @@
 """The file that `numapin rank --usage` reads: zones and a workload, with no cluster behind them."""
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -15,12 +16,16 @@ from numapin.scheduling.stats import check_figure
 from numapin.text import quoted
 from numapin.validation import validated
 
+_NUMBER = re.compile(r"[0-9]{1,30}\.?[0-9]{0,30}(?:[eE][+-]?[0-9]{1,2})?")
+
 
 def _number_or(parse_quantity: Callable[[str], float]) -> PlainValidator:
     def read(value: object) -> object:
         if value is None:
             raise InputError("it is empty; give a number or a quantity")
-        figure = parse_quantity(value) if isinstance(value, str) else value
+        figure = value
+        if isinstance(value, str):
+            figure = float(value) if _NUMBER.fullmatch(value) else parse_quantity(value)
         check_figure("it", figure)
         return figure
 

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, field_validator, model_validator
 from pydantic.alias_generators import to_camel
 
 from numapin.errors import InputError
+from numapin.policy.config_values import LabelValue, Namespaces
 from numapin.text import quoted
 
 RuleType = Literal["zones", "together", "apart"]
@@ -15,6 +16,7 @@ RuleType = Literal["zones", "together", "apart"]
 LONGEST_VALUE = 128
 _HIGHEST_NODE = 1023  # Linux can be built for at most 1024
 _ZONE = re.compile(r"(?:node-?)?([0-9]{1,4})(?:\s*-\s*([0-9]{1,4}))?(?:\s*=\s*([0-9]{1,4}))?")
+_ZONES_SCHEMA = WithJsonSchema({"type": ["string", "integer", "array", "object", "null"]})
 
 
 def parse_zones(text: str) -> dict[int, int]:
@@ -47,7 +49,7 @@ class _Model(BaseModel):
 class LabelExpression(_Model):
     key: str = Field(description="The label.")
     operator: Literal["In", "NotIn", "Exists", "DoesNotExist"] = Field(description="As in Kubernetes.")
-    values: tuple[str, ...] = Field(default=(), description="For In and NotIn.")
+    values: tuple[LabelValue, ...] = Field(default=(), description="For In and NotIn.")
 
     @model_validator(mode="after")
     def _values_suit_the_operator(self) -> Self:
@@ -55,29 +57,31 @@ class LabelExpression(_Model):
             raise InputError(f"the operator {self.operator} {'takes no' if self.values else 'needs'} values")
         return self
 
-    def matches(self, labels: Mapping[str, str]) -> bool:
-        found = labels.get(self.key) in self.values if self.values else self.key in labels
+    def admits(self, value: str | None) -> bool:
+        """None stands for a pod without the label."""
+        found = value in self.values if self.values else value is not None
         return found == (self.operator in ("In", "Exists"))
 
 
 class LabelSelector(_Model):
-    match_labels: dict[str, str] = Field(default={}, description="Labels that the pod must have.")
+    match_labels: dict[str, LabelValue] = Field(default={}, description="Labels that the pod must have.")
     match_expressions: tuple[LabelExpression, ...] = Field(default=(), description="Conditions that must all hold.")
 
-    def matches(self, labels: Mapping[str, str]) -> bool:
-        return self.match_labels.items() <= labels.items() and all(
-            expression.matches(labels) for expression in self.match_expressions
-        )
+    def expressions(self) -> tuple[LabelExpression, ...]:
+        equal = (LabelExpression(key=key, operator="In", values=(value,)) for key, value in self.match_labels.items())
+        return (*equal, *self.match_expressions)
 
 
 class AffinityRule(_Model):
     name: str = Field(min_length=1, max_length=63, description="Names the rule in Events and explanations.")
     type: RuleType = Field(description="Keep the pods on the listed zones, on one NUMA node, or on different ones.")
     selector: LabelSelector = Field(description="The pods, by label. An empty selector takes every pod.")
-    namespaces: tuple[str, ...] = Field(
-        default=(), description="Where the rule applies, in each namespace separately. Empty means everywhere."
+    namespaces: Namespaces = Field(
+        default=(), description="Names or patterns. The rule applies in each separately. Empty means everywhere."
     )
-    zones: str | None = Field(default=None, description='For type zones: NUMA nodes, as "0,1" or "1=2,0=1".')
+    zones: Annotated[str | None, _ZONES_SCHEMA] = Field(
+        default=None, description='For type zones: NUMA nodes, as "0,1" or "1=2,0=1".'
+    )
     strict: bool = Field(default=False, description="Refuse a container rather than break the rule.")
 
     @field_validator("zones", mode="before")
@@ -96,6 +100,3 @@ class AffinityRule(_Model):
         if (self.zones is None) == (self.type == "zones"):
             raise InputError(f'a rule of type {self.type} {"takes no" if self.zones else "needs"} "zones"')
         return self
-
-    def selects(self, namespace: str, labels: Mapping[str, str]) -> bool:
-        return (not self.namespaces or namespace in self.namespaces) and self.selector.matches(labels)

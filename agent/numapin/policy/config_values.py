@@ -1,5 +1,6 @@
 """The kinds of value in the configuration, and how each is read from what people type."""
 
+import re
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, WithJsonSchema, model_validator
@@ -9,6 +10,9 @@ from numapin.errors import InputError
 from numapin.quantity import parse_bytes, parse_millis
 from numapin.text import quoted
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
+
+_NAMESPACE = re.compile(r"(?:\[[^\]]{0,63}\]|[^\s,])+")  # a comma between a pattern's brackets separates nothing
+_EXPONENT_FORM = re.compile(r"\+?[0-9.]{1,30}[eE][+-]?[0-9]{1,2}")
 
 
 def _read_cpus(value: object) -> int:
@@ -26,9 +30,29 @@ def _read_whole_cpus(value: object) -> int:
     return -(-parse_millis(value) // 1000)
 
 
+def _read_bytes(value: object) -> int:
+    amount = parse_bytes(value)
+    if str(value).strip().endswith("m"):
+        raise InputError(f'{quoted(value)} is in thousandths of a byte; write "M" or "Mi"')
+    return amount
+
+
+def _read_namespaces(value: object) -> object:
+    """A list, or names with commas or spaces between them. Helm's `--set` makes a number of a name such as 2024."""
+    items = value if isinstance(value, list | tuple) else [value]
+    if any(type(item) not in (str, int) for item in items):
+        return value
+    return [name for item in items for name in _NAMESPACE.findall(str(item)) or [""]]
+
+
+def _read_label(value: object) -> object:
+    """People leave `true` and `2` unquoted."""
+    return str(value).lower() if isinstance(value, int | float) else value
+
+
 def read_off(value: object) -> object:
     """Helm reads YAML 1.1, in which a bare `off` is false."""
-    return "off" if value is False else value
+    return "off" if value is False or value in ("False", "FALSE") else value
 
 
 CpuList = Annotated[
@@ -39,8 +63,14 @@ CpuList = Annotated[
 ]
 _QUANTITY = WithJsonSchema({"type": ["string", "number"]})
 CpuCount = Annotated[int, Field(ge=1), BeforeValidator(_read_whole_cpus), _QUANTITY]
-Bytes = Annotated[int, Field(ge=0), BeforeValidator(parse_bytes), _QUANTITY]
-Namespaces = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Bytes = Annotated[int, Field(ge=0), BeforeValidator(_read_bytes), _QUANTITY]
+_NAME = {"type": ["string", "integer"]}
+Namespaces = Annotated[
+    tuple[str, ...],
+    BeforeValidator(_read_namespaces),
+    WithJsonSchema({"anyOf": [_NAME, {"type": "array", "items": _NAME}]}),
+]
+LabelValue = Annotated[str, BeforeValidator(_read_label), WithJsonSchema({"type": ["string", "number", "boolean"]})]
 
 
 class Section(BaseModel):
@@ -48,6 +78,17 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_blank_keys(cls, given: Any) -> Any:
-        """A key with nothing after it has its default."""
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+    def _read_keys(cls, given: Any) -> Any:
+        """A known key with nothing after it has its default. An unknown one is kept, so that it is refused."""
+        if not isinstance(given, dict):
+            return given
+        keys = dict(given)
+        for name, field in cls.model_fields.items():
+            key = field.alias or name
+            if (value := keys.get(key)) is None:
+                keys.pop(key, None)
+            elif isinstance(value, bool) and type(field.default) in (int, float):
+                raise InputError(f"{key} should be a number, not {str(value).lower()}")
+            elif field.annotation is int and isinstance(value, str) and _EXPONENT_FORM.fullmatch(value):
+                keys[key] = float(value)
+        return keys

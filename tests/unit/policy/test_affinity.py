@@ -194,8 +194,10 @@ def test_a_pod_that_two_zones_rules_select_drops_neither():
 def test_selectors_match_as_in_kubernetes(expression, selected):
     rule = configured("apart", namespaces=["shop"], selector={"matchExpressions": [{"key": "app", **expression}]})
 
-    assert [rule.selects("shop", labels) for labels in ({"app": "db"}, {"app": "web"}, {})] == selected
-    assert not any(rule.selects("other", labels) for labels in ({"app": "db"}, {}))
+    assert [
+        bool(read_rules("shop", labels, {}, [rule], 1)[0]) for labels in ({"app": "db"}, {"app": "web"}, {})
+    ] == selected
+    assert not any(read_rules("other", labels, {}, [rule], 1)[0] for labels in ({"app": "db"}, {}))
 
 
 @pytest.mark.parametrize(
