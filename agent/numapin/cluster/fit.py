@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from numapin.cluster.needs import CPU, ISOLATED, MEMORY, Amounts, Needs, Toleration
+from numapin.cluster.needs import CPU, ISOLATED, MEMORY, NEARNESS, Amounts, Needs, PodNeeds, Toleration, is_device
 from numapin.cluster.nodes import Node, Taint, Zone
 from numapin.placement import Allocation, NodeState, Why
 from numapin.placement.eligibility import Pool
 from numapin.placement.pods import ContainerRefused, allocate_pod
+from numapin.policy.guarantees import Level
 from numapin.quantity import format_millis, rounded_bytes
 from numapin.text import printable, quoted
 from numapin.topology.cpuset import format_cpulist
@@ -38,6 +39,16 @@ def fit(needs: Needs, node: Node) -> Fit | Misfit:
     if misfit := _barred(needs, node) or _overbooked(needs, node):
         return misfit
     return _by_policy(needs, node, node.state) if node.state else _by_zone_counts(needs, node)
+
+
+def unchecked(pod: PodNeeds, nodes: Sequence[Node]) -> list[str]:
+    """What bears on where the pod can run among these nodes, and `fit` does not see."""
+    states = [node.state for node in nodes if node.state]
+    found = [*pod.unchecked, *(pod.partner_rules if len(states) < len(nodes) else ())]
+    has_device = any(is_device(resource) for resource, _ in pod.needs.requests)
+    if has_device and NEARNESS not in found and any(each.plan.config.near_device is Level.REQUIRE for each in states):
+        found.append(NEARNESS)
+    return found
 
 
 def _by_policy(needs: Needs, node: Node, state: NodeState) -> Fit | Misfit:
@@ -122,8 +133,12 @@ def _packed(needs: Needs, zones: Sequence[Zone]) -> tuple[Zone, ...]:
 
 
 def _lacking(room: Amounts, zone: Zone) -> list[str]:
-    # A zone that lists no memory has an unknown amount of it.
-    return [name for name, amount in room if zone.available.get(name, amount if name == MEMORY else 0) < amount]
+    # A zone that lists no memory has an unknown amount of it. So it is with a device that no zone of the node lists.
+    return [
+        name
+        for name, amount in room
+        if zone.available.get(name, amount if name == MEMORY or is_device(name) else 0) < amount
+    ]
 
 
 def _less(available: Mapping[str, int], taken: Amounts) -> dict[str, int]:

@@ -10,18 +10,18 @@ from numapin.kube.pods import read_pod
 from numapin.placement.eligibility import Pool, eligibility
 from numapin.placement.hints import EVERY_NODE
 from numapin.policy.affinity import read_rules
-from numapin.policy.annotations import DOMAIN, read_annotations
+from numapin.policy.annotations import is_read, read_annotations
 from numapin.policy.capacity import EXTENDED_RESOURCES
 from numapin.policy.config import Config
 from numapin.policy.guarantees import Level
-from numapin.policy.options import Options
-from numapin.policy.peer_annotations import PEER_DOMAIN
+from numapin.policy.options import OFF, Options
 from numapin.policy.workloads import Pod, PodContainer, Role, Sandbox
 from numapin.quantity import format_bytes
 
 CPU = "cpu"
 MEMORY = "memory"
 ISOLATED = "isolated cpu"
+NEARNESS = "nearness to its devices"
 DEFAULTS = Config()
 _REPLICA_LABELS = ("statefulset.kubernetes.io/pod-name", "apps.kubernetes.io/pod-index")
 
@@ -103,15 +103,23 @@ def read_needs(document: Json) -> PodNeeds:
                 for key, value in section(document, "metadata", "labels").items()
                 if key not in _REPLICA_LABELS
             },
-            {key: value for key, value in annotations.items() if DOMAIN in key or PEER_DOMAIN in key},
+            {key: value for key, value in annotations.items() if is_read(key)},
         ),
     )
     partner_rules = tuple(rule.title for rule in rules.annotated if rule.strict and not rule.priorities)
-    devices = ["nearness to its devices"] if any(options.of(name).device for name in pod.containers) else []
+    devices = [NEARNESS] if any(_asks_for_nearness(options.of(name)) for name in pod.containers) else []
     unchecked = (*_unchecked(spec), *devices)
     movable = options.default.movable and _has_only_cpus_and_memory(needs, spec) and not partner_rules
     name = f"{pod.namespace}/{pod.name}"
     return PodNeeds(name, needs, movable, unchecked, partner_rules, (*options.complaints, *complaints))
+
+
+def is_device(resource: str) -> bool:
+    return "/" in resource and resource not in EXTENDED_RESOURCES
+
+
+def _asks_for_nearness(options: Options) -> bool:
+    return bool(options.device) or options.near_device not in (None, OFF)
 
 
 def _unstarted(pod: Pod) -> dict[str, PodContainer]:
@@ -126,13 +134,14 @@ def _container_needs(pod: Pod, container: PodContainer, options: Options) -> Con
     if pool is Pool.EXCLUSIVE:
         takes[ISOLATED if options.isolated is Level.REQUIRE else CPU] = resources.cpu_request // 1000 * 1000
         takes[MEMORY] = resources.memory_limit
+    takes |= {name: amount for name, amount in container.requests.items() if is_device(name)}
     shares = {CPU: resources.cpu_limit or resources.cpu_request} if pool is Pool.SHARED else {}
     return ContainerNeeds(_amounts(takes | shares), () if container.role is Role.INIT else _amounts(takes))
 
 
 def _has_only_cpus_and_memory(needs: Needs, spec: Json) -> bool:
     taken = {resource for container in needs.containers for resource, _ in container.takes}
-    devices = [resource for resource, _ in needs.requests if "/" in resource and resource not in EXTENDED_RESOURCES]
+    devices = [resource for resource, _ in needs.requests if is_device(resource)]
     return CPU in taken and taken <= {CPU, MEMORY} and not devices and not spec.get("resourceClaims")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from numapin.cluster.needs import CPU, ISOLATED, MEMORY, PodNeeds
+from numapin.cluster.needs import CPU, ISOLATED, MEMORY, PodNeeds, is_device
 from numapin.errors import InputError
 from numapin.kube.client import Json
 from numapin.kube.fields import section, sections, text
@@ -132,7 +132,9 @@ def _read_zones(topology: Json) -> list[Zone]:
             listed = parse_cpulist(attributes[attribute]).bit_count() * 1000 if attribute in attributes else default
             available[resource] = min(free, listed)
         zones.append(Zone(int(name[1]), allocatable, available, held))
-    return zones
+    # Exporters list a device only in the zones that have one.
+    none_free = {resource: 0 for zone in zones for resource in zone.available if is_device(resource)}
+    return [zone._replace(available={**none_free, **zone.available}) for zone in zones] if none_free else zones
 
 
 def _read_taints(spec: Json) -> tuple[Taint, ...]:
