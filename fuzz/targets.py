@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from numapin.documents import parse_documents
 from numapin.errors import InputError
+from numapin.host.go_yaml import parse_go_yaml
 from numapin.nri import mux, ttrpc
 from numapin.policy.affinity import RuleBook, read_rules
 from numapin.policy.annotations import read_annotations
@@ -90,14 +92,15 @@ def check_claim_parameters(data: bytes) -> None:
 
 def check_documents(data: bytes) -> None:
     """A file gives only values that JSON can hold, or else a message with its line."""
-    try:
-        documents = parse_documents(data, "file")
-    except InputError as error:
-        message = str(error)
-        assert message.startswith("file, line "), message
-        _check_message(message)
-    else:
-        assert json.loads(json.dumps(documents, allow_nan=False, ensure_ascii=False).encode()) == documents
+    for parse in (parse_documents, partial(parse_go_yaml, program="kubectl", warn=_check_message)):
+        try:
+            documents = parse(data, "file")
+        except InputError as error:
+            message = str(error)
+            assert message.startswith("file, line "), message
+            _check_message(message)
+        else:
+            assert json.loads(json.dumps(documents, allow_nan=False, ensure_ascii=False).encode()) == documents
 
 
 def _cut(data: bytes) -> list[bytes]:

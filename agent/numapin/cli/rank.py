@@ -8,12 +8,12 @@ import click
 
 from numapin.cli import options
 from numapin.cli.output import Part, print_data, progress, show, table, warn
-from numapin.cluster.fit import Misfit
+from numapin.cluster.fit import Misfit, unchecked
 from numapin.cluster.needs import CPU, PodNeeds, read_needs
 from numapin.cluster.ranking import RankedNode, rank_nodes
 from numapin.cluster.survey import survey
 from numapin.cluster.usage_file import read_usage
-from numapin.documents import read_documents, source_name
+from numapin.documents import read_file, source_name
 from numapin.errors import InputError, NumapinError
 from numapin.kube.client import Json, connect
 from numapin.quantity import format_millis
@@ -56,8 +56,7 @@ def command(
     pod = _read_pod(manifest)
     with progress("Listing the cluster") as report:
         found = survey(connect(kubeconfig, context, _TIMEOUT), report)
-    has_bare_zones = any(node.state is None for node in found.nodes)
-    ignored = (*pod.unchecked, *(pod.partner_rules if has_bare_zones else ()))
+    ignored = unchecked(pod, found.nodes)
     for warning in (*pod.complaints, *(f"the ranking ignores {each}" for each in ignored), *found.warnings):
         warn(warning)
     ranked, misfits = rank_nodes(pod.needs, found.nodes)
@@ -84,10 +83,12 @@ def _rank_offline(path: Path, output: str | None) -> None:
 
 def _read_pod(path: Path) -> PodNeeds:
     manifests, source = Manifests("default"), source_name(path)
-    documents = read_documents(path)
+    documents = manifests.parse(read_file(path), source)
     if any(isinstance(document, dict) and "workload" in document for document in documents):
         raise InputError(f"{source} lists zones and a workload; pass it with --usage")
     manifests.add(documents, source)
+    for warning in manifests.warnings:
+        warn(printable(warning))
     if not manifests.pods:
         found = f"; it has only the kinds {', '.join(map(quoted, manifests.skipped))}" if manifests.skipped else ""
         raise InputError(f"{source} has no pod, and no controller with at least one replica{found}")

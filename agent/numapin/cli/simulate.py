@@ -9,15 +9,15 @@ import click
 from numapin.app.snapshot import NodeSnapshot
 from numapin.app.views import ContainerView
 from numapin.cli import options
+from numapin.cli.config_input import read_config_file
 from numapin.cli.output import print_data, progress, show, warn
 from numapin.cli.simulation_report import describe_simulation, simulation_json
-from numapin.documents import read_documents, source_name
+from numapin.documents import read_documents, read_file, source_name
 from numapin.errors import InputError
 from numapin.host.devices import DeviceLocator
 from numapin.host.kubelet import KubeletSettings, read_kubelet
 from numapin.host.paths import HostPaths
 from numapin.host.sysfs import read_topology
-from numapin.policy.config_file import ConfigFile
 from numapin.simulation.manifests import Manifests
 from numapin.simulation.node import SimulatedNode
 from numapin.text import printable, quoted
@@ -94,7 +94,7 @@ def command(
 def _read_manifests(files: Sequence[Path], namespace: str) -> Manifests:
     manifests = Manifests(namespace)
     for file in files:
-        manifests.add(read_documents(file), source_name(file))
+        manifests.add(manifests.parse(read_file(file), source_name(file)), source_name(file))
     if files and not manifests.has_objects:
         found = f"only {', '.join(manifests.skipped)}" if manifests.skipped else "nothing"
         raise InputError(
@@ -122,7 +122,7 @@ def _replay(file: Path) -> tuple[SimulatedNode, Mapping[str, str]]:
 
 
 def _reconfigure(node: SimulatedNode, file: Path, labels: Mapping[str, str]) -> list[ContainerView]:
-    config = ConfigFile(read_documents(file), source_name(file)).for_node(labels)
+    config = read_config_file(file).for_node(labels)
     with _blaming(file):
         return node.enforce(config)
 

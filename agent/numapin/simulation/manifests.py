@@ -1,11 +1,12 @@
 """Manifests as the pods that their controllers would make, and the claims and classes that those refer to."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from numapin.errors import InputError, Refusal
+from numapin.host.go_yaml import parse_go_yaml
 from numapin.kube.client import Json
 from numapin.simulation import schema
 from numapin.text import printable, quoted
@@ -16,6 +17,15 @@ MOST_CONTAINERS = 5000
 _CONTROLLERS = ("Deployment", "ReplicaSet", "StatefulSet", "DaemonSet", "ReplicationController", "Job")
 _KINDS = ("Pod", *_CONTROLLERS, "CronJob", "ResourceClaim", "ResourceClaimTemplate", "DeviceClass")
 _GROUPS = ("", "apps", "batch", "resource.k8s.io")
+_ROLES_KEYS = {
+    "PyTorchJob": "pytorchReplicaSpecs",
+    "MPIJob": "mpiReplicaSpecs",
+    "TFJob": "tfReplicaSpecs",
+    "XGBoostJob": "xgbReplicaSpecs",
+    "PaddleJob": "paddleReplicaSpecs",
+    "JAXJob": "jaxReplicaSpecs",
+}
+_CUSTOM_KINDS = {"leaderworkerset.x-k8s.io": ("LeaderWorkerSet",), "kubeflow.org": tuple(_ROLES_KEYS)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +76,9 @@ class Manifests:
             raise Refusal(f"the pod stays Pending: the manifests have no {missing} in the namespace {namespace}")
         return spec
 
+    def parse(self, data: bytes, source: str) -> list[Any]:
+        return parse_go_yaml(data, source, "kubectl", self.warnings.append)
+
     def add(self, documents: Iterable[Any], source: str) -> None:
         for number, document in enumerate(documents, start=1):
             self._add(document, source, f"{source}, document {number}")
@@ -88,11 +101,11 @@ class Manifests:
 
     @staticmethod
     def _has_bearing(header: schema.Header, position: str) -> bool:
-        if header.api_version.strip().rpartition("/")[0] not in _GROUPS:
-            return False
-        if header.kind not in _KINDS and (meant := schema.slip_for(header.kind, _KINDS)):
+        group = header.api_version.strip().rpartition("/")[0]
+        kinds = _KINDS if group in _GROUPS else _CUSTOM_KINDS.get(group, ())
+        if header.kind not in kinds and group in _GROUPS and (meant := schema.slip_for(header.kind, kinds)):
             raise InputError(f'{position}: kind: {quoted(header.kind)} is unknown; did you mean "{meant}"?')
-        return header.kind in _KINDS
+        return header.kind in kinds
 
     def _add_object(self, header: schema.Header, document: Any, source: str, position: str) -> None:
         kind, metadata = header.kind, header.metadata
@@ -105,6 +118,8 @@ class Manifests:
         if (kind, namespace, name) in self._sources:
             raise InputError(f"{where} is already defined in {self._sources[kind, namespace, name]}; rename one")
         self._sources[kind, namespace, name] = position
+        if key := next(_unquoted_metadata(document), None):
+            self.warnings.append(f"{where}: kubectl refuses this until the value of {quoted(key)} is put in quotes")
 
         if kind == "ResourceClaim":
             self.claims[namespace, name] = validated(schema.ResourceClaim, document, where).spec
@@ -116,10 +131,27 @@ class Manifests:
             template = validated(schema.PodTemplate, document, where)
             self._count(template, 1, where)
             self.pods.append(PodManifest(namespace, name, template))
+        elif kind == "LeaderWorkerSet":
+            self._add_groups(namespace, name, validated(schema.LeaderWorkerSet, document, where).spec, where)
+        elif kind in _ROLES_KEYS:
+            for role, spec in _roles(_ROLES_KEYS[kind], document, where).items():
+                self._add_replicas(namespace, f"{name}-{role}", spec, where)
         else:
-            spec = _controller_spec(kind, document, where)
-            self._count(spec.template, spec.pods_at_once, where)
-            self.pods += (PodManifest(namespace, f"{name}-{n}", spec.template) for n in range(spec.pods_at_once))
+            self._add_replicas(namespace, name, _controller_spec(kind, document, where), where)
+
+    def _add_replicas(self, namespace: str, name: str, spec: schema.ControllerSpec, where: str) -> None:
+        self._count(spec.template, spec.pods_at_once, where)
+        self.pods += (PodManifest(namespace, f"{name}-{n}", spec.template) for n in range(spec.pods_at_once))
+
+    def _add_groups(self, namespace: str, name: str, spec: schema.LeaderWorkerSetSpec, where: str) -> None:
+        """A group's size counts its leader, which is like a worker unless it has a template of its own."""
+        group = spec.leader_worker_template
+        leader, worker = group.leader_template or group.worker_template, group.worker_template
+        self._count(leader, spec.replicas, where)
+        self._count(worker, spec.replicas * (group.size - 1), where)
+        for replica in range(spec.replicas):
+            self.pods.append(PodManifest(namespace, f"{name}-{replica}", leader))
+            self.pods += (PodManifest(namespace, f"{name}-{replica}-{n}", worker) for n in range(1, group.size))
 
     def _count(self, template: schema.PodTemplate, replicas: int, where: str) -> None:
         self._containers += replicas * (len(template.spec.containers) + len(template.spec.init_containers))
@@ -130,9 +162,39 @@ class Manifests:
             )
 
 
+def _mappings(value: Any) -> Iterator[Json]:
+    pending = [value]
+    while pending:
+        if isinstance(value := pending.pop(), dict):
+            yield value
+            pending += value.values()
+        elif isinstance(value, list):
+            pending += value
+
+
 def _may_make_pods(document: Json) -> bool:
+    """Operators keep templates at any depth, or take just the resources of the pods that they make."""
     spec = document.get("spec")
-    return isinstance(spec, dict) and not spec.keys().isdisjoint({"containers", "template", "jobTemplate"})
+    if isinstance(spec, dict) and not spec.keys().isdisjoint({"template", "jobTemplate", "replicas"}):
+        return True
+    return any(
+        isinstance(part.get("containers"), list) or isinstance(part.get("resources"), dict) for part in _mappings(spec)
+    ) and document["kind"] not in ("CustomResourceDefinition", "PersistentVolumeClaim")
+
+
+def _unquoted_metadata(document: Json) -> Iterator[str]:
+    """The keys of labels and annotations whose values are numbers or booleans."""
+    for part in _mappings(document):
+        for values in (part.get("labels"), part.get("annotations")):
+            if isinstance(values, dict):
+                yield from (key for key, value in values.items() if isinstance(value, int | float))
+
+
+def _roles(key: str, document: Any, where: str) -> dict[str, schema.ControllerSpec]:
+    written = validated(schema.TrainingJob, document, where).spec.get(key)
+    if not written:
+        raise InputError(f"{where}: spec.{key}: this key is required")
+    return validated(dict[schema.Role, schema.ControllerSpec], written, where, f"spec.{key}")
 
 
 def _controller_spec(kind: str, document: Any, where: str) -> schema.ControllerSpec:

@@ -24,6 +24,7 @@ from numapin.reporting.topology import render
 from numapin.simulation.allocator import Allocator
 from numapin.simulation.fit import Bookings
 from numapin.simulation.manifests import Manifests, PodManifest
+from numapin.simulation.selectors import CelUnavailable
 from numapin.text import quoted
 
 
@@ -108,6 +109,8 @@ class SimulatedNode:
         try:
             self._bookings.check(pod, self._outside.newest)
             grants = self._prepare_claims(manifest, manifests)
+        except CelUnavailable:
+            raise
         except NumapinError as error:
             self._outcomes += (Outcome(pod.namespace, pod.name, name, None, str(error)) for name in pod.containers)
             return
@@ -172,6 +175,8 @@ class SimulatedNode:
             metadata = {"uid": f"{namespace}/{name}", "namespace": namespace, "name": name}
             document = {"metadata": metadata, "status": {"allocation": allocation}}
             return self.manager.claim_allocated(read_claim(document, self.manager.plan))
+        except CelUnavailable:
+            raise
         except NumapinError as error:
             raise Refusal(f"claim {quoted(name)}: {error}") from None
 

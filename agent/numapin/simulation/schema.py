@@ -52,6 +52,7 @@ def _resource_name(name: str) -> str:
 
 Text = Annotated[str, BeforeValidator(_text)]
 Name = Annotated[Text, AfterValidator(_name)]
+Role = Annotated[str, AfterValidator(str.lower), AfterValidator(_name)]
 Quantity = Annotated[str, BeforeValidator(_quantity)]
 Count = Annotated[int, Field(ge=0)]
 Amounts = dict[Annotated[str, AfterValidator(_resource_name)], Quantity]
@@ -67,6 +68,8 @@ class Part(BaseModel):
             return given
         known = tuple(field.alias or name for name, field in cls.model_fields.items())
         for key in given:
+            if not key.isprintable():  # indenting with no-break spaces moves a key to another mapping
+                raise InputError(f"the key {quoted(key)} has an invisible character; type it again")
             if key not in known and (meant := slip_for(key, known)):
                 raise InputError(f'unknown key {quoted(key)}; did you mean "{meant}"?')
         return {key: value for key, value in given.items() if value is not None}
@@ -192,6 +195,27 @@ class CronJobSpec(Part):
 
 class CronJob(Part):
     spec: CronJobSpec
+
+
+class Group(Part):
+    size: int = Field(1, ge=1)
+    leader_template: PodTemplate | None = None
+    worker_template: PodTemplate
+
+
+class LeaderWorkerSetSpec(Part):
+    replicas: Count = 1
+    leader_worker_template: Group
+
+
+class LeaderWorkerSet(Part):
+    spec: LeaderWorkerSetSpec
+
+
+class TrainingJob(Part):
+    """Of Kubeflow. The key that holds its roles differs by kind."""
+
+    spec: dict[str, Any]
 
 
 class Cel(Part):

@@ -6,12 +6,14 @@ from functools import lru_cache
 from importlib.util import find_spec
 from typing import Any, Self
 
-from click import ClickException
-
-from numapin.errors import InputError, Refusal
+from numapin.errors import InputError, NumapinError, Refusal
 from numapin.kube.client import Json
 from numapin.quantity import parse_millis
 from numapin.text import printable, quoted
+
+
+class CelUnavailable(NumapinError):
+    """Ends the simulation. If it failed only one pod, later pods would be given that pod's CPUs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,8 +46,7 @@ def qualified(name: str, driver: str) -> str:
 def selects(expression: str, device: Device) -> bool:
     """As in the scheduler, an expression that fails on one device fails the claim."""
     if not find_spec("celpy"):
-        # This ends the command. A NumapinError would fail only this pod, and later pods would be given its CPUs.
-        raise ClickException(
+        raise CelUnavailable(
             f"the selector {quoted(expression)} needs the package cel-python, which numapin's image leaves out; "
             "run `numapin simulate` where numapin was installed with pip"
         )
