@@ -19,7 +19,7 @@ def read_config_file(path: Path) -> ConfigFile:
             data, source = text.encode(), f"{source}: config.yaml"
         case [{"config": config} as values]:
             for key in (field.alias for field in WrittenConfig.model_fields.values()):
-                if key in values:
+                if key in values and key != "isolation":  # the chart has a value of that name too
                     raise InputError(f'{source}: Helm ignores {quoted(key)} beside "config"; indent it')
             for warning in warnings:
                 warn(warning)

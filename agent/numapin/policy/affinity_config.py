@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, field_validat
 from pydantic.alias_generators import to_camel
 
 from numapin.errors import InputError
-from numapin.policy.config_values import LabelValue, Namespaces
+from numapin.policy.config_values import LabelValue, Namespaces, allow_text
 from numapin.text import quoted
 
 RuleType = Literal["zones", "together", "apart"]
@@ -16,6 +16,7 @@ RuleType = Literal["zones", "together", "apart"]
 LONGEST_VALUE = 128
 _HIGHEST_NODE = 1023  # Linux can be built for at most 1024
 _ZONE = re.compile(r"(?:node-?)?([0-9]{1,4})(?:\s*-\s*([0-9]{1,4}))?(?:\s*=\s*([0-9]{1,4}))?")
+_NAME_SCHEMA = WithJsonSchema({"type": ["string", "number"], "minLength": 1, "maxLength": 63})
 _ZONES_SCHEMA = WithJsonSchema({"type": ["string", "integer", "array", "object", "null"]})
 
 
@@ -42,7 +43,12 @@ def parse_zones(text: str) -> dict[int, int]:
 
 class _Model(BaseModel):
     model_config = ConfigDict(
-        alias_generator=to_camel, populate_by_name=True, extra="forbid", frozen=True, coerce_numbers_to_str=True
+        alias_generator=to_camel,
+        populate_by_name=True,
+        extra="forbid",
+        frozen=True,
+        coerce_numbers_to_str=True,
+        json_schema_extra=allow_text,
     )
 
 
@@ -73,7 +79,9 @@ class LabelSelector(_Model):
 
 
 class AffinityRule(_Model):
-    name: str = Field(min_length=1, max_length=63, description="Names the rule in Events and explanations.")
+    name: Annotated[str, _NAME_SCHEMA] = Field(
+        min_length=1, max_length=63, description="Names the rule in Events and explanations."
+    )
     type: RuleType = Field(description="Keep the pods on the listed zones, on one NUMA node, or on different ones.")
     selector: LabelSelector = Field(description="The pods, by label. An empty selector takes every pod.")
     namespaces: Namespaces = Field(

@@ -64,17 +64,46 @@ CpuList = Annotated[
 _QUANTITY = WithJsonSchema({"type": ["string", "number"]})
 CpuCount = Annotated[int, Field(ge=1), BeforeValidator(_read_whole_cpus), _QUANTITY]
 Bytes = Annotated[int, Field(ge=0), BeforeValidator(_read_bytes), _QUANTITY]
-_NAME = {"type": ["string", "integer"]}
 Namespaces = Annotated[
     tuple[str, ...],
     BeforeValidator(_read_namespaces),
-    WithJsonSchema({"anyOf": [_NAME, {"type": "array", "items": _NAME}]}),
+    WithJsonSchema({"type": ["string", "integer", "array"], "items": {"type": ["string", "integer"]}}),
 ]
 LabelValue = Annotated[str, BeforeValidator(_read_label), WithJsonSchema({"type": ["string", "number", "boolean"]})]
 
 
+def allow_text(schema: dict[str, Any]) -> None:
+    """Widens a model's JSON schema to what is read. Helm makes text of `--set x=0.3`, and false of `off`."""
+    for key in schema["properties"].values():
+        if key.get("type") in ("integer", "number"):
+            key.update(type=[key["type"], "string"], pattern=r"^\s*[+0-9._eE-]+\s*$")
+        elif key.get("type") == "boolean":
+            key.update(type=["boolean", "string", "integer"])
+        elif "off" in key.get("enum", ()):
+            key.update(type=["string", "boolean"], enum=[*key["enum"], False, "False", "FALSE"])
+
+
+def _allow_text_and_blanks(schema: dict[str, Any]) -> None:
+    allow_text(schema)
+    for name, key in schema["properties"].items():
+        if name in schema.get("required", ()):
+            continue
+        if "type" in key:
+            key["type"] = [*([key["type"]] if isinstance(key["type"], str) else key["type"]), "null"]
+            if "enum" in key:
+                key["enum"] = [*key["enum"], None]
+        elif "$ref" in key:
+            schema["properties"][name] = {"anyOf": [key, {"type": "null"}]}
+
+
 class Section(BaseModel):
-    model_config = ConfigDict(alias_generator=to_camel, extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        json_schema_extra=_allow_text_and_blanks,
+    )
 
     @model_validator(mode="before")
     @classmethod

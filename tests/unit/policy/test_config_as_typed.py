@@ -8,7 +8,7 @@ import pytest
 from numapin.app import config_source
 from numapin.errors import InputError
 from numapin.policy import pod_rules
-from numapin.policy.config_file import read_config
+from numapin.policy.config_file import WrittenConfig, read_config
 from numapin.policy.pod_rules import read_rules
 from tests.support.builders import Node
 from tests.unit.policy.test_config import read
@@ -144,3 +144,12 @@ def test_random_rules_select_as_kubernetes_selectors_do():
         assert selected(config, namespace, **pod) == [
             n for n, each in enumerate(rules) if selects(each, namespace, pod)
         ]
+
+
+def test_the_schema_allows_what_helm_passes_on():
+    schema = WrittenConfig.model_json_schema()
+    rebalance = schema["$defs"]["Rebalance"]["properties"]
+    assert {"off", False, None} <= set(rebalance["mode"]["enum"])
+    assert rebalance["threshold"]["type"] == ["number", "string", "null"]
+    assert {"type": "null"} in schema["properties"]["rebalance"]["anyOf"]
+    assert read_config({"rebalance": {"mode": False, "threshold": "0.5"}, "dra": None}).rebalance.threshold == 0.5

@@ -107,7 +107,7 @@ def test_a_skipped_kind_that_may_make_pods_is_named(spec):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("image: {tag: x}\nconfig: {reservedCPUs: 0-1, rebalance: {mode: off}}", '"cpus": "2,10"'),
+        ("isolation: {enabled: true}\nconfig: {reservedCPUs: 0-1, rebalance: {mode: off}}", '"cpus": "2,10"'),
         ("config: {}\nconfig: {reservedCPUs: 0-1}", "Helm keeps only the last value"),
         ("config:\nimage: {}", '"cpus": "1,9"'),
         ("kind: ConfigMap\ndata: {config.yaml: 'reservedCPUs: 0-1'}", '"cpus": "2,10"'),
