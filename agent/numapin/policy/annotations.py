@@ -1,21 +1,23 @@
 """Reads a pod's annotations. A pod writes them, so one that cannot be read costs only a complaint."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
 from numapin.errors import InputError
 from numapin.policy.affinity_config import LONGEST_VALUE
+from numapin.policy.crio_annotations import CRIO_DOMAIN, CRIO_READERS
+from numapin.policy.irq_affinity import LONGEST_IRQ_AFFINITY
 from numapin.policy.options import READERS, Options, Settings
 from numapin.policy.peer_annotations import PEER_DOMAIN, PEER_READERS, WITHOUT_EQUIVALENT
 from numapin.policy.pod_rules import RULE_ANNOTATIONS
 from numapin.text import quoted, suggestion
 
 DOMAIN = "numapin.dev"
-CRIO_DOMAIN = ".crio.io"
 MOST_ANNOTATIONS = 128
 MOST_COMPLAINTS = 8
+_MOST_YAML = 2 * LONGEST_IRQ_AFFINITY  # characters in all of a pod's annotations, because YAML is slow to read
 
 _RULE_KEYS = tuple(RULE_ANNOTATIONS.values())
 _PEER_ORDER = {key: index for index, key in enumerate(PEER_READERS)}
@@ -24,11 +26,20 @@ _PEER_ORDER = {key: index for index, key in enumerate(PEER_READERS)}
 class _Scope(IntEnum):
     """A later one beats an earlier one."""
 
-    PEER_BARE = 0
-    PEER_POD = 1
-    POD = 2
-    PEER_CONTAINER = 3
-    CONTAINER = 4
+    CRIO_POD = 0
+    PEER_BARE = 1
+    PEER_POD = 2
+    POD = 3
+    CRIO_CONTAINER = 4
+    PEER_CONTAINER = 5
+    CONTAINER = 6
+
+
+_READERS = (
+    dict.fromkeys(_Scope, PEER_READERS)
+    | dict.fromkeys((_Scope.POD, _Scope.CONTAINER), READERS)
+    | dict.fromkeys((_Scope.CRIO_POD, _Scope.CRIO_CONTAINER), CRIO_READERS)
+)
 
 
 class _Address(NamedTuple):
@@ -47,37 +58,77 @@ class PodOptions:
         return self.by_container.get(container, self.default)
 
 
+class _UnknownKey(InputError):
+    """The search for the nearest spelling is slow, so it waits until the complaint is shown."""
+
+    def __init__(self, key: str, valid: Iterable[str]) -> None:
+        self._key, self._valid = key, valid
+
+    def __str__(self) -> str:
+        return f"unknown key; {suggestion(self._key, self._valid)}"
+
+
 _UNANNOTATED = PodOptions()
 
 
 def is_read(name: str) -> bool:
     """Whether numapin acts on this annotation or complains about it. All others can be dropped unread."""
-    return "numapin" in name or PEER_DOMAIN in name or CRIO_DOMAIN in name
+    return "numapin" in name or PEER_DOMAIN in name or (CRIO_DOMAIN in name and _is_crio(name))
 
 
-def read_annotations(annotations: Mapping[str, str]) -> PodOptions:
-    names = [name for name in annotations if is_read(name) and CRIO_DOMAIN not in name]
+def read_annotations(annotations: Mapping[str, str], *, on_crio: bool = False) -> PodOptions:
+    """CRI-O passes its own annotations on only where it acts on them itself, so there they are left to it."""
+    names = list(filter(is_read, annotations))
     if not names:
         return _UNANNOTATED
     if len(names) > MOST_ANNOTATIONS:
         return PodOptions(complaints=(f"all {len(names)} annotations are ignored: the limit is {MOST_ANNOTATIONS}",))
     read: dict[_Address, Settings] = {}
-    complaints = []
+    errors, yaml_left = [], _MOST_YAML
     for name in sorted(set(names) - RULE_ANNOTATIONS.keys()):
+        if on_crio and _is_crio(name):
+            continue
         try:
-            address = _peer_address(name) if PEER_DOMAIN in name else _address(name)
-            read[address] = _settings(address, annotations[name])
+            address, value = _address_of(name), annotations[name]
+            if address.key == "irq-affinity" and (yaml_left := yaml_left - max(len(value), 128)) < 0:
+                raise InputError(f"a pod may have at most 16 of these, with {_MOST_YAML} characters in all")
+            read[address] = _settings(address, value)
         except InputError as error:
-            complaints.append(f"{quoted(name)} is ignored: {error}")
-    by_container = {address.container: _options(read, address.container) for address in read if address.container}
-    return PodOptions(_options(read, ""), by_container, tuple(complaints[:MOST_COMPLAINTS]))
+            errors.append((name, error))
+    complaints = tuple(f"{quoted(name)} is ignored: {error}" for name, error in errors[:MOST_COMPLAINTS])
+    scoped: dict[str, list[_Address]] = {"": []}
+    for address in read:
+        scoped.setdefault(address.container, []).append(address)
+    of_pod = scoped.pop("")
+    by_container = {container: _options(read, [*of_pod, *own]) for container, own in scoped.items()}
+    return PodOptions(_options(read, of_pod), by_container, complaints)
+
+
+def _is_crio(name: str) -> bool:
+    return name.partition("/")[0].endswith(f".{CRIO_DOMAIN}")
+
+
+def _address_of(name: str) -> _Address:
+    if _is_crio(name):
+        return _crio_address(name)
+    return _peer_address(name) if PEER_DOMAIN in name else _address(name)
+
+
+def _crio_address(name: str) -> _Address:
+    prefix, _, container = name.partition("/")
+    key = prefix.removesuffix(f".{CRIO_DOMAIN}")
+    if key == "cpu-shared":
+        raise InputError("numapin has no equivalent; a request such as 1.5 CPUs gets shared CPUs besides its own")
+    if key not in CRIO_READERS:
+        raise InputError(f"of CRI-O's keys, numapin reads only {', '.join(CRIO_READERS)}")
+    return _Address(_Scope.CRIO_CONTAINER if container else _Scope.CRIO_POD, key, container)
 
 
 def _address(name: str) -> _Address:
     prefix, _, rest = name.partition("/")
     if prefix == DOMAIN:
         if rest not in READERS:
-            raise InputError(f"unknown key; {suggestion(rest, [*READERS, *_RULE_KEYS])}")
+            raise _UnknownKey(rest, [*READERS, *_RULE_KEYS])
         return _Address(_Scope.POD, rest)
     key = prefix.removesuffix(f".{DOMAIN}")
     if key == prefix or not rest:
@@ -85,7 +136,7 @@ def _address(name: str) -> _Address:
     if key in _RULE_KEYS:
         raise InputError(f'a rule is for the whole pod; write "{DOMAIN}/{key}"')
     if key not in READERS:
-        raise InputError(f"unknown key; {suggestion(key, READERS)}")
+        raise _UnknownKey(key, READERS)
     return _Address(_Scope.CONTAINER, key, rest)
 
 
@@ -97,7 +148,7 @@ def _peer_address(name: str) -> _Address:
     if key in WITHOUT_EQUIVALENT:
         raise InputError("numapin has no equivalent")
     if key not in PEER_READERS:
-        raise InputError(f"unknown key; {suggestion(key, PEER_READERS)}")
+        raise _UnknownKey(key, PEER_READERS)
     if scope in ("", "pod"):
         return _Address(_Scope.PEER_POD if scope else _Scope.PEER_BARE, key)
     kind, _, container = scope.partition(".")
@@ -107,14 +158,15 @@ def _peer_address(name: str) -> _Address:
 
 
 def _settings(address: _Address, value: str) -> Settings:
-    if len(value) > LONGEST_VALUE:
-        raise InputError(f"its value may have at most {LONGEST_VALUE} characters, not {len(value)}")
-    readers = READERS if address.scope in (_Scope.POD, _Scope.CONTAINER) else PEER_READERS
-    return readers[address.key](value.strip())
+    longest = LONGEST_IRQ_AFFINITY if address.key == "irq-affinity" else LONGEST_VALUE
+    if len(value) > longest:
+        raise InputError(f"its value may have at most {longest} characters, not {len(value)}")
+    # The first line of YAML needs its indentation.
+    return _READERS[address.scope][address.key](value if address.key == "irq-affinity" else value.strip())
 
 
-def _options(read: Mapping[_Address, Settings], container: str) -> Options:
-    narrowest = {address.key: address for address in sorted(read) if address.container in ("", container)}
+def _options(read: Mapping[_Address, Settings], addresses: list[_Address]) -> Options:
+    narrowest = {address.key: address for address in sorted(addresses)}
     settings: Settings = {}
     for address in sorted(narrowest.values(), key=lambda each: (each.scope, _PEER_ORDER.get(each.key, 0))):
         settings |= read[address]

@@ -6,12 +6,17 @@ from typing import Any, Literal
 
 from numapin.errors import InputError
 from numapin.policy.guarantees import Constraints, CoreKind, Level
+from numapin.policy.irq_affinity import IrqAffinity
 from numapin.text import quoted, suggestion
 from numapin.topology.cpuset import parse_cpulist
 
 OFF: Literal["off"] = "off"
 Isolation = Level | Literal["off"]
 MEMORY_TYPES = ("dram", "hbm", "pmem")
+# As pm_qos_resume_latency_us spells them:
+NEVER_SLEEP = "n/a"
+NO_LATENCY_LIMIT = "0"
+_LONGEST_LATENCY = 2**31 - 2
 
 Settings = dict[str, Any]
 """Values for some fields of Options."""
@@ -37,12 +42,28 @@ class Options(Constraints):
     movable: bool = False
     load_balancing: bool = True
     """False asks for an `isolated` partition, which only the namespaces of `isolation.namespaces` get."""
+    interrupts: Literal["keep", "away", "housekeeping"] = "keep"
+    """With `housekeeping`, they stay on the container's lowest core."""
+    irq_affinity: IrqAffinity | None = None
+    resume_latency: str = ""
+    """As the kernel spells it; empty to leave it alone."""
+    resume_latency_required: bool = False
+    resume_latency_error: str = ""
+    governor: str = ""
+    governor_required: bool = False
+    tuning: Level | None = None
+    """Whether the container may run without the host settings that it asks for."""
     named_requirement: bool = False
     """A requirement that only exclusive CPUs can meet names this very container, not just its pod."""
 
     @property
     def requires_exclusive(self) -> bool:
-        return Level.REQUIRE in (self.whole_cores, self.single_cache, self.isolated)
+        return Level.REQUIRE in (self.whole_cores, self.single_cache, self.isolated, self.tuning)
+
+    @property
+    def asks_for_tuning(self) -> bool:
+        power = self.resume_latency or self.resume_latency_error or self.governor
+        return bool(power or self.irq_affinity or self.interrupts != "keep" or not self.load_balancing)
 
     @property
     def opts_in(self) -> bool:
@@ -94,6 +115,25 @@ def _device(text: str) -> str:
     return text
 
 
+def microseconds(text: str) -> str:
+    if not (text.isascii() and text.isdigit() and 0 < int(text) <= _LONGEST_LATENCY):
+        raise InputError(f'{quoted(text)} is not a number of microseconds, such as "10"')
+    return str(int(text))
+
+
+def _resume_latency(text: str) -> Settings:
+    """Users mean by 0 what the kernel calls "n/a". Its own 0 is no limit at all."""
+    number = text.lower().removesuffix("us").strip()
+    latency = {"0": NEVER_SLEEP, "unlimited": NO_LATENCY_LIMIT}.get(number) or microseconds(number)
+    return {"resume_latency": latency, "resume_latency_required": False, "resume_latency_error": ""}
+
+
+def _governor(text: str) -> Settings:
+    if not (text.isascii() and text.isidentifier()):
+        raise InputError(f'{quoted(text)} is not the name of a governor, such as "performance"')
+    return {"governor": text.lower(), "governor_required": False}
+
+
 _NO_POOL = {"shared": None, "reserved": False, "untouched": False}
 _POOLS = {
     "shared": _NO_POOL | {"shared": True},
@@ -119,4 +159,9 @@ READERS: Mapping[str, Reader] = {
     "memory-nodes": sets("memory_nodes", parse_cpulist),
     "quota": picks("lift_quota", {"lift": True, "keep": False}),
     "movable": sets("movable", boolean),
+    "load-balancing": sets("load_balancing", boolean),
+    "interrupts": picks("interrupts", {name: name for name in ("away", "keep")}),
+    "resume-latency": _resume_latency,
+    "governor": _governor,
+    "tuning": picks("tuning", _LEVELS),
 }

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from numapin.policy.guarantees import CoreKind, Level
+from numapin.policy.irq_affinity import read_irq_affinity
 from numapin.policy.options import MEMORY_TYPES, OFF, Reader, Settings, boolean, memory_types, one_of, picks, sets
 
 PEER_DOMAIN = "resource-policy.nri.io"
@@ -41,6 +42,7 @@ PEER_READERS: Mapping[str, Reader] = {
     "memory-type": sets("memory_types", _memory_types),
     "topologyhints": _hints,
     "strict.topologyhints": _when_true("near_device", Level.REQUIRE),
+    "irq-affinity": sets("irq_affinity", read_irq_affinity),
 }
 
 WITHOUT_EQUIVALENT = (
@@ -50,7 +52,6 @@ WITHOUT_EQUIVALENT = (
     "cold-start",
     "cpu-class",
     "deny.topologyhints",
-    "irq-affinity",
     "pick-resources-by-hints",
     "rdtclass",
     "scheduling-class",

@@ -1,15 +1,21 @@
-"""What a kind of host setting must provide. A driver keeps no state, and all its methods are called on a thread."""
+"""What a kind of host setting must provide.
 
+A driver keeps nothing that must survive a restart. Its methods are called on a thread, one at a time.
+"""
+
+import errno
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from numapin.errors import StoreError
 from numapin.manager.ports import ExclusiveContainer
+from numapin.placement import NodeState
 from numapin.policy.ledger import Ledger
 from numapin.policy.plan import Plan
 from numapin.policy.workloads import Pod, Sandbox
 from numapin.tuning.originals import Original
+from numapin.tuning.problems import Problem
 
 
 class NodeView(NamedTuple):
@@ -20,6 +26,8 @@ class NodeView(NamedTuple):
     pods: Mapping[str, Pod]
     exclusive_containers: Sequence[ExclusiveContainer]
     offering: bool
+    state: NodeState
+    """For the containers that have no CPUs of their own."""
 
 
 class Setting(NamedTuple):
@@ -31,6 +39,22 @@ class Setting(NamedTuple):
     """Gets an Event if the setting cannot be made. Without a pod, the failure is logged."""
     guess: Original | None = None
     """Stands in for an original that was lost, if the setting has one of the guess's `ours` when it is first read."""
+    always_stored: bool = False
+    """Its original is stored even while it needs no change."""
+
+
+def restored(original: str) -> str:
+    """The one target that is also written in observe mode and after a release."""
+    return original
+
+
+class Outcome(NamedTuple):
+    """Of one pass, by key."""
+
+    failures: Mapping[str, OSError | StoreError]
+    """Without failed restores."""
+    returning: Set[str]
+    """Another program has lately undone these more than once."""
 
 
 class Change(NamedTuple):
@@ -42,6 +66,8 @@ class Change(NamedTuple):
 class Driver(ABC):
     name: str
     """Its originals are stored under this name and their keys, so both must stay the same in later releases."""
+    lags = False
+    """`read` may show a write only some time after it."""
 
     @abstractmethod
     def settings(self, node: NodeView, originals: Mapping[str, Original]) -> Mapping[str, Setting]:
@@ -65,3 +91,24 @@ class Driver(ABC):
         A change may be split into steps, each of which starts from the value that the last one left.
         """
         return changes
+
+    def has_alternative(self, error: OSError | StoreError) -> bool:
+        """After this error the setting has another target, so the pass is repeated at once."""
+        return False
+
+    def by_design(self, error: OSError | StoreError) -> bool:
+        """See `Problem.by_design`."""
+        return False
+
+    def diagnose(self, node: NodeView, outcome: Outcome) -> Iterable[tuple[str, Problem | None]]:
+        """Problems that the driver finds itself, by key. One replaces that key's failure, and None dismisses it."""
+        return ()
+
+
+def cause_of(error: OSError | StoreError, mount: object) -> str:
+    """With the fix, for a setting that needs a mount of `isolation.enabled`."""
+    if isinstance(error, StoreError):
+        return f"numapin changes a setting only once it has stored the original, and {error}"
+    if error.errno in (errno.EROFS, errno.ENOENT, errno.EACCES):
+        return f"numapin cannot use {mount} ({error.strerror}); set the chart value isolation.enabled, which mounts it"
+    return error.strerror or str(error)

@@ -4,6 +4,7 @@ NRI reaches only containers' cgroups, and the pod's quota would still throttle t
 cgroup, as the runtime names it.
 """
 
+import errno
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,8 +12,9 @@ from pathlib import Path
 from numapin.errors import StoreError
 from numapin.host.cgroups import Cgroups
 from numapin.manager.ports import ExclusiveContainer
-from numapin.policy.workloads import NO_QUOTA, QUOTA_PER_MILLICORE, Pod, Qos, Role
-from numapin.tuning.driver import Driver, NodeView, Setting
+from numapin.placement import ContainerRequest
+from numapin.policy.workloads import NO_QUOTA, QUOTA_PER_MILLICORE, Pod, Qos, Role, Sandbox
+from numapin.tuning.driver import Driver, NodeView, Setting, restored
 from numapin.tuning.originals import Original
 
 _LIFTED = str(NO_QUOTA)
@@ -36,18 +38,21 @@ class PodQuotas(Driver):
             if owner not in running and not grant.tentative
         }
         settings = {key: Setting(each.subject, None) for key, each in originals.items() if each.pod_uid in waiting}
-        for uid, containers in by_pod.items():
+        for uid, requests in _found_lifted(node).items():
+            if uid not in by_pod:
+                sandbox = requests[0].sandbox
+                guess = _guess(node, originals, sandbox, requests)
+                settings[sandbox.cgroup_parent] = Setting(
+                    _subject(sandbox), None if uid in waiting else restored, sandbox, guess
+                )
+        for containers in by_pod.values():
             sandbox, quotas = containers[0].sandbox, {each.pinning.quota for each in containers}
             if quotas == {0}:
                 continue
-            subject = f"the CFS quota of the pod {sandbox.namespace}/{sandbox.name}"
-            likely = _likely_quota(containers, node.pods.get(uid))
-            if (earlier := originals.get(sandbox.cgroup_parent)) and earlier.guessed:
-                likely = max(likely, int(earlier.value))  # that one may have counted containers that are unknown now
-            guess = Original(str(likely), (_LIFTED,), subject, uid, guessed=True) if likely else None
+            guess = _guess(node, originals, sandbox, containers)
             # A container that is getting its quota back shows that an earlier run lifted the pod's too.
-            target = _lifted if NO_QUOTA in quotas else _unchanged
-            settings[sandbox.cgroup_parent] = Setting(subject, target, sandbox, guess)
+            target = _lifted if NO_QUOTA in quotas else restored
+            settings[sandbox.cgroup_parent] = Setting(_subject(sandbox), target, sandbox, guess)
         return settings
 
     def read(self, key: str) -> str | None:
@@ -66,19 +71,46 @@ class PodQuotas(Driver):
         if isinstance(error, StoreError):
             cause = f"numapin lifts it only once it has stored it, and {error}"
         else:
-            cause = f"numapin cannot write its cgroup ({error.strerror}); mount {self._root} writable in the agent"
-        return f"the pod's own CFS quota can still throttle its exclusive CPUs: {cause}"
+            cause = f"numapin cannot write its cgroup ({error.strerror})"
+        if self.by_design(error):
+            cause += "; set the chart value host.writableCgroups"
+        return f"a pod's own CFS quota can still throttle its exclusive CPUs: {cause}"
+
+    def by_design(self, error: OSError | StoreError) -> bool:
+        return isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES, errno.EPERM)
 
 
 def _lifted(_original: str) -> str:
     return _LIFTED
 
 
-def _unchanged(original: str) -> str:
-    return original
+def _subject(sandbox: Sandbox) -> str:
+    return f"the CFS quota of the pod {sandbox.namespace}/{sandbox.name}"
 
 
-def _likely_quota(containers: Sequence[ExclusiveContainer], pod: Pod | None) -> int:
+def _found_lifted(node: NodeView) -> dict[str, list[ContainerRequest]]:
+    """By pod: the containers whose quota an earlier run had lifted. Release 0.1.0 stored no original for their pods."""
+    found: dict[str, list[ContainerRequest]] = defaultdict(list)
+    for uid, of_pod in node.state.allocations.items():
+        for allocation in of_pod.values():
+            if allocation.request.quota and allocation.request.container.current.quota == NO_QUOTA:
+                found[uid].append(allocation.request)
+    return found
+
+
+def _guess(
+    node: NodeView,
+    originals: Mapping[str, Original],
+    sandbox: Sandbox,
+    containers: Sequence[ExclusiveContainer | ContainerRequest],
+) -> Original | None:
+    likely = _likely_quota(containers, node.pods.get(sandbox.uid))
+    if (earlier := originals.get(sandbox.cgroup_parent)) and earlier.guessed:
+        likely = max(likely, int(earlier.value))  # that one may have counted containers that are unknown now
+    return Original(str(likely), (_LIFTED,), _subject(sandbox), sandbox.uid, guessed=True) if likely else None
+
+
+def _likely_quota(containers: Sequence[ExclusiveContainer | ContainerRequest], pod: Pod | None) -> int:
     """The quota of a pod that is found lifted with no stored original; 0 if it had none.
 
     The sandbox's figure does not follow a resize, and the containers' sum lacks the pod's overhead. The larger one is

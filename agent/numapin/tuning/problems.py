@@ -10,6 +10,8 @@ class ProblemKind(StrEnum):
     NOT_RESTORED = "notRestored"
     UNMOVABLE = "unmovable"
     """An interrupt that the kernel lets nobody move may fire on exclusive CPUs."""
+    PENDING = "pending"
+    """An interrupt has its new affinity, but the kernel moves it only when it next fires."""
     RETURNING = "returning"
     """Another program keeps moving an interrupt back."""
 
@@ -24,3 +26,5 @@ class Problem(NamedTuple):
     cpus: int = 0
     """For an interrupt: the exclusive CPUs on which it may fire."""
     irq: int | None = None
+    by_design: bool = False
+    """The install leaves this out, as the default one does writable cgroups. It is a note, and no pod gets an Event."""

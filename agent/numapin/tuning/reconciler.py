@@ -10,22 +10,23 @@ Each pass compares the whole snapshot with the host, so the next one makes up fo
 
 import asyncio
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from numapin.errors import StoreError
-from numapin.manager.ports import Event, EventKind, Snapshot
-from numapin.text import printable
-from numapin.tuning.changes import Changes
+from numapin.manager.ports import Event, Snapshot
+from numapin.tuning.changes import Changes, History
 from numapin.tuning.driver import Driver, NodeView
 from numapin.tuning.originals import Original, OriginalsStore
 from numapin.tuning.problems import Problem, ProblemKind
+from numapin.tuning.reports import Reports
 
 log = logging.getLogger(__name__)
 
 _GATHER_SECONDS = 0.5  # a pod's start is a burst of NRI events, and one pass after it serves them all
 _LONGEST_CHECK_SECONDS = 10.0
+_MOST_ATTEMPTS = 4
 
 
 class Reconciler:
@@ -36,10 +37,8 @@ class Reconciler:
         self._originals = dict(store.load_originals())
         self._store_error: StoreError | None = None
         """Set while the store is behind `_originals`."""
-        self._seen: dict[str, set[str]] = {}
-        self._reported: dict[str, dict[str, str]] = {}
-        """The failures of the last pass, by driver and key. One that lasts is reported once."""
-        self._problems: dict[str, list[Problem]] = {}
+        self._histories: dict[str, History] = defaultdict(History.empty)
+        self._reports: dict[str, Reports] = {}
         self._overwritten: Counter[str] = Counter()
         self._snapshot: Snapshot | None = None
         self._published = asyncio.Event()
@@ -48,7 +47,7 @@ class Reconciler:
     @property
     def problems(self) -> Sequence[Problem]:
         """As of each driver's last pass."""
-        return [problem for problems in self._problems.values() for problem in problems]
+        return [problem for reports in self._reports.values() for problem in reports.problems]
 
     @property
     def overwritten(self) -> Mapping[str, int]:
@@ -75,13 +74,29 @@ class Reconciler:
         # A thread cannot be cancelled, so the pass keeps the lock until it ends even if its caller gives up.
         return await asyncio.shield(self._pass())
 
+    def reconcile_now(self, driver: Driver, node: NodeView) -> tuple[Mapping[str, OSError | StoreError], list[str]]:
+        """One pass on the loop, for a driver that a reply waits for and that is in no other pass.
+
+        Gives the failures by key, and what could not be restored.
+        """
+        changes = Changes(driver, self._originals.get(driver.name, {}), self._histories[driver.name])
+        changes.read(node)
+        self._histories[driver.name] = changes.history
+        self._save(driver, changes.originals)
+        changes.write(self._store_error)
+        self._save(driver, changes.originals)
+        return changes.failures, self._report(driver, node, changes)
+
+    def has_originals(self, driver: Driver) -> bool:
+        return bool(self._originals.get(driver.name))
+
     async def _pass(self) -> list[str]:
         async with self._one_pass:
             snapshot, problems = self._snapshot, []
             if snapshot is None:
                 return []
-            containers = snapshot.exclusive_containers
-            node = NodeView(snapshot.plan, snapshot.ledger, snapshot.pods or {}, containers, snapshot.offering)
+            containers, pods = snapshot.exclusive_containers, snapshot.pods or {}
+            node = NodeView(snapshot.plan, snapshot.ledger, pods, containers, snapshot.offering, snapshot.node)
             for driver in self._drivers:
                 try:
                     problems += await self._reconcile(driver, node)
@@ -91,14 +106,23 @@ class Reconciler:
             return problems
 
     async def _reconcile(self, driver: Driver, node: NodeView) -> list[str]:
-        changes = Changes(driver, self._originals.get(driver.name, {}))
-        await asyncio.to_thread(changes.read, node, self._seen.get(driver.name, ()))
-        self._seen[driver.name] = changes.seen
+        for _ in range(_MOST_ATTEMPTS):
+            changes = await self._attempt(driver, node)
+            if not any(map(driver.has_alternative, changes.failures.values())):
+                break
+        await asyncio.to_thread(changes.diagnose, node)
+        return self._report(driver, node, changes)
+
+    async def _attempt(self, driver: Driver, node: NodeView) -> Changes:
+        changes = Changes(driver, self._originals.get(driver.name, {}), self._histories[driver.name])
+        await asyncio.to_thread(changes.read, node)
+        self._histories[driver.name] = changes.history
+        self._overwritten[driver.name] += changes.overwritten
         self._save(driver, changes.originals)
         if changes.steps:
             await asyncio.to_thread(changes.write, self._store_error)
             self._save(driver, changes.originals)
-        return self._report(driver, changes)
+        return changes
 
     def _save(self, driver: Driver, originals: Mapping[str, Original]) -> None:
         """Runs on the loop, like the ledger's writes, with which it shares the store's one connection."""
@@ -111,26 +135,7 @@ class Reconciler:
         except StoreError as error:
             self._store_error = error
 
-    def _report(self, driver: Driver, changes: Changes) -> list[str]:
-        earlier, reported, not_restored = self._reported.get(driver.name, {}), {}, []
-        problems = self._problems[driver.name] = []
-        for key, error in changes.failures.items():
-            if changes.is_restore(key):
-                cause = error.strerror if isinstance(error, OSError) else error
-                pod, message = None, printable(f"cannot restore {changes.originals[key].subject}: {cause}")
-                not_restored.append(message)
-                problems.append(Problem(ProblemKind.NOT_RESTORED, driver.name, message))
-            elif (setting := changes.settings[key]).target:
-                pod, message = setting.pod, driver.explain(error)
-                problems.append(Problem(ProblemKind.FAILED, driver.name, message, frozenset([pod.uid] if pod else [])))
-            else:
-                continue
-            reported[key] = message
-            if message == earlier.get(key):
-                continue
-            if pod:
-                self._notify(Event(EventKind.COMPROMISE, message, pod.namespace, pod.name, pod.uid))
-            else:
-                log.warning(message, extra={"driver": driver.name, "key": key})
-        self._reported[driver.name] = reported
-        return not_restored
+    def _report(self, driver: Driver, node: NodeView, changes: Changes) -> list[str]:
+        reports = self._reports.setdefault(driver.name, Reports(driver, self._notify))
+        reports.update(node, changes)
+        return [problem.message for problem in reports.problems if problem.kind is ProblemKind.NOT_RESTORED]

@@ -7,6 +7,7 @@ import pytest
 from numapin.errors import StoreError
 from numapin.host.cgroups import Cgroups
 from numapin.manager.ports import EventKind
+from numapin.policy.ledger import Ledger
 from numapin.policy.workloads import NO_QUOTA, Qos
 from numapin.tuning import reconciler
 from numapin.tuning.pod_quotas import PodQuotas
@@ -178,19 +179,42 @@ async def test_nothing_is_lifted_until_the_original_can_be_stored_but_restores_g
     assert (host.quota(new), list(host.kept.originals["podQuota"])) == (NO_QUOTA, ["/kubepods/new"])
 
 
-async def test_a_quota_that_cannot_be_lifted_is_reported_and_stored_once(host, monkeypatch):
+async def test_read_only_cgroups_are_one_problem_of_the_node_and_no_event(host, monkeypatch):
     monkeypatch.setattr(Cgroups, "set_quota", read_only)
-    host.start("db", 2)
+    pods = {host.start(name, 2).sandbox.uid for name in ("db", "cache")}
     host.tree.remove(host.start("ended", 2).sandbox.cgroup_parent)
 
     for _ in range(3):
         await host.tune()
 
-    [message] = host.told(EventKind.COMPROMISE)
-    assert "can still throttle" in message
-    assert "Read-only file system" in message
+    [problem] = host.tuning.problems
+    assert (problem.pod_uids, problem.by_design, host.told(EventKind.COMPROMISE)) == (pods, True, [])
+    assert "can still throttle" in problem.message
+    assert "(Read-only file system); set the chart value host.writableCgroups" in problem.message
     assert host.kept.saves == 1
-    assert await host.release_node() == []
+    assert (await host.release_node(), host.tuning.problems) == ([], [])
+
+
+@pytest.mark.parametrize("passes", [0, 2])
+@pytest.mark.parametrize(
+    ("config", "until_release"), [({"mode": "observe"}, NO_QUOTA), ({"reservedNamespaces": ["default"]}, NO_QUOTA)]
+)
+async def test_a_quota_that_the_first_release_lifted_comes_back(host, db, config, until_release, passes):
+    host.store.config = Node(**config).store.config
+    host.restart(lose_originals=True)
+    for _ in range(passes):
+        await host.tune()
+        assert host.quota(db) == until_release
+
+    assert (await host.release_node(), host.quota(db)) == ([], 200_000)
+
+
+async def test_it_also_comes_back_when_the_container_is_no_longer_exclusive(host, db):
+    host.store.config = Node(preferSharedCPUs=True).store.config
+    host.store.ledger, db.cgroup = Ledger(has_pinned=True), db.cgroup._replace(cpus=0xFFFF)
+    host.restart(lose_originals=True)
+    await host.tune()
+    assert (host.pool(db), host.quota(db), host.kept.originals) == ("shared", 200_000, {})
 
 
 async def test_a_failed_restore_is_named_by_a_later_run_and_tried_again(host, db, monkeypatch):

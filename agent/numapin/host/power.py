@@ -1,0 +1,34 @@
+"""A CPU's resume latency and frequency governor in sysfs. The methods raise OSError."""
+
+import errno
+from pathlib import Path
+
+from numapin.host.kernel_files import cpus_in_list, read_value, write_value
+from numapin.text import quoted
+
+RESUME_LATENCY = "power/pm_qos_resume_latency_us"
+GOVERNOR = "cpufreq/scaling_governor"
+
+
+class CpuPower:
+    def __init__(self, sys: Path) -> None:
+        self.directory = sys / "devices/system/cpu"
+
+    def file(self, cpu: int, name: str) -> str:
+        return f"{self.directory}/cpu{cpu}/{name}"
+
+    def governors(self, cpu: int) -> list[str]:
+        return read_value(self.file(cpu, "cpufreq/scaling_available_governors")).split()
+
+    def related_cpus(self, cpu: int) -> int:
+        """The CPUs that have one governor with this one, itself included."""
+        try:
+            return cpus_in_list(",".join(read_value(self.file(cpu, "cpufreq/related_cpus")).split())) | 1 << cpu
+        except FileNotFoundError:
+            return 1 << cpu
+
+    def set_governor(self, cpu: int, governor: str) -> None:
+        """The kernel's own answer to an unknown name is a bare EINVAL."""
+        if governor not in (governors := self.governors(cpu)):
+            raise OSError(errno.EINVAL, f"{quoted(governor)} is not one of {', '.join(governors)}")
+        write_value(self.file(cpu, GOVERNOR), governor)

@@ -1,0 +1,243 @@
+"""Keeps device interrupts off exclusive CPUs, and puts claimed ones on their container's.
+
+A key is an interrupt's number and its actions, since the kernel reuses numbers. The default mask, which an interrupt
+gets when its device sets it up, is one more key.
+
+While anything is in force every interrupt's original is stored, even if it needs no change. So one that is not stored
+is new. If it has numapin's default mask, it would have had the original default, and that is what it gets back.
+"""
+
+import errno
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from numapin.errors import StoreError
+from numapin.host.irqs import Irq, Irqs
+from numapin.host.kernel_files import cpus_in_list, cpus_in_mask
+from numapin.text import quoted
+from numapin.topology.cpuset import format_cpulist
+from numapin.tuning.driver import Driver, NodeView, Outcome, Setting, cause_of, restored
+from numapin.tuning.irq_routes import Route, Routes, mask_without
+from numapin.tuning.originals import Original
+from numapin.tuning.problems import Problem, ProblemKind
+
+_DEFAULT = "default"
+_UNMOVABLE = (errno.EPERM, errno.EACCES, errno.EIO)  # EIO on older kernels
+
+
+class Interrupts(Driver):
+    name = "interrupts"
+
+    def __init__(self, host_proc: Path) -> None:
+        self._irqs = Irqs(host_proc)
+        self._present: dict[str, Irq] | None = None
+        """By key, as of this pass; None if /proc/irq cannot be listed."""
+        self._descriptions: dict[int, str] | None = None
+        """Kept while the same interrupts are present, because /proc/interrupts is megabytes on a large node."""
+        self._unreadable = ""
+        """Why there are no descriptions."""
+        self._full: dict[str, set[str]] = defaultdict(set)
+        """The lists that the kernel has refused for lack of vectors, by key."""
+        self._moved: set[str] = set()
+        """The keys that were written, and have not yet been seen to fire elsewhere."""
+        self._earlier_defaults: tuple[str, ...] = ()
+        """numapin's masks before the last pass. An interrupt that was set up during that pass may have one."""
+
+    def settings(self, node: NodeView, originals: Mapping[str, Original]) -> Mapping[str, Setting]:
+        routes = Routes(node)
+        if not routes and not originals:
+            return {}
+        present = self._scan(routes)
+        guesses = self._guesses(present, originals)
+        if not routes:
+            self._full.clear()
+            return {key: Setting(str(present[key]), restored, guess=guess) for key, guess in guesses.items()}
+        default = partial(mask_without, node, routes.quiet)
+        settings = {_DEFAULT: Setting("the default affinity of interrupts", default, always_stored=True)}
+        if self._present is None:
+            return {key: Setting(each.subject, None) for key, each in originals.items()} | settings
+        for key, irq in present.items():
+            target = partial(self._target, node, key, irq, routes.of(irq.number, self._descriptions or {}))
+            settings[key] = Setting(str(irq), target, guess=guesses.get(key), always_stored=True)
+        return settings
+
+    def claimed(self, node: NodeView) -> list[int]:
+        """As of the last pass."""
+        routes = Routes(node)
+        numbers = [irq.number for irq in (self._present or {}).values()] if routes.has_claims else []
+        return [number for number in numbers if routes.of(number, self._descriptions or {}).claimed]
+
+    def read(self, key: str) -> str | None:
+        if key == _DEFAULT:
+            return self._irqs.default_affinity()
+        if self._present is None:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+        try:
+            return self._irqs.affinity(self._present[key].number) if key in self._present else None
+        except FileNotFoundError:
+            return None
+
+    def write(self, key: str, value: str) -> None:
+        if key == _DEFAULT:
+            self._irqs.set_default_affinity(value)
+            return
+        try:
+            self._irqs.set_affinity(_irq_of(key).number, value)
+        except OSError as error:
+            if error.errno == errno.ENOSPC:
+                self._full[key].add(value)
+            raise
+        self._moved.add(key)
+
+    def has_alternative(self, error: OSError | StoreError) -> bool:
+        return _errno(error) == errno.ENOSPC
+
+    def explain(self, error: OSError | StoreError) -> str:
+        return f"device interrupts are not kept off exclusive CPUs: {cause_of(error, self._irqs.directory)}"
+
+    def diagnose(self, node: NodeView, outcome: Outcome) -> Iterator[tuple[str, Problem | None]]:
+        routes, present = Routes(node), self._present or {}
+        for key, error in outcome.failures.items():
+            if key in present and _errno(error) in _UNMOVABLE:
+                yield key, self._problem(ProblemKind.UNMOVABLE, routes, present[key], error)
+            elif key in present and _errno(error) not in (None, errno.EROFS):
+                yield key, self._problem(ProblemKind.FAILED, routes, present[key], error)
+            else:
+                yield key, Problem(ProblemKind.FAILED, self.name, self.explain(error), routes.pods_on(-1))
+        moved, self._moved = (self._moved & present.keys()) - outcome.failures.keys(), set()
+        for key in moved:
+            if problem := self._problem(ProblemKind.PENDING, routes, present[key]):
+                self._moved.add(key)
+                yield key, problem
+        for key in outcome.returning & present.keys():
+            yield key, self._problem(ProblemKind.RETURNING, routes, present[key])
+        yield from self._unmatched(routes)
+
+    def _scan(self, routes: Routes) -> Mapping[str, Irq]:
+        before, self._present, self._unreadable = self._present, None, ""
+        with suppress(OSError):  # reading the default mask fails too, and that is reported
+            self._present = {"/".join((str(irq.number), *irq.actions)): irq for irq in self._irqs.scan()}
+        present = self._present or {}
+        if present != before:
+            self._descriptions = None
+            self._full = defaultdict(set, {key: lists for key, lists in self._full.items() if key in present})
+        if routes.has_globs and not self._descriptions:
+            try:
+                self._descriptions = self._irqs.descriptions()
+            except OSError as error:
+                self._unreadable = cause_of(error, "/proc/interrupts")
+        return present
+
+    def _guesses(self, present: Mapping[str, Irq], originals: Mapping[str, Original]) -> dict[str, Original]:
+        """Originals for the new interrupts that may have a value of numapin's already."""
+        default, guesses = originals.get(_DEFAULT), {}
+        defaults = default.ours if default else ()
+        defaults, self._earlier_defaults = (*defaults, *self._earlier_defaults), defaults
+        left = {_irq_of(key).number: key for key in originals.keys() - present.keys() - {_DEFAULT}}
+        for key in present.keys() - originals.keys():
+            irq = present[key]
+            if irq.number in left and _is_same_device(_irq_of(left[irq.number]), irq):
+                earlier = originals[left[irq.number]]
+                with suppress(OSError):
+                    if self._irqs.affinity(irq.number) in (earlier.value, *earlier.ours):
+                        guesses[key] = earlier._replace(subject=str(irq))
+                        continue
+            if default and defaults:
+                value, *ours = (format_cpulist(cpus_in_mask(mask)) for mask in (default.value, *defaults))
+                guesses[key] = Original(value, tuple(ours), str(irq))
+        return guesses
+
+    def _target(self, node: NodeView, key: str, irq: Irq, route: Route, original: str) -> str:
+        if route.claimed:
+            return format_cpulist(route.claimed)
+        cpus = cpus_in_list(original)
+        if not cpus & route.avoid:
+            return original
+        target = original
+        for choice in self._choices(node, irq, cpus):
+            if choice & ~route.avoid & node.plan.machine.online:  # the kernel refuses a list with no online CPU
+                target = format_cpulist(choice & ~route.avoid)
+                if target not in self._full.get(key, ()):
+                    break
+        return target
+
+    def _choices(self, node: NodeView, irq: Irq, original: int) -> Iterator[int]:
+        """From near to wide. No choice is the reserved CPUs alone, whose vectors would soon run out."""
+        machine = node.plan.machine
+        yield original
+        ordinary = machine.online & ~machine.isolated & ~node.ledger.exclusive
+        if (number := self._irqs.numa_node(irq.number)) is not None:
+            yield machine.cpus_of(1 << number) & ordinary
+        yield ordinary
+        yield machine.online
+
+    def _problem(
+        self, kind: ProblemKind, routes: Routes, irq: Irq, error: OSError | StoreError | None = None
+    ) -> Problem | None:
+        """None if the interrupt fires where it should after all."""
+        avoid, claimed = routes.of(irq.number, self._descriptions or {})
+        try:
+            effective = self._irqs.effective_cpus(irq.number)
+        except OSError:
+            effective = avoid
+        cpus = claimed if claimed and effective & ~claimed else effective & avoid & ~claimed
+        if kind is ProblemKind.RETURNING:
+            cpus = 0
+        elif not cpus:
+            return None
+        where = f"is not on CPUs {format_cpulist(cpus)}, which claim it" if claimed else None
+        where = where or f"can fire on exclusive CPUs {format_cpulist(cpus)}"
+        message = _MESSAGES[kind].format(irq=irq, where=where, cause=error and _cause(error))
+        return Problem(kind, self.name, message, routes.pods_on(cpus), cpus, irq.number)
+
+    def _unmatched(self, routes: Routes) -> Iterator[tuple[str, Problem]]:
+        for wish in routes.wishes:
+            lists = wish.options.irq_affinity
+            if not lists or self._present is None:
+                continue
+            described = {irq.number: "" for irq in self._present.values()} | (self._descriptions or {})
+            if lists.has_globs and self._unreadable:
+                message = f"the globs of irq-affinity match nothing: {self._unreadable}"
+            elif unmatched := lists.unmatched_claims(described):
+                message = f"irq-affinity claims {quoted(unmatched[0])}, which matches no interrupt of this node"
+            else:
+                continue
+            yield f"on {wish.cpus}", Problem(ProblemKind.FAILED, self.name, message, frozenset([wish.pod.uid]))
+
+
+_MESSAGES = {
+    ProblemKind.FAILED: "{irq} {where}: {cause}",
+    ProblemKind.UNMOVABLE: (
+        "{irq} {where}: it is a managed or per-CPU interrupt, which the kernel lets nobody move; "
+        "the boot argument isolcpus=managed_irq,<CPUs> keeps most managed ones away"
+    ),
+    ProblemKind.PENDING: "{irq} {where}: the kernel has its new affinity, but moves it only when it next fires",
+    ProblemKind.RETURNING: (
+        "another program keeps moving {irq} back; turn off TuneD's handling of IRQs, "
+        "or irqbalance if numapin cannot reach its socket"
+    ),
+}
+
+
+def _irq_of(key: str) -> Irq:
+    number, *actions = key.split("/")
+    return Irq(int(number), tuple(actions))
+
+
+def _is_same_device(earlier: Irq, later: Irq) -> bool:
+    """An interrupt keeps its affinity while its interface is down, and when another device shares its line."""
+    return not earlier.actions or not later.actions or not set(earlier.actions).isdisjoint(later.actions)
+
+
+def _errno(error: OSError | StoreError) -> int | None:
+    return error.errno if isinstance(error, OSError) else None
+
+
+def _cause(error: OSError | StoreError) -> str:
+    if _errno(error) == errno.ENOSPC:
+        return "the other CPUs have no free interrupt vector; give its device fewer queues"
+    return cause_of(error, "/proc/irq")

@@ -1,0 +1,70 @@
+"""Which CPUs each interrupt must keep off, or must run on, as the configuration and the annotations say."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from numapin.host.kernel_files import cpus_in_mask, format_mask
+from numapin.topology.cpuset import union
+from numapin.tuning.driver import NodeView
+from numapin.tuning.wishes import Wish, wishes
+
+
+class Route(NamedTuple):
+    avoid: int
+    claimed: int
+    """The CPUs of the containers that claim it. A claim beats `avoid`."""
+
+
+class Routes:
+    def __init__(self, node: NodeView) -> None:
+        self.wishes = [each for each in wishes(node) if each.options.interrupts != "keep" or each.options.irq_affinity]
+        self.quiet = union(_quiet_cpus(node, wish) for wish in self.wishes)
+        """The CPUs that every interrupt keeps off, later ones included, unless it is claimed."""
+        if node.plan.config.isolation.interrupts == "away":
+            self.quiet |= granted_cpus(node)
+        self._lists = [(wish, wish.options.irq_affinity) for wish in self.wishes if wish.options.irq_affinity]
+
+    def __bool__(self) -> bool:
+        return bool(self.quiet or self._lists)
+
+    @property
+    def has_claims(self) -> bool:
+        return any(lists.claim for _, lists in self._lists)
+
+    @property
+    def has_globs(self) -> bool:
+        return any(lists.has_globs for _, lists in self._lists)
+
+    def of(self, number: int, descriptions: Mapping[int, str]) -> Route:
+        avoid, claimed = self.quiet, 0
+        for wish, lists in self._lists:
+            verdict = lists.verdict(number, descriptions.get(number, ""))
+            avoid |= wish.cpus if verdict == "mask" else 0
+            claimed |= wish.running_on if verdict == "claim" else 0
+        return Route(avoid, claimed)
+
+    def pods_on(self, cpus: int) -> frozenset[str]:
+        """Those that asked by annotation."""
+        return frozenset(wish.pod.uid for wish in self.wishes if wish.cpus & cpus)
+
+
+def granted_cpus(node: NodeView) -> int:
+    """Of containers and claims, without what observe mode would only have granted."""
+    return node.ledger.exclusive & ~union(grant.cpus for grant in node.ledger.containers.values() if grant.tentative)
+
+
+def mask_without(node: NodeView, quiet: int, original: str) -> str:
+    """The kernel refuses a mask with no online CPU, so one that would have none gets all other CPUs."""
+    cpus, online = cpus_in_mask(original), node.plan.machine.online
+    if not cpus & quiet:
+        return original
+    return format_mask((cpus if cpus & online & ~quiet else online) & ~quiet, like=original)
+
+
+def _quiet_cpus(node: NodeView, wish: Wish) -> int:
+    options = wish.options
+    if options.interrupts == "away" or (options.irq_affinity and "*" in options.irq_affinity.mask):
+        return wish.cpus
+    if options.interrupts == "housekeeping":
+        return wish.cpus & ~node.plan.machine.with_siblings(wish.cpus & -wish.cpus)
+    return 0

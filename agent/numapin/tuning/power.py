@@ -1,0 +1,97 @@
+"""The resume latency and the frequency governor that annotations ask for. A key is a CPU's number."""
+
+import errno
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from numapin.errors import StoreError
+from numapin.host.kernel_files import read_value, write_value
+from numapin.host.power import GOVERNOR, RESUME_LATENCY, CpuPower
+from numapin.topology.cpuset import format_cpulist, lowest, members
+from numapin.tuning.driver import Driver, NodeView, Outcome, Setting, cause_of
+from numapin.tuning.originals import Original
+from numapin.tuning.problems import Problem, ProblemKind
+from numapin.tuning.wishes import Wish, wishes
+
+
+class _CpuFile(Driver):
+    file: str
+
+    def __init__(self, sys: Path) -> None:
+        self._power = CpuPower(sys)
+
+    def read(self, key: str) -> str | None:
+        try:
+            return read_value(self._power.file(int(key), self.file))
+        except FileNotFoundError:
+            if f"cpu{key}" not in os.listdir(self._power.directory):  # unplugged, not just offline
+                return None
+            raise OSError(errno.ENOTSUP, f"the node's CPUs have no {self.file}") from None
+
+
+class ResumeLatency(_CpuFile):
+    name = "resumeLatency"
+    file = RESUME_LATENCY
+
+    def settings(self, node: NodeView, originals: Mapping[str, Original]) -> Mapping[str, Setting]:
+        return {
+            str(cpu): Setting(f"the resume latency of CPU {cpu}", partial(_fixed, latency), wish.pod)
+            for wish in wishes(node)
+            if (latency := wish.options.resume_latency)
+            for cpu in members(wish.cpus)
+        }
+
+    def write(self, key: str, value: str) -> None:
+        write_value(self._power.file(int(key), self.file), value)
+
+    def explain(self, error: OSError | StoreError) -> str:
+        return f"the resume latency of its CPUs is not limited: {cause_of(error, self._power.directory)}"
+
+
+class Governor(_CpuFile):
+    """CPUs that share a cpufreq policy have one key, that of the lowest. It is set only if the container owns all."""
+
+    name = "governor"
+    file = GOVERNOR
+
+    def settings(self, node: NodeView, originals: Mapping[str, Original]) -> Mapping[str, Setting]:
+        return {
+            str(lowest(policy)): Setting(
+                f"the governor of CPU {format_cpulist(policy)}", partial(_fixed, wish.options.governor), wish.pod
+            )
+            for wish, policy in self._policies(node)
+            if not policy & node.plan.machine.online & ~wish.cpus
+        }
+
+    def write(self, key: str, value: str) -> None:
+        self._power.set_governor(int(key), value)
+
+    def explain(self, error: OSError | StoreError) -> str:
+        return f"the frequency governor of its CPUs is not set: {cause_of(error, self._power.directory)}"
+
+    def diagnose(self, node: NodeView, outcome: Outcome) -> Iterator[tuple[str, Problem | None]]:
+        for wish, policy in self._policies(node):
+            if others := policy & node.plan.machine.online & ~wish.cpus:
+                own = format_cpulist(policy & wish.cpus)
+                message = (
+                    f"the frequency governor of CPU {own} is not set: CPU {format_cpulist(others)} would get it too, "
+                    "and is not this container's; ask for whole cores, or for all CPUs in cpufreq/related_cpus"
+                )
+                yield f"shared {own}", Problem(ProblemKind.FAILED, self.name, message, frozenset([wish.pod.uid]))
+
+    def _policies(self, node: NodeView) -> Iterator[tuple[Wish, int]]:
+        for wish in wishes(node):
+            left = wish.cpus if wish.options.governor else 0
+            while left:
+                policy = left & -left
+                with suppress(OSError):  # reading the governor fails too, and that is reported
+                    policy = self._power.related_cpus(lowest(left))
+                left &= ~policy
+                yield wish, policy
+
+
+def _fixed(value: str, _original: str) -> str:
+    return value
