@@ -16,6 +16,7 @@ CHART = CHECKOUT / "deploy/helm/numapin"
 EVERYTHING = {
     "config": {"dra": {"draCPUCompatibility": True}},
     "host": {"writableCgroups": True},
+    "isolation": {"enabled": True},
     "monitoring": {"podMonitor": True, "alerts": True, "dashboard": True, "labels": {"team": "nodes"}},
     "releaseOnUninstall": {"force": True},
     "requiredPlugins": {"namespaces": ["radio"], "tolerationAnnotation": "example.com/tolerate"},
@@ -74,8 +75,62 @@ def test_the_agent_can_write_only_its_own_directories():
         "/var/lib/kubelet/plugins_registry",
         "/var/lib/numapin",
         "/var/run/cdi",
+        "/var/run/numapin",
     }
     assert not host_mounts(host={"writableCgroups": True})["/sys/fs/cgroup"].get("readOnly")
+
+
+def test_isolation_adds_writable_mounts_and_no_privilege():
+    plain, isolating = host_mounts(), host_mounts(isolation={"enabled": True})
+    changed = {path: not mount.get("readOnly") for path, mount in isolating.items() if mount != plain.get(path)}
+    assert changed == {
+        "/proc/irq": True,
+        "/run/irqbalance": False,
+        "/sys/devices/system/cpu": True,
+        "/sys/devices/virtual/workqueue": True,
+        "/sys/fs/cgroup": True,
+    }
+    assert plain["/proc/interrupts"]["readOnly"]
+    contexts = [agent_pod(**values)["spec"]["containers"][0]["securityContext"] for values in ({}, EVERYTHING)]
+    assert contexts[0] == contexts[1]
+
+
+@pytest.mark.parametrize(
+    ("enabled", "written", "expected"),
+    [
+        (False, {}, ("off", "keep")),
+        (True, {}, ("auto", "away")),
+        (True, {"interrupts": "keep", "namespaces": ["radio"]}, ("auto", "keep")),
+        (True, {"partitions": False}, ("off", "away")),  # what Helm makes of an unquoted `off`
+    ],
+)
+def test_isolation_is_turned_on_unless_the_configuration_says_otherwise(enabled, written, expected):
+    objects = render(isolation={"enabled": enabled}, config={"isolation": written})
+    isolation = read_config(yaml.safe_load(objects["ConfigMap", "numapin"]["data"]["config.yaml"])).isolation
+    assert (isolation.partitions, isolation.interrupts) == expected
+
+
+def test_the_guard_overlaps_its_successor_and_can_reach_nothing_but_the_runtime_and_the_table():
+    guard = render()["DaemonSet", "numapin-guard"]["spec"]
+    pod = guard["template"]["spec"]
+    (container,) = pod["containers"]
+    assert guard["updateStrategy"]["rollingUpdate"] == {"maxSurge": 1, "maxUnavailable": 0}
+    assert pod["automountServiceAccountToken"] is False
+    assert [volume["hostPath"]["path"] for volume in pod["volumes"]] == ["/var/run/nri", "/var/run/numapin"]
+    assert all(mount["readOnly"] for mount in container["volumeMounts"])
+    assert container["securityContext"] == agent_pod()["spec"]["containers"][0]["securityContext"]
+    assert container["resources"].keys() == {"requests"}
+
+
+def test_the_guard_can_be_left_out_or_told_not_to_refuse():
+    assert render().keys() - render(guard={"enabled": False}).keys() == {("DaemonSet", "numapin-guard")}
+    guard = render(guard={"refuse": False})["DaemonSet", "numapin-guard"]
+    assert "--no-refuse" in guard["spec"]["template"]["spec"]["containers"][0]["args"]
+
+
+def test_values_reused_from_the_first_release_give_the_defaults():
+    reused, plain = render(guard=None, isolation=None, host={"irqbalanceDir": None}), render()
+    assert all(reused["DaemonSet", name] == plain["DaemonSet", name] for name in ("numapin", "numapin-guard"))
 
 
 def test_a_moved_kubelet_directory_is_mounted_in_parts_and_never_whole():
@@ -166,5 +221,5 @@ def test_the_dashboard_and_the_alerts_keep_their_own_templates():
 
 def test_numapins_own_pods_may_start_without_the_plugin():
     objects = render(**EVERYTHING)
-    for owner in (("DaemonSet", "numapin"), ("Job", "numapin-release")):
+    for owner in (("DaemonSet", "numapin"), ("DaemonSet", "numapin-guard"), ("Job", "numapin-release")):
         assert objects[owner]["spec"]["template"]["metadata"]["annotations"] == {"example.com/tolerate": "true"}

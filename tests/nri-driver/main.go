@@ -22,7 +22,7 @@ type step struct {
 	Container *api.Container      `json:"container"` // for CreateContainer
 	ID        string              `json:"id"`        // the subject of any other event
 	Resources *api.LinuxResources `json:"resources"` // for UpdateContainer
-	Micros    int64               `json:"micros"`    // how long to pause, or to wait for a plugin
+	Micros    int64               `json:"micros"`    // how long to pause, or to wait for a plugin or its answers
 	Show      bool                `json:"show"`      // put the plugin's reply in the result
 }
 

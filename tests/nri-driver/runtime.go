@@ -76,6 +76,9 @@ func (r *runtime) run(s step) result {
 	case "Pause":
 		time.Sleep(time.Duration(s.Micros) * time.Microsecond)
 		return result{}
+	case "SetTimeout":
+		adaptation.SetPluginRequestTimeout(time.Duration(s.Micros) * time.Microsecond)
+		return result{}
 	case "AwaitPlugin":
 		select {
 		case outcome := <-r.synchronized:

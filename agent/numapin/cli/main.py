@@ -33,6 +33,7 @@ _SECTIONS = {
     },
     "Set up": {
         "run": "Run the node agent.",
+        "guard": "Stand in for the agent while it is away.",
         "completion": "Print a completion script for a shell.",
     },
 }

@@ -5,11 +5,11 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
 
 from numapin.nri import replies, ttrpc
 from numapin.nri.connection import CallFailed
-from numapin.nri.events import Events
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.nri.wire.ttrpc_pb2 import Request
 
@@ -17,9 +17,21 @@ log = logging.getLogger(__name__)
 
 _EVENT_NAMES = {number: name.title().replace("_", "") for name, number in wire.Event.items()}
 
+EventMessage = wire.EventRequest | wire.StateChangeRequest
+
+
+class EventHandlers(Protocol):
+    @property
+    def handlers(self) -> Mapping[str, object]:
+        """Its keys are the events to subscribe to."""
+
+    def handle(self, name: str, event: EventMessage) -> bytes: ...
+
+    def synchronize(self, pods: Sequence[wire.PodSandbox], containers: Sequence[wire.Container]) -> bytes: ...
+
 
 class Session:
-    def __init__(self, events: Events, on_reply: Callable[[str, float], None]) -> None:
+    def __init__(self, events: EventHandlers, on_reply: Callable[[str, float], None]) -> None:
         self._events = events
         self._on_reply = on_reply
         self._serving = ""

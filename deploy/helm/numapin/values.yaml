@@ -9,6 +9,22 @@ image:
 # The agent's configuration file (docs/configuration.md). Agents pick a change up without a restart.
 config: {}
 
+# Has the kernel keep the host's processes and interrupts off exclusive CPUs (docs/isolation.md). The agent then mounts
+# the cgroups, /proc/irq and parts of /sys writable.
+isolation:
+  enabled: false
+
+# A second, small DaemonSet that pins or refuses new containers while the agent is away (docs/guard.md).
+guard:
+  enabled: true
+  # If false, a container that may need CPUs of its own starts on the shared ones instead of waiting for the agent.
+  refuse: true
+  # No limits: the runtime waits for the guard too.
+  resources:
+    requests:
+      cpu: 10m
+      memory: 35Mi
+
 host:
   kubeletDir: /var/lib/kubelet
   # Tells the agent which CPUs the kubelet reserves. Without it, the agent learns only how many. Empty mounts nothing.
@@ -16,8 +32,12 @@ host:
   stateDir: /var/lib/numapin
   cdiDir: /var/run/cdi
   nriSocket: /var/run/nri/nri.sock
-  # Lets a runtime older than NRI 0.12.1 apply a change at once, not at the next container event. Empty mounts nothing.
+  # Lets a runtime older than NRI 0.12.1 apply a change at once, not at the next container event, and lets the
+  # agent restart a container that started without the CPUs that it requires. Empty mounts nothing.
   criSocket: /run/containerd/containerd.sock
+  # With isolation.enabled. irqbalance replaces this directory when it restarts, and the agent then cannot reach it until
+  # its own pod is replaced. /run avoids that, but shows the agent the host's other sockets.
+  irqbalanceDir: /run/irqbalance
   # Lets the agent lift the CPU quota of a pod's own cgroup. Otherwise it only reports that quota.
   writableCgroups: false
 

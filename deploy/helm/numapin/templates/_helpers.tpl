@@ -15,6 +15,33 @@ app.kubernetes.io/name: numapin
 app.kubernetes.io/component: agent
 {{- end }}
 
+{{- define "numapin.guardLabels" -}}
+app.kubernetes.io/name: numapin
+app.kubernetes.io/component: guard
+{{- end }}
+
+{{/* `helm upgrade --reuse-values` from a release without the guard brings none of its values, so they are here too. */}}
+{{- define "numapin.guard" -}}
+{{- $defaults := dict "enabled" true "refuse" true "resources" (dict "requests" (dict "cpu" "10m" "memory" "35Mi")) }}
+{{- range $key, $value := .Values.guard }}
+{{- $_ := set $defaults $key $value }}
+{{- end }}
+{{- toYaml $defaults }}
+{{- end }}
+
+{{/* The agent's configuration file. What `config` says wins over `isolation.enabled`. */}}
+{{- define "numapin.config" -}}
+{{- $config := deepCopy .Values.config }}
+{{- if (.Values.isolation).enabled }}
+{{- $isolation := dict "partitions" "auto" "interrupts" "away" }}
+{{- range $key, $value := $config.isolation }}
+{{- $_ := set $isolation $key $value }}
+{{- end }}
+{{- $_ := set $config "isolation" $isolation }}
+{{- end }}
+{{- toYaml $config }}
+{{- end }}
+
 {{- define "numapin.monitoringLabels" -}}
 {{ merge (dict) .Values.monitoring.labels (include "numapin.labels" . | fromYaml) | toYaml }}
 {{- end }}
@@ -50,8 +77,17 @@ Sockets are reached through their directories, because a restarting server makes
 {{- define "numapin.hostPaths" -}}
 {{- $host := .Values.host }}
 {{- $kubelet := clean $host.kubeletDir }}
+{{- $isolation := (.Values.isolation).enabled | default false }}
 sys: {path: /sys, type: Directory}
-sys-cgroups: {path: /sys/fs/cgroup, type: Directory, writable: {{ $host.writableCgroups }}}
+sys-cgroups: {path: /sys/fs/cgroup, type: Directory, writable: {{ or $host.writableCgroups $isolation }}}
+proc-interrupts: {path: /proc/interrupts, type: File}
+{{- if $isolation }}
+proc-irq: {path: /proc/irq, type: Directory, writable: true}
+sys-cpus: {path: /sys/devices/system/cpu, type: Directory, writable: true}
+sys-workqueues: {path: /sys/devices/virtual/workqueue, type: Directory, writable: true}
+irqbalance: {path: {{ $host.irqbalanceDir | default "/run/irqbalance" | quote }}}
+{{- end }}
+guard-table: {path: /var/run/numapin, writable: true}
 state: {path: {{ quote $host.stateDir }}, writable: true}
 cdi: {path: {{ quote $host.cdiDir }}, writable: true}
 nri: {path: {{ dir $host.nriSocket | quote }}}

@@ -5,4 +5,4 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "numapin.labels" . | nindent 4 }}
 data:
-  config.yaml: | {{- toYaml .Values.config | nindent 4 }}
+  config.yaml: | {{- include "numapin.config" . | nindent 4 }}

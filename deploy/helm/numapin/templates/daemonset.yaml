@@ -51,6 +51,7 @@ spec:
             - name: NUMAPIN_POD_UID
               valueFrom:
                 fieldRef: {fieldPath: metadata.uid}
+            - {name: NUMAPIN_RELEASE_TOKEN_FILE, value: /etc/numapin-release/token}
           ports:
             - {name: http, containerPort: 9842}
             - {name: control, containerPort: 9843} # on the pod's loopback, so reached only by port-forward
@@ -74,6 +75,7 @@ spec:
             - name: config # the whole directory: the kubelet never refreshes a subPath
               mountPath: /etc/numapin
               readOnly: true
+            - {name: release-token, mountPath: /etc/numapin-release, readOnly: true}
             {{- range $name, $mount := $hostPaths }}
             - name: {{ $name }}
               mountPath: /host{{ $mount.as | default $mount.path }}
@@ -85,6 +87,8 @@ spec:
       volumes:
         - name: config
           configMap: {name: numapin}
+        - name: release-token # the command line finds the Secret by this name
+          secret: {secretName: numapin-release-token}
         {{- range $name, $mount := $hostPaths }}
         - name: {{ $name }}
           hostPath:

@@ -64,3 +64,7 @@ rules:
   - apiGroups: [""]
     resources: [pods/portforward]
     verbs: [get, create]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [numapin-release-token]
+    verbs: [get]
