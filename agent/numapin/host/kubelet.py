@@ -6,11 +6,13 @@ Its flags override its configuration file, so where the state files and the Node
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
-from numapin.documents import read_documents
+from numapin.documents import read_file, source_name
 from numapin.errors import InputError
+from numapin.host.go_yaml import parse_go_yaml
 from numapin.policy.config import Config
 from numapin.quantity import parse_millis
 from numapin.topology.cpuset import parse_cpulist
@@ -104,8 +106,18 @@ def _policy_in(state_file: Path) -> str | None:
 
 def _read_mapping(path: Path) -> Mapping[str, Any]:
     try:
-        documents = read_documents(path) if path.is_file() else []
+        return _parsed(read_file(path), source_name(path)) if path.is_file() else {}
     except (InputError, OSError) as error:
+        log.warning("ignoring a file of the kubelet's: %s", error)
+        return {}
+
+
+@lru_cache(maxsize=4)
+def _parsed(data: bytes, source: str) -> Mapping[str, Any]:
+    """The files are read again and again, but each version is parsed, and warned of, once."""
+    try:
+        documents = parse_go_yaml(data, source, "the kubelet", log.warning)
+    except InputError as error:
         log.warning("ignoring a file of the kubelet's: %s", error)
         return {}
     return _mapping(documents[0]) if documents else {}
