@@ -10,14 +10,13 @@ from rich.text import Text
 
 from numapin.cli import options
 from numapin.cli.agents import Finder
+from numapin.cli.config_input import read_config_file
 from numapin.cli.doctor.examination import Examination
 from numapin.cli.doctor.findings import Finding, Result
 from numapin.cli.main import EXIT_FAILED
 from numapin.cli.output import print_data, progress, show, table
-from numapin.documents import read_documents, source_name
 from numapin.errors import InputError
 from numapin.host.paths import HostPaths
-from numapin.policy.config_file import ConfigFile
 from numapin.text import printable
 
 _STYLES = {
@@ -71,7 +70,7 @@ def command(
         Finder(None, None, kubeconfig, context, agent_namespace),
         node,
         HostPaths.under(host_root, kubelet_dir=kubelet_dir) if host_root else None,
-        ConfigFile(read_documents(config), source_name(config)) if config else None,
+        read_config_file(config) if config else None,
     )
     with progress(f"Examining {node or 'this node'}"):
         findings = list(examination.findings())
