@@ -180,7 +180,7 @@ class _Daemon:
             paths=paths,
             manager=manager,
             nri=nri,
-            dra=DraDriver(manager, client, paths, node_name),
+            dra=DraDriver(manager, client, paths, node_name, self._store.synced),
             reporter=reporter,
             pod_watch=PodWatch(client, node_name, manager) if client else None,
             monitor=Monitor(manager, paths),

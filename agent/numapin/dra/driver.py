@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 
 from numapin.dra.cdi import CdiDirectory, CdiError
 from numapin.dra.endpoint import Endpoint, SocketError
@@ -15,14 +16,23 @@ from numapin.policy.devices import COMPATIBLE_DRIVER, DRIVER, is_compatible
 log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 1.0
+_LEAK_CHECK_SECONDS = 20.0  # costs one GET for each claim that has no container
 
 
 class DraDriver:
-    def __init__(self, manager: ResourceManager, client: KubeClient | None, paths: HostPaths, node_name: str) -> None:
+    def __init__(
+        self,
+        manager: ResourceManager,
+        client: KubeClient | None,
+        paths: HostPaths,
+        node_name: str,
+        synced: Callable[[], Awaitable[None]],
+    ) -> None:
+        """`synced` returns once the stored claims are on the disk."""
         self._manager = manager
         self._cdi = CdiDirectory(paths.cdi_dir)
         self._status = StatusWriter(manager, client) if client else None
-        service = ClaimService(manager, client, self._cdi, node_name, self._show_status)
+        service = self._service = ClaimService(manager, client, self._cdi, node_name, self._show_status, synced)
         self._own = Endpoint(DRIVER, service, paths)
         self._compatible = Endpoint(COMPATIBLE_DRIVER, service, paths)
         self._faults: list[str] = []
@@ -40,11 +50,22 @@ class DraDriver:
             async with asyncio.TaskGroup() as tasks:
                 if self._status:
                     tasks.create_task(self._status.run())
+                    tasks.create_task(self._free_leaked())
                 while True:
                     await self._put_right()
                     await asyncio.sleep(_CHECK_SECONDS)
         finally:
             await asyncio.gather(self._own.close(), self._compatible.close())
+
+    async def _free_leaked(self) -> None:
+        while not self._manager.synchronized:
+            await asyncio.sleep(_CHECK_SECONDS)
+        while True:
+            try:
+                await self._service.free_leaked()
+            except Exception:
+                log.exception("cannot look for leaked claims; trying again")
+            await asyncio.sleep(_LEAK_CHECK_SECONDS)
 
     async def _put_right(self) -> None:
         faults = []

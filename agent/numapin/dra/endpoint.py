@@ -60,7 +60,7 @@ class Endpoint:
             return await self._service.prepare(self._driver, request)
 
         async def unprepare(request: dra_pb2.ClaimsRequest, _: object) -> dra_pb2.UnprepareResponse:
-            return self._service.unprepare(request)
+            return await self._service.unprepare(request)
 
         methods = {
             "NodePrepareResources": _method(prepare, dra_pb2.ClaimsRequest),

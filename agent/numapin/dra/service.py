@@ -1,13 +1,14 @@
 """Preparing and unpreparing claims.
 
-Once a claim's object has been fetched, nothing is awaited until its answer is ready. So calls need no lock, and
-a call that the kubelet gives up on has done everything or nothing.
+A call changes the ledger and the CDI file with no await between them, so calls need no lock, and one that the kubelet
+gives up on has done everything or nothing. Only then does it wait for the disk, while the loop goes on.
 """
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from http import HTTPStatus
 
 from numapin.backoff import Backoff
@@ -16,9 +17,10 @@ from numapin.dra.claims import Allocation, allocations, claim_path, read_claim
 from numapin.dra.wire import dra_pb2 as wire
 from numapin.errors import NumapinError, Refusal, StoreError
 from numapin.kube.client import ApiError, Json, KubeClient
+from numapin.kube.fields import section
 from numapin.kube.threads import in_thread
 from numapin.manager.manager import ResourceManager
-from numapin.policy.devices import drivers
+from numapin.policy.devices import DRIVERS, drivers
 from numapin.policy.ledger import ClaimGrant
 from numapin.text import printable, quoted
 
@@ -38,19 +40,37 @@ class ClaimService:
         cdi: CdiDirectory,
         node_name: str,
         on_prepared: Callable[[], None],
+        synced: Callable[[], Awaitable[None]],
     ) -> None:
         self._manager = manager
         self._client = client
         self._cdi = cdi
         self._node_name = node_name
         self._on_prepared = on_prepared
+        self._synced = synced
+        self._prepares = 0
 
     async def prepare(self, driver: str, request: wire.ClaimsRequest) -> wire.PrepareResponse:
         answers = await asyncio.gather(*(self._answer_prepare(driver, claim) for claim in request.claims))
         return wire.PrepareResponse(claims=dict(zip((claim.uid for claim in request.claims), answers, strict=True)))
 
-    def unprepare(self, request: wire.ClaimsRequest) -> wire.UnprepareResponse:
-        return wire.UnprepareResponse(claims={claim.uid: self._answer_unprepare(claim) for claim in request.claims})
+    async def unprepare(self, request: wire.ClaimsRequest) -> wire.UnprepareResponse:
+        answers = await asyncio.gather(*map(self._answer_unprepare, request.claims))
+        return wire.UnprepareResponse(claims=dict(zip((claim.uid for claim in request.claims), answers, strict=True)))
+
+    async def free_leaked(self) -> None:
+        """Frees each claim that has no container and whose object is gone. A kubelet may never unprepare those."""
+        if (client := self._client) is None:
+            return
+        for grant in self._unused():
+            prepares = self._prepares
+            try:
+                document = await in_thread(partial(client.find, claim_path(grant.namespace, grant.name)))
+                # A prepare in the meantime may have seen a newer object.
+                if prepares == self._prepares and not self._is_live(grant, document) and grant in self._unused():
+                    self._free(grant)
+            except NumapinError as error:
+                log.debug("cannot check a claim for now", extra={"claim": str(grant), "error": str(error)})
 
     async def _answer_prepare(self, driver: str, claim: wire.ClaimReference) -> wire.Prepared:
         try:
@@ -58,25 +78,74 @@ class ClaimService:
             await self._wait_for_runtime()
             allocated = self._allocated_here(driver, claim, document)
             reserves = not all(each.admin_access for each in allocated)
-            grant = self._grant(driver, claim.uid, document) if reserves else None
+            grant = await self._durable_grant(driver, claim, document) if reserves else None
         except Exception as error:
             return wire.Prepared(error=_explained("prepare", claim, error))
         self._on_prepared()
         return wire.Prepared(devices=[_device(each, grant) for each in allocated])
 
-    def _answer_unprepare(self, claim: wire.ClaimReference) -> wire.Unprepared:
+    async def _answer_unprepare(self, claim: wire.ClaimReference) -> wire.Unprepared:
         """Needs no API object, and succeeds for a claim that was never prepared."""
-        grant = self._manager.ledger.claims.get(claim.uid)
+        was_held = claim.uid in self._manager.ledger.claims
+        try:
+            self._release(claim.uid)
+            if was_held:
+                await self._synced()
+        except Exception as error:
+            return wire.Unprepared(error=_explained("unprepare", claim, error))
+        return wire.Unprepared()
+
+    def _release(self, uid: str) -> None:
+        grant = self._manager.ledger.claims.get(uid)
         try:
             # The file goes first: left behind by a crash, it could bring the claim back into a lost store.
-            self._cdi.remove(claim.uid)
-            self._manager.claim_released(claim.uid)
-        except Exception as error:
+            self._cdi.remove(uid)
+            self._manager.claim_released(uid)
+        except Exception:
             if grant:
                 with contextlib.suppress(CdiError):
                     self._cdi.write(grant)
-            return wire.Unprepared(error=_explained("unprepare", claim, error))
-        return wire.Unprepared()
+            raise
+
+    def _free(self, grant: ClaimGrant) -> None:
+        self._release(grant.uid)
+        log.warning("freed a claim that is gone but was never unprepared", extra={"claim": str(grant)})
+
+    def _unused(self) -> list[ClaimGrant]:
+        manager = self._manager
+        if not (manager.synchronized and manager.ledger.claims):
+            return []
+        shown = {
+            (entry.sandbox.namespace, token) for entry in manager.containers() for token in entry.container.claim_tokens
+        }
+        return [grant for grant in manager.ledger.claims.values() if (grant.namespace, grant.token) not in shown]
+
+    def _is_live(self, grant: ClaimGrant, document: Json | None) -> bool:
+        if document is None or section(document, "metadata").get("uid") != grant.uid:
+            return False
+        return any(each.pool == self._node_name for each in allocations(document, *DRIVERS))
+
+    async def _durable_grant(self, driver: str, claim: wire.ClaimReference, document: Json) -> ClaimGrant:
+        self._prepares += 1
+        is_new = claim.uid not in self._manager.ledger.claims
+        for earlier in self._unused() if is_new else ():
+            if (earlier.namespace, earlier.name) == (claim.namespace, claim.name):
+                self._free(earlier)  # its name has gone to this claim
+        grant = self._grant(driver, claim.uid, document)
+        try:
+            await self._synced()
+        except StoreError:
+            if is_new and self._holds(grant):
+                with contextlib.suppress(NumapinError):  # the unprepare finishes it
+                    self._release(claim.uid)
+            raise
+        if not self._holds(grant):
+            raise Refusal("it was released while it was being written to the disk")
+        return grant
+
+    def _holds(self, grant: ClaimGrant) -> bool:
+        held = self._manager.ledger.claims.get(grant.uid)
+        return held is not None and held.token == grant.token
 
     def _grant(self, driver: str, uid: str, document: Json) -> ClaimGrant:
         if grant := self._manager.ledger.claims.get(uid):

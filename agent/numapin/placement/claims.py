@@ -66,11 +66,13 @@ def claims_of(node: NodeState, request: ContainerRequest) -> tuple[ClaimGrant, .
 def check_claims_arrived(node: NodeState, request: ContainerRequest, arrived: tuple[ClaimGrant, ...]) -> None:
     """The runtime must have passed on the token of each claim that the Pod object gives the container."""
     spec = request.pod_object.containers.get(request.container.name) if request.pod_object else None
+    # A Pod object names its claims without their uids. A held claim with the name of one that arrived is an older one.
+    names = {claim.name for claim in arrived}
     for use in spec.claims if spec else ():
         for claim in node.ledger.claims.values():
             is_named = (claim.namespace, claim.name) == (request.sandbox.namespace, use.claim)
             is_ours = not use.request or any(name.partition("/")[0] == use.request for name in claim.requests)
-            if is_named and is_ours and claim.cpus and claim not in arrived:
+            if is_named and is_ours and claim.cpus and claim.name not in names:
                 raise Refused(Why.CDI_IS_OFF(claim=claim))
 
 

@@ -1,16 +1,20 @@
 """The ledger, the last good configuration and the originals of host settings, in SQLite.
 
 A commit in WAL mode survives the death of the process without an fsync, and that is enough for containers' grants
-and for originals, which end with the boot. A change to a claim is synced, because a claim outlasts a power cut.
+and for originals, which end with the boot. Claims and the configuration must outlast a power cut, so a change to them
+is synced as well. The `Syncer` does that afterwards, and whoever has to know awaits `synced`.
 """
 
+import asyncio
 import json
 import logging
+import operator
 import os
 import sqlite3
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +23,7 @@ from numapin.policy.config import Config
 from numapin.policy.config_file import read_config
 from numapin.policy.ledger import ClaimGrant, Grant, Ledger
 from numapin.policy.records import from_record, to_record
+from numapin.store.syncer import Syncer, connect
 from numapin.tuning.originals import Original, Originals
 
 log = logging.getLogger(__name__)
@@ -33,6 +38,8 @@ CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
+_KEPT_WAL_BYTES = 8 << 20
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _SET_FACT = "INSERT OR REPLACE INTO facts VALUES (?, ?)"
 
 
@@ -47,21 +54,30 @@ class SqliteStore:
         self.path = state_dir / FILE_NAME
         self._boot_id = boot_id
         self._connection: sqlite3.Connection | None = None
+        self._syncer: Syncer | None = None
         self._saved: Ledger | None = None
         """What the file holds; None when the next save must write everything."""
         self._config: Config | None = None
         self._originals: Originals = {}
         self._unread = False
-        self.trouble: str | None = None
-        """Why the last write failed."""
+        self._write_trouble: str | None = None
+
+    @property
+    def trouble(self) -> str | None:
+        """Why the last write or sync failed."""
+        return self._write_trouble or (self._syncer.trouble if self._syncer else None)
 
     def load(self) -> Stored:
-        """Never fails: a file that cannot be read is set aside, and the grants are found again on the node."""
+        """A damaged file is set aside, and the grants are found again on the node.
+
+        Raises StoreError for a file that may be sound but cannot be read now. Going on would overwrite its grants.
+        """
         try:
             stored = self._read() if self.path.exists() else Stored()
-        except (sqlite3.Error, OSError, ValueError, AssertionError, StoreError) as error:
+        except (sqlite3.Error, OSError, ValueError, TypeError, RecursionError, AssertionError, StoreError) as error:
+            if isinstance(error, OSError) or _code(error) not in (*_DAMAGE, sqlite3.SQLITE_ERROR, 0):
+                raise StoreError(f"cannot read {self.path}: {error}; check its disk and its permissions") from error
             log.error("cannot read the store; recovering from the node", extra={"cause": str(error)})
-            self.close()
             self._unread = True
             with suppress(OSError):  # tried again before anything is written
                 self._set_aside()
@@ -99,16 +115,37 @@ class SqliteStore:
             self._write_originals(connection, originals)
         self._originals = originals
 
+    async def synced(self) -> None:
+        """Returns once the claims and the configuration that have been saved are on the disk. Raises StoreError."""
+        if self._saved is not None and not (self._syncer and self.path.exists()):
+            self.save(self._saved)
+        if syncer := self._syncer:
+            if syncer.latest.done() and syncer.latest.result():
+                syncer.latest = syncer.request()
+            if trouble := await asyncio.wrap_future(syncer.latest):
+                raise StoreError(trouble)
+
     def close(self) -> None:
+        """Waits for the disk, so it is for after the loop has ended."""
+        if self._connection:
+            with suppress(sqlite3.Error):
+                self._connection.execute("PRAGMA synchronous = NORMAL")  # closing makes a checkpoint
+        self._disconnect(wait=True)
+
+    def _disconnect(self, wait: bool = False) -> None:
+        if self._syncer:
+            self._syncer.stop(wait)
         if self._connection:
             with suppress(sqlite3.Error):
                 self._connection.close()
-        self._connection = self._saved = None
+        self._connection = self._syncer = self._saved = None
 
     def _read(self) -> Stored:
-        connection = self._connect()
-        facts = dict(connection.execute("SELECT name, value FROM facts"))
-        grants = [from_record(json.loads(record)) for (record,) in connection.execute("SELECT record FROM grants")]
+        with closing(_connect_read_only(self.path)) as connection:
+            if not _format_of(connection):
+                return Stored()
+            facts = dict(connection.execute("SELECT name, value FROM facts"))
+            grants = [from_record(json.loads(record)) for (record,) in connection.execute("SELECT record FROM grants")]
         if "originals" in facts:
             self._originals = self._read_originals(facts["originals"])
         config = None
@@ -151,18 +188,20 @@ class SqliteStore:
             connection.execute("DELETE FROM facts WHERE name = 'originals'")
 
     def _connect(self) -> sqlite3.Connection:
-        if not self.path.exists():
-            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.path.touch(mode=0o600)  # it holds the claims' tokens
-        connection = self._connection = sqlite3.connect(self.path, isolation_level=None, timeout=0)
-        connection.execute("PRAGMA locking_mode = EXCLUSIVE")  # no lock calls per commit, and no shared-memory file
-        (version,) = connection.execute("PRAGMA user_version").fetchone()
-        if version > FORMAT_VERSION:
-            raise StoreError(f"it has format {version}, from a newer release; this one reads up to {FORMAT_VERSION}")
-        connection.execute("PRAGMA journal_mode = WAL")
-        connection.execute("PRAGMA synchronous = NORMAL")
-        if not version:
-            connection.executescript(_SCHEMA)
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with ExitStack() as on_failure:
+            descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)  # it holds the claims' tokens
+            on_failure.callback(os.close, descriptor)
+            connection = on_failure.enter_context(closing(connect(self.path)))
+            connection.execute("PRAGMA synchronous = OFF")
+            connection.execute("PRAGMA wal_autocheckpoint = 0")
+            connection.execute(f"PRAGMA journal_size_limit = {_KEPT_WAL_BYTES}")
+            is_empty = not _format_of(connection)
+            connection.execute("PRAGMA journal_mode = WAL")
+            if is_empty:
+                connection.executescript(_SCHEMA)
+            on_failure.pop_all()
+        self._connection, self._syncer = connection, Syncer(self.path, descriptor)
         return connection
 
     @contextmanager
@@ -171,24 +210,20 @@ class SqliteStore:
             if self._unread:
                 self._set_aside()
             if not os.access(self.path, os.F_OK):
-                self.close()  # deleted from outside: writes to the open file would be lost
-            connection = self._connection or self._connect()
-            if durable:
-                connection.execute("PRAGMA synchronous = FULL")
-            connection.execute("BEGIN")
-            yield connection
-            connection.execute("COMMIT")
-            if durable:
-                connection.execute("PRAGMA synchronous = NORMAL")
-            self.trouble = None
+                self._disconnect()  # deleted from outside: writes to the open file would be lost
+                durable = True
+            with self._connection or self._connect() as connection:  # commits, or rolls back
+                connection.execute("BEGIN")
+                yield connection
         except (sqlite3.Error, OSError) as error:
-            self.close()  # rolls back, and the next save starts afresh
-            self._unread |= getattr(error, "sqlite_errorcode", 0) & 0xFF in (
-                sqlite3.SQLITE_CORRUPT,
-                sqlite3.SQLITE_NOTADB,
-            )
-            self.trouble = f"cannot write {self.path}: {error}; check that its disk is writable and has room"
-            raise StoreError(self.trouble) from error
+            if _code(error) in _DAMAGE:
+                self._unread = True
+                self._disconnect()
+            self._write_trouble = f"cannot write {self.path}: {error}; check that its disk is writable and has room"
+            raise StoreError(self._write_trouble) from error
+        self._write_trouble = None
+        if self._syncer:
+            self._syncer.committed(durable)
 
     def _set_aside(self) -> None:
         kept = f"{self.path}.unreadable-{time.time_ns()}"
@@ -197,6 +232,32 @@ class SqliteStore:
                 os.rename(f"{self.path}{suffix}", f"{kept}{suffix}")
         self._unread = False
         log.warning("the store is set aside", extra={"path": kept})
+
+
+def _connect_read_only(path: Path) -> sqlite3.Connection:
+    """Needs no lock and no new file, so it works on a disk that is read-only or has no inode left."""
+    how = "vfs=unix-none" if os.path.exists(f"{path}-wal") else "immutable=1"
+    connection = sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro&{how}", uri=True)
+    try:
+        connection.execute("PRAGMA locking_mode = EXCLUSIVE")  # keeps the WAL's index in memory
+        connection.execute("PRAGMA synchronous = OFF")
+    except sqlite3.Error:
+        connection.close()
+        raise
+    return connection
+
+
+def _format_of(connection: sqlite3.Connection) -> int:
+    """0 for an empty file."""
+    version: int = connection.execute("PRAGMA user_version").fetchone()[0]
+    if version > FORMAT_VERSION:
+        raise StoreError(f"it has format {version}, from a newer release; this one reads up to {FORMAT_VERSION}")
+    return version
+
+
+def _code(error: Exception) -> int:
+    """SQLite's primary result code; 0 for an error that is not SQLite's."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
 def _original(record: Any) -> Original:
@@ -212,9 +273,12 @@ def _write_config(connection: sqlite3.Connection, config: Config | None) -> None
 
 
 def _write_difference(connection: sqlite3.Connection, saved: Mapping[Any, Grant], wanted: Mapping[Any, Grant]) -> None:
-    for key in saved.keys() - wanted.keys():
-        connection.execute("DELETE FROM grants WHERE uid = ? AND container = ?", _key(saved[key]))
-    for key, grant in wanted.items():
+    # A new grant goes at the end. Skipping the common start takes no Python step for each grant.
+    same = sum(takewhile(bool, map(operator.is_, saved.values(), wanted.values())))
+    for key, grant in islice(saved.items(), same, None):
+        if key not in wanted:
+            connection.execute("DELETE FROM grants WHERE uid = ? AND container = ?", _key(grant))
+    for key, grant in islice(wanted.items(), same, None):
         if saved.get(key) is not grant:
             connection.execute(
                 "INSERT OR REPLACE INTO grants VALUES (?, ?, ?)", (*_key(grant), json.dumps(to_record(grant)))

@@ -1,5 +1,6 @@
 """The real manager and CDI directory behind the kubelet's two calls."""
 
+import asyncio
 import errno
 import json
 from pathlib import Path
@@ -15,6 +16,7 @@ from numapin.kube.client import ApiError
 from numapin.manager.manager import ResourceManager
 from numapin.policy.devices import DRIVER
 from numapin.policy.ledger import Ledger
+from numapin.policy.workloads import ClaimUse, Container, Pod, PodContainer, Qos, Sandbox
 from tests.support.kubelet import allocated_claim
 from tests.support.snapshots import PLAN
 
@@ -26,16 +28,31 @@ class Node:
         self.cdi_dir = cdi_dir
         self.stored, self.saves_left = Ledger(), 1000
         self.published, self.publisher_broken = [], False
+        self.disk_ready, self.sync_error = asyncio.Event(), None
+        self.disk_ready.set()
         self.documents, self.api_errors = {}, []
         self.manager = ResourceManager(PLAN, self.stored, self, self, lambda notice: None)
         self.manager.synchronize([], [])
         self.published.clear()
-        self.service = service.ClaimService(self.manager, self, CdiDirectory(cdi_dir), "node1", lambda: None)
+        self.service = service.ClaimService(
+            self.manager, self, CdiDirectory(cdi_dir), "node1", lambda: None, self.synced
+        )
 
     def save(self, ledger):
         if not self.saves_left:
             raise StoreError("database or disk is full")
         self.stored, self.saves_left = ledger, self.saves_left - 1
+
+    async def synced(self):
+        await self.disk_ready.wait()
+        if self.sync_error:
+            raise self.sync_error
+
+    def find(self, path):
+        try:
+            return self.get(path)
+        except KeyError:
+            return None
 
     def publish(self, snapshot):
         if self.publisher_broken:
@@ -53,8 +70,8 @@ class Node:
         answers = (await self.service.prepare(driver, references(claims))).claims
         return answers[claims[0]["metadata"]["uid"]] if len(claims) == 1 else answers
 
-    def unprepare(self, claim):
-        return self.service.unprepare(references([claim])).claims[claim["metadata"]["uid"]]
+    async def unprepare(self, claim):
+        return (await self.service.unprepare(references([claim]))).claims[claim["metadata"]["uid"]]
 
     def holdings(self):
         """The claims in memory, in the store and in CDI files."""
@@ -92,7 +109,7 @@ async def test_prepare_and_unprepare_each_refresh_once(node, claim):
     (device,) = (await node.prepare(claim)).devices
     assert (device.pool_name, device.device_name, device.request_names) == ("node1", "numa-1", ["cpus"])
     assert node.holdings() == ONLY_DB
-    assert not node.unprepare(claim).error
+    assert not (await node.unprepare(claim)).error
     assert node.holdings() == NOTHING
     assert [snapshot.ledger.exclusive.bit_count() for snapshot in node.published] == [2, 0]
 
@@ -101,7 +118,7 @@ async def test_a_failing_refresh_fails_neither(node, claim):
     node.publisher_broken = True
     assert not (await node.prepare(claim)).error
     assert node.holdings() == ONLY_DB
-    assert not node.unprepare(claim).error
+    assert not (await node.unprepare(claim)).error
     assert node.holdings() == NOTHING
 
 
@@ -152,15 +169,17 @@ async def test_a_new_claim_for_the_compatible_driver_is_refused_once_its_option_
 
 
 async def test_a_standalone_agent_says_that_it_cannot_prepare(node, claim):
-    node.service = service.ClaimService(node.manager, None, CdiDirectory(node.cdi_dir), "node1", lambda: None)
+    node.service = service.ClaimService(
+        node.manager, None, CdiDirectory(node.cdi_dir), "node1", lambda: None, node.synced
+    )
     assert "--standalone" in (await node.prepare(claim)).error
 
 
 @pytest.mark.parametrize("uid", ["never-prepared", "../../x", ""])
-def test_an_unknown_claim_unprepares_even_on_a_failing_disk(node, uid, monkeypatch, disk_error):
+async def test_an_unknown_claim_unprepares_even_on_a_failing_disk(node, uid, monkeypatch, disk_error):
     node.saves_left = 0
     monkeypatch.setattr(Path, "unlink", disk_error)
-    assert not node.unprepare({"metadata": {"uid": uid}}).error
+    assert not (await node.unprepare({"metadata": {"uid": uid}})).error
 
 
 async def test_a_grant_that_cannot_be_stored_is_not_answered(node, claim):
@@ -185,7 +204,7 @@ async def test_a_rollback_that_cannot_be_stored_is_finished_by_the_unprepare(nod
     monkeypatch.setattr("json.dump", disk_error)
     assert "cannot write a CDI file" in (await node.prepare(claim)).error
     node.saves_left = 1
-    assert not node.unprepare(claim).error
+    assert not (await node.unprepare(claim)).error
     assert node.holdings() == NOTHING
 
 
@@ -199,5 +218,68 @@ async def test_a_failed_repeat_releases_nothing(node, claim, monkeypatch, disk_e
 async def test_an_unprepare_that_cannot_be_stored_changes_nothing(node, claim):
     await node.prepare(claim)
     node.saves_left = 0
-    assert "disk is full" in node.unprepare(claim).error
+    assert "disk is full" in (await node.unprepare(claim)).error
     assert node.holdings() == ONLY_DB
+
+
+async def test_a_claim_that_cannot_be_synced_holds_nothing(node, claim):
+    node.sync_error = StoreError("cannot sync")
+    assert "cannot sync" in (await node.prepare(claim)).error
+    assert node.holdings() == NOTHING
+
+
+async def test_a_claim_that_is_released_while_the_disk_is_busy_is_not_answered(node, claim):
+    node.disk_ready.clear()
+    preparing = asyncio.create_task(node.prepare(claim))
+    while not node.manager.ledger.claims:
+        await asyncio.sleep(0.001)
+    node.manager.claim_released(claim["metadata"]["uid"])
+    node.disk_ready.set()
+    assert "it was released" in (await preparing).error
+
+
+def start_on(node, claim, name):
+    token = node.manager.ledger.claims[claim["metadata"]["uid"]].token
+    containers = {"main": PodContainer(claims=(ClaimUse("db"),))}
+    node.manager.pod_changed(Pod(name, "default", name, Qos.BEST_EFFORT, containers=containers))
+    sandbox = Sandbox(name, name, "default", name, Qos.BEST_EFFORT)
+    return node.manager.container_created(sandbox, Container(name, name, "main", claim_tokens=(token,))).own_cpus
+
+
+@pytest.mark.parametrize(
+    "found",
+    [
+        lambda claim: None,
+        lambda claim: allocated_claim("db", {"numa-1": 2}),
+        lambda claim: claim | {"status": {}},
+        lambda claim: json.loads(json.dumps(claim).replace("node1", "node2")),
+    ],
+    ids=["deleted", "replaced", "deallocated", "elsewhere"],
+)
+async def test_a_leaked_claim_is_freed_once_its_object_and_its_containers_are_gone(node, claim, found):
+    await node.prepare(claim)
+    start_on(node, claim, "user")
+    node.documents["db"] = found(claim)
+    await node.service.free_leaked()
+    assert node.holdings() == ONLY_DB
+    node.manager.container_stopped("user")
+    await node.service.free_leaked()
+    assert node.holdings() == NOTHING
+
+
+@pytest.mark.parametrize("statuses", [(), (0,), (403,), (503,)])
+async def test_a_claim_stays_while_its_object_does_or_may(node, claim, statuses):
+    await node.prepare(claim)
+    node.api_errors = [ApiError("not now", status) for status in statuses]
+    await node.service.free_leaked()
+    assert node.holdings() == ONLY_DB
+
+
+@pytest.mark.parametrize("in_use", [False, True])
+async def test_a_new_claim_may_have_the_name_of_a_leaked_one(node, claim, in_use):
+    await node.prepare(claim)
+    old_cpus = start_on(node, claim, "old") if in_use else 0
+    node.documents["db"] = successor = allocated_claim("db", {"numa-1": 4})
+    assert not (await node.prepare(successor)).error
+    assert (start_on(node, successor, "new") & ~old_cpus).bit_count() == 4
+    assert (claim["metadata"]["uid"] in node.manager.ledger.claims) == in_use

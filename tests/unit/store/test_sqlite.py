@@ -102,6 +102,7 @@ def test_a_failed_write_changes_nothing_and_the_next_one_catches_up(tmp_path, le
         with pytest.raises(StoreError, match="check that its disk is writable"):
             store.save(ledger)
         assert (bool(store.trouble), list(loaded(tmp_path).ledger)) == (True, [])
+        store._connection.execute("PRAGMA query_only = OFF")
         store.save(ledger)
         assert store.trouble is None
     assert list(loaded(tmp_path).ledger) == list(ledger)
