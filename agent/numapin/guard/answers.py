@@ -7,8 +7,9 @@ from typing import Any
 
 from numapin.guard.table import Row, Table, boot_id, decode, owner_key, table_path
 from numapin.host.paths import HostPaths
-from numapin.nri import marks, reading
+from numapin.nri import marks
 from numapin.nri.connection import CallFailed
+from numapin.nri.estimates import MOST_SHARES, may_want_own_cpus, request_of
 from numapin.nri.session import EventMessage
 from numapin.nri.wire import nri_pb2 as wire
 
@@ -67,15 +68,15 @@ class Answers:
 def _own_row(table: Table, pod: wire.PodSandbox, container: wire.Container) -> Row | None:
     """A container that was resized while the agent was away has outgrown its grant."""
     row = table.owners.get(owner_key(pod.uid or pod.id, container.name))
-    request = reading.read_demand(container.linux.resources, reading.read_sandbox(pod).qos).cpu_request
-    return row if row and row.request == request else None
+    request = request_of(container.linux.resources.cpu.shares.value)
+    return row if row and request == min(row.request, request_of(MOST_SHARES)) else None
 
 
 def _must_wait(table: Table, pod: wire.PodSandbox, container: wire.Container) -> bool:
     """numapin's own pods never wait. Any pod can carry their label, but it gains only the fallback by that."""
     if pod.labels.get(_NAME_LABEL) == "numapin" or any(fnmatchcase(pod.namespace, each) for each in table.never_refuse):
         return False
-    return reading.may_want_own_cpus(pod, container)
+    return may_want_own_cpus(pod, container)
 
 
 def _adjustment(row: Row, container: wire.Container) -> bytes:

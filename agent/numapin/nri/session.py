@@ -8,13 +8,14 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
-from numapin.nri import replies, ttrpc
+from numapin.nri import ttrpc
 from numapin.nri.connection import CallFailed
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.nri.wire.ttrpc_pb2 import Request
 
 log = logging.getLogger(__name__)
 
+_SEND_MORE = wire.SynchronizeResponse(more=True).SerializeToString()
 _EVENT_NAMES = {number: name.title().replace("_", "") for name, number in wire.Event.items()}
 
 EventMessage = wire.EventRequest | wire.StateChangeRequest
@@ -91,7 +92,7 @@ class Session:
             self._snapshot.more = False
             self._snapshot.MergeFromString(request.payload)
             if self._snapshot.more:
-                return replies.SEND_MORE
+                return _SEND_MORE
             snapshot, self._snapshot = self._snapshot, wire.SynchronizeRequest()
             reply = self._events.synchronize(snapshot.pods, snapshot.containers)
         except Exception as fault:
