@@ -1,5 +1,6 @@
 """The file of `--config`: a configuration, or a file that holds one."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from numapin.cli.output import warn
@@ -18,10 +19,16 @@ def read_config_file(path: Path) -> ConfigFile:
         case [{"kind": "ConfigMap", "data": {"config.yaml": str(text)}}]:
             data, source = text.encode(), f"{source}: config.yaml"
         case [{"config": config} as values]:
-            for key in (field.alias for field in WrittenConfig.model_fields.values()):
-                if key in values and key != "isolation":  # the chart has a value of that name too
-                    raise InputError(f'{source}: Helm ignores {quoted(key)} beside "config"; indent it')
+            _check_beside_config(values, source)
             for warning in warnings:
                 warn(warning)
             return ConfigFile([config], f"{source}: config")
     return ConfigFile(parse_documents(data, source), source)
+
+
+def _check_beside_config(values: Iterable[str], source: str) -> None:
+    """Finds a key of the configuration that is not indented, or is indented with no-break spaces."""
+    ours = {field.alias for field in WrittenConfig.model_fields.values()} - {"isolation"}  # the chart has that one too
+    for key in values:
+        if key in ours or not key.isprintable():
+            raise InputError(f'{source}: Helm ignores {quoted(key)} beside "config"; indent it with spaces')

@@ -112,6 +112,7 @@ def test_a_skipped_kind_that_may_make_pods_is_named(spec):
         ("config:\nimage: {}", '"cpus": "1,9"'),
         ("kind: ConfigMap\ndata: {config.yaml: 'reservedCPUs: 0-1'}", '"cpus": "2,10"'),
         ("config:\nreservedCPUs: 0-1", 'Helm ignores "reservedCPUs"'),
+        ("config:\n\xa0\xa0mode: observe", "indent it with spaces"),
         ("mode: enforce\nmode: observe", "given twice"),
     ],
 )
