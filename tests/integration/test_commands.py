@@ -18,12 +18,15 @@ from tests.support.shared import CHECKOUT
 
 AGENTS, TENANT = "commands-agents", "commands-tenant"
 LABELS = {"app.kubernetes.io/name": "numapin", "app.kubernetes.io/component": "agent"}
+TOKEN_VOLUME = {"name": "release-token", "secret": {"secretName": "numapin-release-token"}}
 
 
 @pytest.fixture(scope="module")
 def cluster(control_plane):
     for name in (AGENTS, TENANT):
         control_plane.client.create("/api/v1/namespaces", {"metadata": {"name": name}})
+    secret = {"metadata": {"name": "numapin-release-token"}, "stringData": {"token": "s3cret&=+"}}
+    control_plane.client.create(f"/api/v1/namespaces/{AGENTS}/secrets", secret)
     with port_forwarder(control_plane.certificate) as port:
         for name in ("east", "west"):
             status = {
@@ -37,10 +40,11 @@ def cluster(control_plane):
 
 
 @contextlib.contextmanager
-def pod(cluster, namespace, name, node, labels=None, status=None, **container):
+def pod(cluster, namespace, name, node, labels=None, status=None, volumes=(), **container):
     path = f"/api/v1/namespaces/{namespace}/pods"
     spec = {
         "nodeName": node,
+        "volumes": volumes,
         "terminationGracePeriodSeconds": 0,
         "containers": [{"name": "app", "image": "x", **container}],
     }
@@ -59,7 +63,15 @@ def node(cluster, name):
         host_root() as root,
         FakeRuntime(root) as runtime,
         Agent(root, kubeconfig=cluster.kubeconfig, node_name=name, arguments=[f"--control-port={port}"]) as agent,
-        pod(cluster, AGENTS, f"agent-{name}", name, LABELS, ports=[{"name": "control", "containerPort": port}]),
+        pod(
+            cluster,
+            AGENTS,
+            f"agent-{name}",
+            name,
+            LABELS,
+            volumes=[TOKEN_VOLUME],
+            ports=[{"name": "control", "containerPort": port}],
+        ),
     ):
         kubelet = FakeKubelet(root).register()
         eventually(lambda: cluster.client.find(f"{TOPOLOGIES}/{name}"))
@@ -67,7 +79,9 @@ def node(cluster, name):
 
 
 @pytest.fixture
-def nodes(cluster):
+def nodes(cluster, tmp_path, monkeypatch):
+    (tmp_path / "token").write_text("s3cret&=+")
+    monkeypatch.setenv("NUMAPIN_RELEASE_TOKEN_FILE", str(tmp_path / "token"))
     with node(cluster, "east") as east, node(cluster, "west") as west:
         yield east, west
 
@@ -118,6 +132,10 @@ def test_looking_at_the_cluster(cluster, nodes):
     viewer = account(cluster, "viewer", {"apiGroups": [""], "resources": ["pods"], "verbs": ["list"]})
     assert "pass --agent-namespace" in run("status", "east", viewer).stderr
     assert "pods/portforward" in run("status", "east", viewer, f"--agent-namespace={AGENTS}").stderr
+
+    assert (
+        "ask for get on the Secret" in run("release", "east", "--dry-run", viewer, f"--agent-namespace={AGENTS}").stderr
+    )
 
     west.agent.kill()
     result = run("status", admin)

@@ -1,12 +1,15 @@
 """The control API, behind `numapin status`, `explain`, `snapshot` and `release`.
 
 It names pods and can release the node, so it listens only where no other pod can reach: on a socket in the state
-directory, and on the pod's own loopback address, which takes the right to port-forward to the pod.
+directory, and on the pod's own loopback address, which takes the right to port-forward to the pod. A sidecar shares
+that address, so a release there also takes a token, which only the agent's container has mounted.
 """
 
 import asyncio
+import hmac
 import json
 import logging
+import os
 import socket
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import astuple, replace
@@ -20,6 +23,7 @@ from numapin.app.http import HttpServer, Query, Response, listen_tcp, socket_add
 from numapin.app.journal import Entry
 from numapin.app.monitor.noise import Figures
 from numapin.app.parts import Parts
+from numapin.app.problems import problems_of
 from numapin.app.releasing import Releaser
 from numapin.app.views import (
     SOCKET_NAME,
@@ -44,6 +48,8 @@ from numapin.policy.workloads import Pinning
 
 log = logging.getLogger(__name__)
 
+TOKEN_VARIABLE = "NUMAPIN_RELEASE_TOKEN_FILE"
+
 _BUSIEST_INTERRUPTS = 3
 
 
@@ -63,25 +69,33 @@ class ControlServer:
             ("GET", "/v1/noise"): self._noise_sources,
             ("POST", "/v1/release"): self._release,
         }
-        server = HttpServer({route: _as_json(answer) for route, answer in answers.items()})
+        with_token = answers | {("POST", "/v1/release"): self._release_with_token}
         if self._loopback:
             log.info("serving commands on the loopback address", extra={"port": self._loopback.getsockname()[1]})
-        listeners = filter(None, (self._loopback, _listen_privately(self._path)))
-        await asyncio.gather(*map(server.serve, listeners))
+        served = ((self._loopback, with_token), (_listen_privately(self._path), answers))
+        await asyncio.gather(
+            *(
+                HttpServer({route: _as_json(answer) for route, answer in routes.items()}).serve(listener)
+                for listener, routes in served
+                if listener
+            )
+        )
 
     async def _summary(self, _query: Query) -> Summary:
         parts, manager, balance = self._parts, self._parts.manager, self._parts.monitor.balance
+        problems = problems_of(parts)
         return Summary(
             node=parts.node_name,
             version=__version__,
             mode=describing.mode_of(manager),
             ready=parts.is_ready,
-            problems=tuple(f"{check.name}: {check.trouble}" for check in parts.checks() if check.trouble),
+            problems=tuple(str(problem) for problem in problems if problem.severity != "info"),
             pools=describing.pools_of(manager),
             containers=len(manager.containers()),
             claims=describing.claims_of(manager),
             pending_updates=describing.pending_updates(manager),
             imbalance=balance.imbalance if balance else None,
+            findings=tuple(problems),
         )
 
     async def _status(self, query: Query) -> Status:
@@ -127,6 +141,11 @@ class ControlServer:
             events=events,
             noise=await self._noise(entries),
             pod_quota=pod_quota,
+            host_problems=tuple(
+                problem.message
+                for problem in parts.tuning.problems
+                if any(each.sandbox.uid in problem.pod_uids or each.own_cpus & problem.cpus for each in entries)
+            ),
         )
 
     async def _noise(self, entries: list[ContainerEntry]) -> dict[str, Noise]:
@@ -164,7 +183,34 @@ class ControlServer:
         return take_snapshot(idle, parts.manager, parts.node_labels(), DeviceLocator(parts.paths.sys).named)
 
     async def _release(self, query: Query) -> View:
-        return await self._releaser.release(force=query.get("force") == "true")
+        released = await self._releaser.release(force=query.get("force") == "true")
+        details = {"containers": released.containers, "problems": list(released.problems)}
+        log.warning("the node has been released; nothing is pinned until the agent restarts", extra=details)
+        return released
+
+    async def _release_with_token(self, query: Query) -> View:
+        try:
+            await in_thread(lambda: _check_token(query.get("token", "")))
+        except Refusal as refusal:
+            log.warning("refused to release the node", extra={"cause": str(refusal)})
+            raise
+        return await self._release(query)
+
+
+def _check_token(given: str) -> None:
+    """The file is read each time, since the kubelet replaces it when the Secret changes."""
+    instead = "or run `numapin release --host-root /` on the node"
+    if not (file := os.environ.get(TOKEN_VARIABLE)):
+        raise Refusal(f"a release through this port takes a token; give the agent {TOKEN_VARIABLE}, {instead}")
+    try:
+        token = Path(file).read_bytes().strip()
+    except OSError as error:
+        raise Refusal(f"the agent cannot read its release token ({error.strerror}); mend {file}, {instead}") from None
+    if not (token and hmac.compare_digest(token, given.encode())):
+        raise Refusal(
+            "the release token is missing or wrong; use a command line as new as the agent, "
+            f"wait a minute if the token's Secret has just changed, {instead}"
+        )
 
 
 def _as_json(answer: Callable[[Query], Awaitable[View]]) -> Callable[[Query], Awaitable[Response]]:

@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from numapin import __version__
 from numapin.app.describing import mode_of, pending_updates, pools_of
 from numapin.app.parts import Parts
+from numapin.app.problems import KINDS, problems_of
 from numapin.app.views import Mode
 from numapin.manager.ports import EventKind
 from numapin.placement.eligibility import Pool
@@ -22,6 +23,7 @@ _NOTICE_COUNTERS = {
     EventKind.COMPROMISE: ("compromises", "Placements that left a preference unmet."),
     EventKind.REFUSED: ("refusals", "Containers, resizes and claims that were refused."),
     EventKind.LATE: ("late_pins", "Containers that ran for a while without their CPUs."),
+    EventKind.RESTARTED: ("late_restarts", "Containers restarted because they had started without required CPUs."),
     EventKind.MOVED: ("moves", "Running containers moved to other CPUs."),
     EventKind.MISTYPED: ("invalid_annotations", "Annotations that could not be read."),
     EventKind.DRIFT: ("drifts", "Cpusets found changed by someone else."),
@@ -39,7 +41,15 @@ class Metrics:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        for group in (self._health, self._pools, self._activity, self._reporting, self._balance, self._noise):
+        for group in (
+            self._health,
+            self._problems,
+            self._pools,
+            self._activity,
+            self._reporting,
+            self._balance,
+            self._noise,
+        ):
             yield from group()
 
     def _health(self) -> Iterator[Metric]:
@@ -51,6 +61,17 @@ class Metrics:
         yield _gauge("dra_registered", "Whether the kubelet has registered the driver.", parts.dra.registered)
         yield _gauge("config_valid", "0 while the newest configuration is refused.", not parts.config_trouble())
         yield _gauge("store_healthy", "0 while the ledger cannot be written.", not parts.store_trouble())
+
+    def _problems(self) -> Iterator[Metric]:
+        counts = {(check.name, "critical" if check.is_vital else "warning"): 0 for check in self._parts.checks()}
+        counts |= {(name, kind.severity): 0 for name, kind in KINDS.items()}
+        counts |= {(problem.kind, problem.severity): problem.count for problem in problems_of(self._parts)}
+        family = GaugeMetricFamily(_PREFIX + "problems", "Cases of each kind of problem.", labels=["kind", "severity"])
+        for labels, count in counts.items():
+            family.add_metric(labels, count)
+        yield family
+        overwritten = self._parts.tuning.overwritten
+        yield _counters("host_overwrites", "Host settings that another program undid.", "setting", overwritten)
 
     def _pools(self) -> Iterator[Metric]:
         manager = self._parts.manager

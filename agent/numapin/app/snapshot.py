@@ -12,9 +12,8 @@ from numapin.errors import InputError
 from numapin.host.kubelet import KubeletSettings
 from numapin.manager.cache import ContainerEntry, Locate, PodEntry
 from numapin.manager.manager import ResourceManager
-from numapin.policy.annotations import DOMAIN
+from numapin.policy.annotations import is_read
 from numapin.policy.ledger import Grant, Ledger
-from numapin.policy.peer_annotations import PEER_DOMAIN
 from numapin.policy.records import from_record, to_record
 from numapin.policy.workloads import ClaimUse, Container, Pinning, Pod, PodContainer, Qos, Resources, Role, Sandbox
 from numapin.topology import Topology
@@ -101,7 +100,7 @@ class SavedSandbox(View):
     @classmethod
     def of(cls, pod: PodEntry, device_nodes: Mapping[tuple[str, str, str], int]) -> Self:
         box = pod.sandbox
-        ours = {key: value for key, value in box.annotations.items() if DOMAIN in key or PEER_DOMAIN in key}
+        ours = {key: value for key, value in box.annotations.items() if is_read(key)}
         containers = tuple(SavedContainer.of(entry, device_nodes) for entry in pod.containers.values())
         return cls(
             box.id, box.uid, box.namespace, box.name, box.qos, pod.cpu_request, dict(box.labels), ours, containers

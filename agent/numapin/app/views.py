@@ -17,6 +17,7 @@ RELEASE_SECONDS = 30.0
 Mask = Annotated[int, BeforeValidator(lambda text: parse_cpulist(str(text))), PlainSerializer(format_cpulist)]
 SavedTopology = Annotated[Topology, PlainValidator(Topology.from_json), PlainSerializer(Topology.to_json)]
 Mode = Literal["enforce", "observe", "released"]
+Severity = Literal["critical", "warning", "info"]
 
 
 class View:
@@ -140,17 +141,32 @@ class ZoneView(View):
 
 
 @dataclass(frozen=True)
+class Problem(View):
+    kind: str
+    severity: Severity
+    message: str
+    """About the first case of this kind."""
+    fix: str = ""
+    count: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.message}" + (f"; {self.fix}" if self.fix else "")
+
+
+@dataclass(frozen=True)
 class Summary(View):
     node: str
     version: str
     mode: Mode
     ready: bool
     problems: tuple[str, ...]
+    """The critical and warning `findings`, as text."""
     pools: Pools
     containers: int
     claims: tuple[ClaimView, ...]
     pending_updates: int
     imbalance: float | None
+    findings: tuple[Problem, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -201,6 +217,8 @@ class Explanation(View):
     """By container, for those with CPUs of their own."""
     pod_quota: int | None = None
     """Of the pod's own cgroup, which limits its containers together; -1 for none, None if it cannot be read."""
+    host_problems: tuple[str, ...] = ()
+    """Host settings that the pod lacks, and interrupts that stay on its CPUs."""
 
 
 @dataclass(frozen=True)

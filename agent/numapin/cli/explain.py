@@ -61,6 +61,8 @@ def describe_pod(explanation: Explanation) -> Iterator[Part]:
     yield Text.assemble((name, "bold"), f" on {printable(explanation.node)} ({MODE_WORDS[explanation.mode]})")
     for complaint in explanation.complaints:
         yield Text(printable(f"Annotation: {complaint}"), "yellow")
+    for problem in explanation.host_problems:
+        yield Text(printable(f"Host: {problem}"), "yellow")
     for container_name, why in explanation.refusals.items():
         yield from _section(f"Container {container_name}", [("Refused", Text(printable(why), "red"))])
     for container in explanation.containers:

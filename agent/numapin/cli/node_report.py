@@ -23,6 +23,9 @@ def describe_node(status: Status) -> Iterator[Part]:
     yield Text("   ").join([*facts, *versions])
     for problem in summary.problems:
         yield Text.assemble(("problem: ", "red"), printable(problem))
+    for finding in summary.findings:
+        if finding.severity == "info":
+            yield Text.assemble(("note: ", "blue"), printable(str(finding)))
     if summary.mode == "observe":
         yield "Nothing is pinned or offered. This is what enforcing would do."
     marks = marks_of(summary.claims, status.containers)

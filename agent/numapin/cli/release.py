@@ -1,6 +1,7 @@
 """`numapin release`."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import click
 
@@ -48,10 +49,12 @@ def command(node: str | None, every_node: bool, force: bool, dry_run: bool, outp
 
 def _checked(agents: Sequence[Agent], force: bool) -> list[Agent]:
     """Those that answer. Every node is checked before any is changed."""
+    for agent in agents:
+        agent.release_token()  # a user who may not read it learns so first, from a dry run too
     answering, obstacles = [], []
     for agent, answer in ask_each(agents, "Checking for claims", lambda each: each.get(Summary, "/v1/summary")):
         if isinstance(answer, Summary):
-            answering.append(Agent(answer.node, agent.exchange))
+            answering.append(replace(agent, node=answer.node))
             obstacles += [f"{answer.node}: {claim.holding}" for claim in answer.claims]
         elif agent.node:
             obstacles.append(f"{agent.node}: {answer}")
@@ -67,7 +70,9 @@ def _checked(agents: Sequence[Agent], force: bool) -> list[Agent]:
 
 def _release(agents: Sequence[Agent], force: bool) -> Iterator[Released]:
     def release(agent: Agent) -> Released:
-        return agent.post(Released, "/v1/release", RELEASE_SECONDS, force=str(force).lower())
+        return agent.post(
+            Released, "/v1/release", RELEASE_SECONDS, force=str(force).lower(), token=agent.release_token()
+        )
 
     for agent, answer in ask_each(agents, "Releasing", release):
         yield answer if isinstance(answer, Released) else Released(agent.node, 0, (str(answer),))

@@ -90,7 +90,9 @@ def _summary_cells(answer: Summary | NumapinError) -> list[str | Text]:
         return [Text("unreachable", "red")]
     pools = answer.pools
     return [
-        Text(MODE_WORDS[answer.mode]) if answer.ready else Text("not ready", "red"),
+        Text(MODE_WORDS[answer.mode], "yellow" if answer.problems else "")
+        if answer.ready
+        else Text("not ready", "red"),
         *(str(cpus.bit_count()) for cpus in (pools.exclusive, pools.shared, pools.isolated)),
         str(len(answer.claims)),
         str(answer.pending_updates),

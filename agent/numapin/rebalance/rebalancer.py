@@ -22,6 +22,7 @@ _MOST_PROPOSALS = 5
 class Balance(NamedTuple):
     loads: Mapping[int, NodeLoad]
     imbalance: float
+    """0 while every NUMA node is below the load floor."""
     advice: tuple[Step, ...]
     """Alternatives, best first."""
 
@@ -53,11 +54,12 @@ class Rebalancer:
         self._moved_at = {who: at for who, at in self._moved_at.items() if now - at < settings.cooldown_seconds}
         loads = node_loads(manager.plan, manager.containers(), measured, self.moving)
         zones = [load.stats for load in loads.values()]
-        before = imbalance(zones)
+        # The measure is relative, so on an idle node a few millicores would make it large.
+        busy = any(load.highest_share >= settings.load_floor for load in loads.values())
+        before = imbalance(zones) if busy else 0.0
         if self.moving:
             return Balance(loads, before, ())
-        busy = any(load.highest_share >= settings.load_floor for load in loads.values())
-        if before <= settings.threshold or not busy or not manager.pinning_enabled:
+        if before <= settings.threshold or not manager.pinning_enabled:
             self._balancer.reset()
             return Balance(loads, before, ())
 

@@ -26,9 +26,11 @@ def parts_of(node, cpu_manager="none"):
         reporter=SimpleNamespace(queued_version=7, lanes=[lane]),
         pod_watch=SimpleNamespace(trouble="pods cannot be listed"),
         monitor=SimpleNamespace(
-            balance=SimpleNamespace(cpu_loads={0: 0.75, 1: 0.25}, imbalance=0.5), noise=SimpleNamespace(tallies={})
+            balance=SimpleNamespace(cpu_loads={0: 0.75, 1: 0.25}, imbalance=0.5),
+            noise=SimpleNamespace(tallies={}),
+            failures={},
         ),
-        tuning=None,
+        tuning=SimpleNamespace(problems=[], overwritten={}),
         journal=Journal(),
         replies=ReplyTimes(),
         config_trouble=lambda: None,

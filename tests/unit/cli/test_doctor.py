@@ -212,3 +212,19 @@ def test_bad_input_exits_with_2(root, tmp_path):
     ]:
         run = doctor(*arguments)
         assert (run.exit_code, message in run.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("isolated", "config", "expected"),
+    [
+        ("6-7,14-15", "{}", ["no pod may use isolated CPUs", "ordinary pods have only 10 CPUs"]),
+        ("6-7,14-15", "isolatedNamespaces: [dpdk]", ["request numapin.dev/exclusive-cpus"]),
+        ("1-7,9-15", "{}", ["list namespaces in isolatedNamespaces", "shared containers run on the reserved CPUs 0,8"]),
+    ],
+)
+def test_isolcpus_is_a_warning_with_its_fix(root, tmp_path, isolated, config, expected):
+    write_file(root / "sys/devices/system/cpu/isolated", isolated)
+    write_file(tmp_path / "config.yaml", config)
+    found = troubles(root, "--config", tmp_path / "config.yaml")
+    for finding, words in zip(found, expected, strict=True):
+        assert_only([finding], "warning isolcpus", words)

@@ -51,7 +51,7 @@ class Rig:
 
 
 def test_a_crowded_container_moves_after_the_hold_and_does_not_move_back():
-    rig = Rig(hold=3, cooldownSeconds=0)
+    rig = Rig(hold=3, cooldownSeconds=0, loadFloor=0.3)
     light, heavy = rig.shared(2), rig.shared(3)
 
     rig.rounds(2)
@@ -327,3 +327,11 @@ def test_under_steady_load_it_stops_moving(containers, method):
     assert imbalances == sorted(imbalances, reverse=True)
     assert rig.moves <= 3 * len(containers)
     assert len(set(imbalances[-5:])) == 1
+
+
+def test_below_the_load_floor_there_is_no_imbalance():
+    rig = Rig()
+    container = rig.shared(0.01)
+    assert rig.rounds().imbalance == 0
+    rig.cores[container.id] = 5
+    assert rig.rounds().imbalance == 1

@@ -30,6 +30,8 @@ class Monitor:
         self._load = LoadWatch(manager, paths)
         self._drift = DriftWatch(manager, paths)
         self.noise = NoiseWatch(manager, paths)
+        self.failures: dict[str, str] = {}
+        """The parts whose last run raised an error."""
 
     @property
     def balance(self) -> Balance | None:
@@ -53,10 +55,18 @@ class Monitor:
                 active = self._manager.synchronized and not self._manager.released
                 if active and time.monotonic() - last_run.get(part, -math.inf) >= period:
                     last_run[part] = time.monotonic()
-                    try:
-                        await part()
-                    except Exception:
-                        log.exception("the monitor failed; trying again", extra={"part": part.__qualname__})
+                    await self._run(part)
+
+    async def _run(self, part: _Part) -> None:
+        name = part.__qualname__
+        try:
+            await part()
+        except Exception as error:
+            if self.failures.get(name) != repr(error):
+                log.exception("the monitor failed; trying again", extra={"part": name})
+            self.failures[name] = repr(error)
+        else:
+            self.failures.pop(name, None)
 
     async def _end_vanished_pods(self) -> None:
         """A runtime that restarts can lose the event that a sandbox has stopped, and its CPUs would stay granted."""

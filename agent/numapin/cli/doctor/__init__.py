@@ -82,7 +82,7 @@ def command(
     else:
         show(table(["RESULT", "CHECK", "FINDING"], map(_row, findings)), "")
         if noise:
-            show(table(["RESULT", "NOISE", "WHAT CAN STILL DISTURB EXCLUSIVE CPUS"], map(_row, noise)), "")
+            show(table(["RESULT", "NOISE", "FINDING"], map(_row, noise)), "")
         show(_verdict(findings, go))
     if not go:
         raise click.exceptions.Exit(EXIT_FAILED)

@@ -11,7 +11,13 @@ from numapin.app.views import SOCKET_NAME, NoiseSources, Status
 from numapin.cli.agents import Agent, Finder
 from numapin.cli.doctor import cluster, rivals
 from numapin.cli.doctor.findings import ON_THE_NODE, Check, Finding
-from numapin.cli.doctor.kubelet import Reservation, check_managers, check_reservation, check_reserved_room
+from numapin.cli.doctor.kubelet import (
+    Reservation,
+    check_isolated,
+    check_managers,
+    check_reservation,
+    check_reserved_room,
+)
 from numapin.cli.doctor.runtime import Runtime, check_runtime
 from numapin.documents import parse_documents
 from numapin.errors import InputError, NumapinError
@@ -37,6 +43,7 @@ AGENT = Check("agent")
 NOISE = Check("noise")
 
 _NODES_IN_A_HINT = 20
+_SEE_TROUBLESHOOTING = "see docs/troubleshooting.md, and the agent's log"
 
 
 @dataclass
@@ -80,6 +87,9 @@ class Examination:
 
     def noise(self) -> Iterator[Finding]:
         """Call it after `findings`. A running agent is asked, since it knows the configuration that is in force."""
+        for problem in self.status.summary.findings if self.status else ():
+            if problem.severity == "info":
+                yield Check(problem.kind).note(problem.message, problem.fix)
         if self.agent and self.status and not (self.proposed and self.paths):
             try:
                 sources = self.agent.get(NoiseSources, "/v1/noise").sources
@@ -155,10 +165,13 @@ class Examination:
             return
         self.machine = self.status.topology.layout()
         summary = self.status.summary
-        report = AGENT.warning if summary.ready else AGENT.failed
-        for problem in summary.problems:
-            yield report(problem, "see docs/troubleshooting.md, and the agent's log")
-        if summary.ready:
+        for problem in summary.findings:
+            if problem.severity != "info":
+                report = AGENT.failed if problem.severity == "critical" else AGENT.warning
+                yield report(f"{problem.kind}: {problem.message}", problem.fix or _SEE_TROUBLESHOOTING)
+        for text in () if summary.findings else summary.problems:  # an older agent gives only these
+            yield (AGENT.warning if summary.ready else AGENT.failed)(text, _SEE_TROUBLESHOOTING)
+        if summary.ready and summary.mode != "released":
             yield AGENT.ok(f"version {summary.version} is ready, in mode {summary.mode}")
 
     def _configuration(self) -> Iterator[Finding]:
@@ -201,6 +214,8 @@ class Examination:
         else:
             ours = Reservation.planned(self.config, kubelet, self.machine)
         yield check_reservation(ours, kubelet)
+        if self.plan:
+            yield from check_isolated(self.plan, kubelet)
         if ours and self.pods:
             yield from check_reserved_room(ours, self.config, [read_pod(pod) for pod in self.pods])
 

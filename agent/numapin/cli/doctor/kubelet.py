@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 from numapin.cli.doctor.findings import ON_THE_NODE, Check, Finding
 from numapin.host.kubelet import STATIC_POLICY_CAUSE, STATIC_POLICY_FIX, KubeletSettings
 from numapin.policy.config import Config
-from numapin.policy.plan import make_plan
+from numapin.policy.plan import Plan, make_plan
 from numapin.policy.workloads import Pod
 from numapin.text import counted
 from numapin.topology.cpuset import format_cpulist
@@ -15,6 +15,7 @@ from numapin.topology.machine import Machine
 CPU_MANAGER = Check("cpu-manager")
 MEMORY_MANAGER = Check("memory-manager")
 RESERVATION = Check("reservation")
+ISOLATED = Check("isolcpus")
 
 _TO_SEE_THE_KUBELET = f"ask for the right to get nodes/proxy, or {ON_THE_NODE}"
 
@@ -87,6 +88,31 @@ def check_reservation(ours: Reservation | None, kubelet: KubeletSettings) -> Fin
             "leave reservedCPUs and reservedCPUCount out of numapin's configuration, or make the kubelet's match",
         )
     return RESERVATION.ok(f"numapin reserves {ours}, in step with the kubelet")
+
+
+def check_isolated(plan: Plan, kubelet: KubeletSettings) -> Iterator[Finding]:
+    """The kubelet knows nothing of isolcpus, so it offers those CPUs to every pod."""
+    if not plan.isolated:
+        return
+    isolated, config = Reservation.of(plan.isolated), plan.config
+    if not config.isolated_namespaces or config.isolated_cpus == "off":
+        yield ISOLATED.warning(
+            f"isolcpus sets {isolated} aside, and no pod may use isolated CPUs",
+            "list namespaces in isolatedNamespaces and leave isolatedCPUs on, or take isolcpus off the boot arguments",
+        )
+    if not plan.ordinary:
+        yield ISOLATED.warning(
+            "every CPU that is not reserved is isolated, so shared containers run on the reserved "
+            f"{Reservation.of(plan.reserved)}, and a Guaranteed pod that does not get isolated CPUs is refused",
+            "leave some CPUs out of isolcpus, or set isolatedCPUs: prefer",
+        )
+    elif (kubelet.reserved_count or 0) < (plan.reserved | plan.isolated).bit_count():
+        yield ISOLATED.warning(
+            f"the scheduler counts the isolated {isolated} as cpu, but ordinary pods have only "
+            f"{counted(plan.ordinary.bit_count(), 'CPU')}, so a full node refuses pods that the scheduler sent",
+            "have Guaranteed pods request numapin.dev/exclusive-cpus or numapin.dev/isolated-cpus, or replace isolcpus "
+            "with the chart's isolation.enabled",
+        )
 
 
 def check_reserved_room(ours: Reservation, config: Config, pods: Sequence[Pod]) -> Iterator[Finding]:

@@ -28,6 +28,28 @@ groups:
         annotations:
           summary: The agent on {{ $labels.node }} refused its new configuration and keeps the last good one.
           description: Run `numapin status {{ $labels.node }}` for the cause.
+      - alert: NumapinReleased
+        expr: numapin_problems{kind="released"} > 0
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: The node {{ $labels.node }} has been released, so its agent pins nothing.
+          description: Delete the agent's pod to pin again, or finish the uninstall.
+      - alert: NumapinProblem
+        # The kinds that are left out have alerts of their own.
+        expr: numapin_problems{severity="warning", kind!~"config|refused|noderesourcetopology|resourceslice|node"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The agent on {{ $labels.node }} reports a problem of the kind {{ $labels.kind }}.
+          description: Run `numapin status {{ $labels.node }}` for the cause and the fix.
+      - alert: NumapinWorkloadAffected
+        expr: numapin_problems{kind=~"late|throttled|annotations"} > 0
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: A pod on {{ $labels.node }} runs, but not quite as it asked ({{ $labels.kind }}).
+          description: Run `numapin status {{ $labels.node }}` for the pod and the fix.
       - alert: NumapinSlowReplies
         expr: histogram_quantile(0.99, sum by (node, le) (rate(numapin_nri_reply_duration_seconds_bucket[10m]))) > 0.5
         for: 10m

@@ -1,0 +1,60 @@
+"""Bad states of the real agent, as `status`, `doctor` and the gauge show them."""
+
+import json
+from http.client import HTTPConnection
+
+from numapin.topology.cpuset import parse_cpulist
+from tests.support.agent import Agent, eventually
+from tests.support.cli import run, run_json
+
+
+def findings(root):
+    return {each["kind"]: each for each in run_json("status", "--host-root", root)["summary"]["findings"]}
+
+
+def post_release(agent, query):
+    [port] = eventually(lambda: [record["port"] for record in agent.records() if "loopback" in record["message"]])
+    connection = HTTPConnection("127.0.0.1", port, timeout=30)
+    connection.request("POST", f"/v1/release?{query}")
+    with connection.getresponse() as answer:
+        return answer.status, answer.read().decode()
+
+
+def test_a_release_through_the_port_takes_the_token_and_is_logged_and_shown(root, runtime, monkeypatch):
+    token = root / "token"
+    monkeypatch.setenv("NUMAPIN_RELEASE_TOKEN_FILE", str(token))
+    with Agent(root, arguments=["--control-port=0"]) as agent:
+        agent.wait_ready()
+        database = runtime.run("db", cpu=2)
+        assert "cannot read its release token" in post_release(agent, "token=")[1]
+        for content, query in (("", "token="), ("s3cret\n", "force=true"), ("s3cret\n", "token=s3cr%C3%A9t")):
+            token.write_text(content)
+            assert "token is missing or wrong" in post_release(agent, query)[1]
+        assert (database.cpus, agent.metric("problems", kind="released")) == (parse_cpulist("1,9"), 0)
+
+        assert post_release(agent, "token=s3cret")[0] == 200
+        assert database.cpus == parse_cpulist("0-15")
+        assert "the node has been released" in agent.log
+        assert "s3cr" not in agent.log
+        assert "problem: released: " in run("status", "--host-root", root).stdout
+        assert agent.metric("problems", kind="released", severity="critical") == 1
+        report = json.loads(run("doctor", "--host-root", root, "-o", "json").stdout)
+        assert [each["result"] for each in report["findings"] if each["check"] == "agent"] == ["failed"]
+
+
+def test_an_agent_without_a_token_is_released_only_through_its_socket(root):
+    with Agent(root, arguments=["--control-port=0"]) as agent:
+        assert "give the agent NUMAPIN_RELEASE_TOKEN_FILE" in post_release(agent, "token=")[1]
+        assert run("release", "--host-root", root).exit_code == 0
+
+
+def test_a_late_start_shows_across_a_restart_of_the_agent_and_a_timely_one_does_not(root, runtime):
+    runtime.run("early", cpu=2)
+    with Agent(root) as agent:
+        agent.wait_ready()
+        runtime.run("timely", cpu=2)
+        for _ in range(2):
+            assert (findings(root)["late"]["count"], agent.metric("problems", kind="late")) == (1, 1)
+            assert "note: late: default/early/app started before" in run("status", "--host-root", root).stdout
+            agent.kill()
+            agent.start().wait_ready()

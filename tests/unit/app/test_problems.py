@@ -1,0 +1,167 @@
+"""Each bad state shows in the list of problems, in the gauge and in an alert."""
+
+import re
+import time
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import yaml
+
+from numapin.app.monitor.noise import Figures, Group, Member, Tally
+from numapin.app.problems import KINDS, RECENT_SECONDS, problems_of
+from numapin.errors import Refusal
+from numapin.policy.workloads import Pinning
+from numapin.topology.cpuset import parse_cpulist
+from numapin.tuning.problems import Problem, ProblemKind
+from tests.support.builders import Node, demand
+from tests.support.shared import CHECKOUT
+from tests.unit.app.test_metrics import parts_of, scraped
+
+
+def healthy_parts(node):
+    parts = parts_of(node)
+    parts.pod_watch.trouble = parts.reporter.lanes[0].trouble = None
+    for notice in node.notices:
+        parts.journal.add(notice)
+    return parts
+
+
+def shown(parts):
+    """The messages by kind, once the gauge is seen to agree."""
+    problems = problems_of(parts)
+    samples = re.findall(r'numapin_problems\{kind="(.*?)",severity="(.*?)"\} ([1-9]\d*)', scraped(parts))
+    assert sorted(samples) == sorted((each.kind, each.severity, str(each.count)) for each in problems)
+    return {each.kind: each.message for each in problems}
+
+
+def problems(node):
+    return shown(healthy_parts(node))
+
+
+def test_a_healthy_node_has_no_problem():
+    node = Node()
+    node.guaranteed(2), node.guaranteed(3), node.burstable(), node.claim("fast", {1: 2})
+    node.restart()
+    assert problems(node) == {}
+
+
+def test_a_refused_container_shows_until_it_is_created():
+    node = Node()
+    holder, pod = node.guaranteed(10), node.pod("db", cpu=8)
+    with pytest.raises(Refusal):
+        node.create(pod, "main", demand(8))
+    assert problems(node)["refused"].startswith("default/db/main: asked for 8")
+    node.delete(holder)
+    node.create(pod, "main", demand(8))
+    assert problems(node) == {}
+
+
+def test_a_refused_resize_shows_until_the_container_is_placed_again():
+    node = Node()
+    database = node.guaranteed(2)
+    with pytest.raises(Refusal):
+        node.resize(database, 64)
+    assert "cannot be resized" in problems(node)["refused"]
+    node.resize(database, 4)
+    assert problems(node) == {}
+
+
+def test_a_refused_claim_shows_until_it_is_prepared_or_no_longer_retried(monkeypatch):
+    node = Node()
+    holder = node.guaranteed(12)
+    with pytest.raises(Refusal):
+        node.claim("fast", {1: 6})
+    parts = healthy_parts(node)
+    assert shown(parts)["refused"].startswith("the claim default/fast: ")
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda now=time.time(): now + RECENT_SECONDS + 1)  # noqa: B008
+        assert shown(parts) == {}
+    node.delete(holder)
+    node.claim("fast", {1: 6})
+    assert shown(parts) == {}
+
+
+def test_a_container_that_waits_for_cpus_shows_and_is_late_once_it_has_them():
+    node = Node()
+    holder = node.guaranteed(10)
+    node.unseen(8)
+    node.restart()
+    assert list(problems(node)) == ["waiting"]
+    node.delete(holder)
+    assert list(problems(node)) == ["late"]
+
+
+def test_what_observe_mode_would_refuse_is_no_problem():
+    node = Node(mode="observe")
+    node.guaranteed(64)
+    assert problems(node) == {}
+
+
+def test_shared_containers_on_the_reserved_cpus_show():
+    node = Node()
+    node.guaranteed(14), node.burstable(0), node.burstable(0)
+    assert problems(node)["starved"].endswith("since no shared CPU is left (and 1 more)")
+
+
+def test_drift_throttling_ignored_annotations_and_a_failing_monitor_show():
+    node = Node()
+    database = node.guaranteed(2, {"numapin.dev/whole-core": "require"})
+    node.manager.drift_seen(database.id, Pinning(parse_cpulist("0-15")))
+    parts, tally = healthy_parts(node), Tally(Figures(0, Counter(), 0, 0))
+    tally.add(Figures(30, Counter(), 0, 1.5))
+    parts.monitor.noise.tallies[Group(2, frozenset([Member(database.id, "", "", False)]))] = tally
+    parts.monitor.failures["DriftWatch.check"] = "KeyError()"
+    found = shown(parts)
+    assert list(found) == ["monitor", "drift", "throttled", "annotations"]
+    assert found["throttled"].endswith("1.50 s in the last 30 s")
+
+
+@pytest.mark.parametrize(
+    ("kind", "driver", "expected"),
+    [
+        (ProblemKind.FAILED, "podQuota", ("pod-quota", "info")),
+        (ProblemKind.FAILED, "governor", ("host-setting", "warning")),
+        (ProblemKind.NOT_RESTORED, "podQuota", ("not-restored", "warning")),
+        (ProblemKind.RETURNING, "interrupts", ("returning-interrupts", "warning")),
+        (ProblemKind.UNMOVABLE, "interrupts", ("unmovable-interrupts", "info")),
+    ],
+)
+def test_host_settings_show(kind, driver, expected):
+    parts = healthy_parts(Node())
+    parts.tuning.problems.append(Problem(kind, driver, "why"))
+    assert shown(parts) == {expected[0]: "why"}
+    assert problems_of(parts)[0].severity == expected[1]
+
+
+def test_the_guard_s_table_and_late_starts_that_stay_show():
+    parts = replace(healthy_parts(Node()), guard_trouble=lambda: "no table", late_start_trouble=lambda: "left running")
+    assert shown(parts) == {"store": "no table", "not-restarted": "left running"}
+
+
+def alerts_for(**labels):
+    """Those whose selector of numapin_problems matches the labels."""
+    [group] = yaml.safe_load((CHECKOUT / "deploy/helm/numapin/files/alerts.yaml").read_text())["groups"]
+    return [
+        rule["alert"]
+        for rule in group["rules"]
+        if rule["expr"].startswith("numapin_problems{")
+        and all(
+            bool(re.fullmatch(pattern, labels[label])) != operator.startswith("!")
+            for label, operator, pattern in re.findall(r'(\w+)(=~|!~|=)"(.*?)"', rule["expr"])
+        )
+    ]
+
+
+def test_every_kind_has_an_alert_unless_a_healthy_node_has_it():
+    silent = {name for name, kind in KINDS.items() if not alerts_for(kind=name, severity=kind.severity)}
+    assert silent == {"pod-quota", "unmovable-interrupts", "refused"}  # NumapinRefusing counts refusals
+    assert (
+        alerts_for(kind="dra", severity="warning") == alerts_for(kind="pods", severity="warning") == ["NumapinProblem"]
+    )
+
+
+def test_troubleshooting_lists_every_kind():
+    text = (CHECKOUT / "docs/troubleshooting.md").read_text()
+    listed = re.findall(r"^\| `([a-z-]+)` \| (critical|warning|info) \|", text, re.MULTILINE)
+    assert dict(listed) == {name: kind.severity for name, kind in KINDS.items()}
