@@ -97,3 +97,28 @@ panels:
       - {refId: C, legendFormat: late pins, expr: 'sum(increase(numapin_late_pins_total{node=~"$node"}[10m]))'}
       - {refId: D, legendFormat: moves, expr: 'sum(increase(numapin_moves_total{node=~"$node"}[10m]))'}
       - {refId: E, legendFormat: drifts, expr: 'sum(increase(numapin_drifts_total{node=~"$node"}[10m]))'}
+  - title: Problems
+    type: timeseries
+    datasource: *datasource
+    gridPos: {x: 0, "y": 28, w: 8, h: 8}
+    targets:
+      - {refId: A, legendFormat: "{{kind}}", expr: 'sum by (kind) (numapin_problems{node=~"$node"} > 0)'}
+  - title: Interrupts per second on exclusive CPUs
+    type: timeseries
+    datasource: *datasource
+    gridPos: {x: 8, "y": 28, w: 8, h: 8}
+    targets:
+      - refId: A
+        legendFormat: "{{node}} {{source}}"
+        expr: 'sum by (node, source) (rate(numapin_exclusive_interrupts_total{node=~"$node"}[5m]))'
+  - title: Exclusive CPUs lost to others
+    type: timeseries
+    datasource: *datasource
+    gridPos: {x: 16, "y": 28, w: 8, h: 8}
+    targets:
+      - refId: A
+        legendFormat: "{{node}} strangers"
+        expr: 'sum by (node) (rate(numapin_exclusive_stranger_seconds_total{node=~"$node"}[5m]))'
+      - refId: B
+        legendFormat: "{{node}} throttling"
+        expr: 'sum by (node) (rate(numapin_exclusive_throttled_seconds_total{node=~"$node"}[5m]))'
