@@ -181,4 +181,8 @@ def test_kubernetes_accepts_the_examples_and_simulate_reads_a_rendered_chart(clu
     assert len(cluster.run("kubectl", "create", "--dry-run=server", "--validate=strict", *examples).splitlines()) == 7
     rendered = cluster.run("helm", "template", CHECKOUT / "deploy/helm/numapin")
     rows = run_json("simulate", "--example-machine", "-", stdin=rendered)["containers"]
-    assert [(row["pod"], row["error"]) for row in rows] == [("numapin-0", None), ("numapin-release-0", None)]
+    assert [(row["pod"], row["error"]) for row in rows] == [
+        ("numapin-0", None),
+        ("numapin-guard-0", None),
+        ("numapin-release-0", None),
+    ]

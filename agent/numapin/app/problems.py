@@ -42,6 +42,7 @@ KINDS = {
     "throttled": Kind("info", "`numapin explain` shows the quota"),
     "annotations": Kind("info", "`numapin explain` lists a pod's"),
     "pod-quota": Kind("info"),
+    "not-mounted": Kind("info"),
     "unmovable-interrupts": Kind("info", "`numapin doctor` gives the boot argument that helps"),
 }
 
@@ -76,9 +77,9 @@ def _of_host(parts: Parts) -> _Found:
     found = parts.tuning.problems
     of_kind = {kind: [each for each in found if each.kind is kind] for kind in ProblemKind}
     failed = of_kind[ProblemKind.FAILED]
-    # The default install mounts the cgroups read-only, so a pod quota that stays is no fault.
-    yield "pod-quota", list(dict.fromkeys(each.message for each in failed if each.driver == PodQuotas.name))
-    yield "host-setting", [each.message for each in failed if each.driver != PodQuotas.name]
+    yield "host-setting", [each.message for each in failed if not each.by_design]
+    yield "pod-quota", [each.message for each in failed if each.by_design and each.driver == PodQuotas.name]
+    yield "not-mounted", [each.message for each in failed if each.by_design and each.driver != PodQuotas.name]
     yield "not-restored", [each.message for each in of_kind[ProblemKind.NOT_RESTORED]]
     yield "returning-interrupts", [each.message for each in of_kind[ProblemKind.RETURNING]]
     yield "unmovable-interrupts", [each.message for each in of_kind[ProblemKind.UNMOVABLE]]

@@ -118,18 +118,19 @@ def test_drift_throttling_ignored_annotations_and_a_failing_monitor_show():
 
 
 @pytest.mark.parametrize(
-    ("kind", "driver", "expected"),
+    ("kind", "driver", "by_design", "expected"),
     [
-        (ProblemKind.FAILED, "podQuota", ("pod-quota", "info")),
-        (ProblemKind.FAILED, "governor", ("host-setting", "warning")),
-        (ProblemKind.NOT_RESTORED, "podQuota", ("not-restored", "warning")),
-        (ProblemKind.RETURNING, "interrupts", ("returning-interrupts", "warning")),
-        (ProblemKind.UNMOVABLE, "interrupts", ("unmovable-interrupts", "info")),
+        (ProblemKind.FAILED, "podQuota", True, ("pod-quota", "info")),
+        (ProblemKind.FAILED, "workqueues", True, ("not-mounted", "info")),
+        (ProblemKind.FAILED, "podQuota", False, ("host-setting", "warning")),
+        (ProblemKind.NOT_RESTORED, "podQuota", False, ("not-restored", "warning")),
+        (ProblemKind.RETURNING, "interrupts", False, ("returning-interrupts", "warning")),
+        (ProblemKind.UNMOVABLE, "interrupts", False, ("unmovable-interrupts", "info")),
     ],
 )
-def test_host_settings_show(kind, driver, expected):
+def test_host_settings_show(kind, driver, by_design, expected):
     parts = healthy_parts(Node())
-    parts.tuning.problems.append(Problem(kind, driver, "why"))
+    parts.tuning.problems.append(Problem(kind, driver, "why", by_design=by_design))
     assert shown(parts) == {expected[0]: "why"}
     assert problems_of(parts)[0].severity == expected[1]
 
@@ -155,7 +156,7 @@ def alerts_for(**labels):
 
 def test_every_kind_has_an_alert_unless_a_healthy_node_has_it():
     silent = {name for name, kind in KINDS.items() if not alerts_for(kind=name, severity=kind.severity)}
-    assert silent == {"pod-quota", "unmovable-interrupts", "refused"}  # NumapinRefusing counts refusals
+    assert silent == {"pod-quota", "not-mounted", "unmovable-interrupts", "refused"}  # NumapinRefusing counts refusals
     assert (
         alerts_for(kind="dra", severity="warning") == alerts_for(kind="pods", severity="warning") == ["NumapinProblem"]
     )
