@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from numapin.app.describing import reasoning_of
 from numapin.errors import StoreError
+from numapin.host.kubelet import KubeletSettings
 from numapin.manager import ResourceManager
 from numapin.policy.config_file import read_config
 from numapin.policy.guarantees import Constraints
@@ -98,12 +99,13 @@ class Running:
 class Node:
     """By default: node 0 has CPUs 0-3,8-11, node 1 has 4-7,12-15, n and n+8 are siblings, and 0,8 are reserved."""
 
-    def __init__(self, topology=None, devices=None, expects_pods=False, **config):
+    def __init__(self, topology=None, devices=None, expects_pods=False, kubelet=None, **config):
         self.machine = (topology or two_socket()).layout()
         self.devices = devices or {}
         self.expects_pods = expects_pods
         self.store = MemoryStore()
-        self.store.config = read_config(config)
+        self.kubelet = kubelet or KubeletSettings()
+        self.store.config = self.kubelet.as_default_for(read_config(config), self.machine)
         self.sandboxes, self.running = {}, {}
         self.notices, self.snapshots, self.updated = [], Snapshots(), []
         self.now = 0.0
@@ -205,7 +207,7 @@ class Node:
         self.deliver()
 
     def reconfigure(self, **config):
-        self.manager.reconfigure(read_config(config))
+        self.manager.reconfigure(self.kubelet.as_default_for(read_config(config), self.machine))
         self.deliver()
 
     def decision(self, running):

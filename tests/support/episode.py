@@ -22,7 +22,9 @@ MACHINES = [
 ]
 CONFIG_KEYS = {
     "reservedCPUs": ["0", "0,8", "1"],
-    "availableCPUs": ["0-13"],
+    "availableCPUs": ["0-13", "2-7,10-15"],
+    "reservedNamespaces": [["kube-system"], ["kube-system"], []],
+    "sharedOnReserved": ["910m", 2],
     "isolatedNamespaces": [["a"]],
     "wholeCores": ["require"],
     "singleNUMANode": ["require"],

@@ -45,8 +45,12 @@ class Promises:
             assert cpus
             assert not cpus & ~own & (ledger.exclusive | plan.isolated)
             assert not grant or grant.cpus.bit_count() <= entry.container.resources.cpu_request // 1000
-            if cpus & plan.reserved and namespace != "kube-system":
-                assert not plan.ordinary & ~ledger.exclusive, "on the reserved CPUs while shared ones are left"
+            shared, available = plan.ordinary & ~ledger.exclusive, plan.config.available_cpus or -1
+            if cpus & plan.reserved and namespace != "kube-system" and shared:
+                requested = sum(amount for amount, _, is_system in self._shared_requests().values() if not is_system)
+                assert plan.config.shared_on_reserved, "on the reserved CPUs while shared ones are left"
+                assert requested > shared.bit_count() * 1000, "on the reserved CPUs while the shared ones have room"
+            assert not cpus & ~available or not (shared or plan.reserved & available), "outside availableCPUs"
 
     def _check_stability(self):
         ledger = self.world.manager.ledger
@@ -75,19 +79,25 @@ class Promises:
         self.hotplugged = False
         if shared.bit_count() < (shared_before & ~gone).bit_count():
             # One that is entitled to CPUs of its own, and finds too few, comes to the pool after the grants before it.
-            due = sum(amount for entry, (amount, waits) in requests.items() if not waits or entry in requests_before)
-            assert shared.bit_count() * 1000 >= due, "a grant took the CPUs that shared containers request"
+            counted = [each for entry, each in requests.items() if not each[1] or entry in requests_before]
+            due, of_system = sum(each[0] for each in counted), sum(each[0] for each in counted if each[2])
+            reserved = (plan.reserved & (plan.config.available_cpus or -1)).bit_count() * 1000
+            room = shared.bit_count() * 1000 + min(reserved, max(plan.config.shared_on_reserved or 0, of_system))
+            assert room >= due, "a grant took the CPUs that shared containers request"
             self.outcomes["kept the headroom"] += bool(due)
 
     def _shared_requests(self):
-        """By container id: its millicores on the shared CPUs, and whether it is entitled to CPUs of its own."""
+        """By container id: its millicores on the shared CPUs, whether it is entitled to CPUs of its own, and whether
+        it may always use the reserved ones too."""
         manager, found = self.world.manager, {}
         for entry in manager.containers():
             request = entry.container.resources.cpu_request
             if entry.pool in ("shared", "mixed"):
                 entitled = eligibility(entry.sandbox, request, entry.options, manager.plan.config).pool == "exclusive"
                 rest = manager.ledger.containers[entry.owner].request % 1000 if entry.pool == "mixed" else request
-                found[entry.container.id] = rest, entitled
+                is_system = entry.allocation.member.preferred_pool is manager.node.pools.layout.system
+                assert not is_system or entry.sandbox.namespace == "kube-system"
+                found[entry.container.id] = rest, entitled, is_system
         return found
 
     def _adopted(self):

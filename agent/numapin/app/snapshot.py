@@ -13,6 +13,7 @@ from numapin.host.kubelet import KubeletSettings
 from numapin.manager.cache import ContainerEntry, Locate, PodEntry
 from numapin.manager.manager import ResourceManager
 from numapin.policy.annotations import is_read
+from numapin.policy.config import Config
 from numapin.policy.ledger import Grant, Ledger
 from numapin.policy.records import from_record, to_record
 from numapin.policy.workloads import ClaimUse, Container, Pinning, Pod, PodContainer, Qos, Resources, Role, Sandbox
@@ -176,6 +177,7 @@ class NodeSnapshot(View):
             kind="NodeSnapshot",
             node=node,
             topology=topology,
+            config=Config().to_json(),
             kubelet_reserved_cpus=kubelet.reserved_cpus or 0,
             kubelet_reserved_millis=kubelet.reserved_millis,
         )

@@ -14,6 +14,7 @@ from numapin.documents import read_file, source_name
 from numapin.errors import InputError
 from numapin.host.go_yaml import parse_go_yaml
 from numapin.policy.config import Config
+from numapin.policy.plan import make_plan
 from numapin.quantity import parse_millis
 from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.machine import Machine
@@ -73,9 +74,22 @@ class KubeletSettings:
         return f"{STATIC_POLICY_CAUSE}; {STATIC_POLICY_FIX}" if self.cpu_manager_policy == "static" else None
 
     def as_default_for(self, config: Config, machine: Machine) -> Config:
-        """The configuration, reserving what the kubelet does unless it names a reservation of its own."""
-        if config.reserved_cpus or config.reserved_cpu_count:
+        """The configuration, with the kubelet's reservation wherever it has none of its own.
+
+        The scheduler hands out all that the kubelet does not reserve. Where that includes a part of numapin's reserved
+        CPUs, the part is room for shared containers, unless the configuration chose to reserve more.
+        """
+        is_own = bool(config.reserved_cpus or config.reserved_cpu_count)
+        config = config if is_own else self._with_reservation(config, machine)
+        if config.shared_on_reserved is not None or self.reserved_millis is None:
             return config
+        count = make_plan(machine, config).reserved.bit_count()
+        handed_out = count * 1000 - self.reserved_millis
+        if handed_out <= 0 or (is_own and count != self.reserved_count):
+            return config
+        return config.model_copy(update={"shared_on_reserved": handed_out})
+
+    def _with_reservation(self, config: Config, machine: Machine) -> Config:
         if cpus := (self.reserved_cpus or 0) & machine.online:
             return config.model_copy(update={"reserved_cpus": cpus})
         # Rounding up must not take a small machine's last CPU.

@@ -88,7 +88,8 @@ class State:
     def _repin(self, before: NodeState, owners: Sequence[Owner]) -> None:
         """Tells `Updates` what the changed containers should have now."""
         node, pools = self._node, self._node.pools
-        if node.ledger.exclusive != before.ledger.exclusive and pools.layout is before.pools.layout:
+        is_resized = node.ledger.exclusive != before.ledger.exclusive or pools.overflows != before.pools.overflows
+        if is_resized and pools.layout is before.pools.layout:
             for pool in pools.resized_since(before.pools):
                 self._updates.desire(pools.pinnings_in(pool))
             self._updates.desire((member.id, pools.pinning_of(member)) for member in pools.moved_since(before.pools))

@@ -3,15 +3,18 @@
 from dataclasses import replace
 
 from numapin.placement.claims import allocate_on_claims, check_claims_arrived, claims_of
-from numapin.placement.eligibility import Eligibility, Pool, eligibility
+from numapin.placement.eligibility import Eligibility, Pool, eligibility, is_system
 from numapin.placement.grants import allocate_exclusive, exceeds_pod, on_grant, reusable_grants
 from numapin.placement.model import Allocation, ContainerRequest, Held, Trigger
 from numapin.placement.moves import allocate_move
 from numapin.placement.node import NodeState
 from numapin.placement.shared import allocate_anywhere, allocate_reserved, allocate_shared, unpinned
 from numapin.policy.ledger import ContainerGrant, Decision
+from numapin.policy.options import Options
 from numapin.policy.reasons import Reason, Refused, Why
 from numapin.policy.workloads import Qos
+
+_NO_OPTIONS = Options()
 
 
 def allocate(node: NodeState, request: ContainerRequest) -> Allocation:
@@ -20,12 +23,14 @@ def allocate(node: NodeState, request: ContainerRequest) -> Allocation:
     if request.trigger is Trigger.MOVE:
         return _checked_against_store(allocate_move(node, request), held)
     node = node.without(request.owner)
+    if held.grant and request.request_is_capped:
+        request = _as_granted(request, held.grant)
     if node.mode.released:
         return unpinned(node, request, held, Why.RELEASED())
     try:
         return _checked_against_store(_in_its_pool(node, request, held), held)
     except Refused as refusal:
-        if request.trigger is not Trigger.RECONCILE and not node.observing:
+        if request.trigger is not Trigger.RECONCILE and not node.observing and not _must_start(node, request):
             raise
         return _fallback(node, request, held, refusal.reason)
 
@@ -34,6 +39,26 @@ def eligible(node: NodeState, request: ContainerRequest) -> Eligibility:
     if request.is_agent:
         return Eligibility(Pool.RESERVED, Why.AGENT())
     return eligibility(request.sandbox, request.resources.cpu_request, request.options, node.plan.config)
+
+
+def _as_granted(request: ContainerRequest, grant: ContainerGrant) -> ContainerRequest:
+    """A request above 256 CPUs that only the Pod object showed must not shrink while that object is unknown."""
+    shown = request.container.resources
+    if request.pod_object or grant.request <= shown.cpu_request:
+        return request
+    return request._replace(container=request.container._replace(resources=shown._replace(cpu_request=grant.request)))
+
+
+def _must_start(node: NodeState, request: ContainerRequest) -> bool:
+    """The node may depend on a container of kube-system. One that states no wish of its own waits on shared CPUs."""
+    is_plain = request.options == _NO_OPTIONS and not request.container.claim_tokens
+    spec = request.pod_object and request.pod_object.containers.get(request.container.name)
+    return (
+        request.trigger is Trigger.CREATION
+        and is_plain
+        and not (spec and spec.claims)
+        and is_system(request.sandbox.namespace, request.options, node.plan.config)
+    )
 
 
 def _in_its_pool(node: NodeState, request: ContainerRequest, held: Held) -> Allocation:
@@ -53,6 +78,8 @@ def _in_its_pool(node: NodeState, request: ContainerRequest, held: Held) -> Allo
         return unpinned(node, request, held, rule)
     if pool is Pool.RESERVED:
         return allocate_reserved(node, request, held, Decision(rule, unmet))
+    if request.is_ephemeral:
+        return allocate_anywhere(node, request, held, Decision(Why.EPHEMERAL(), unmet))
     _check_may_share(node, request, rule)
     return allocate_shared(node, request, held, Decision(rule, unmet))
 

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import NamedTuple
 
-from numapin.policy.config import Config
+from numapin.policy.config import SYSTEM_NAMESPACE, Config
 from numapin.policy.guarantees import Level
 from numapin.policy.options import OFF, Isolation, Options
 from numapin.policy.plan import Plan
@@ -42,14 +42,22 @@ def eligibility(sandbox: Sandbox, request: int, options: Options, config: Config
             return Eligibility(Pool.UNTOUCHED, Why.ANNOTATED_UNTOUCHED())
         unmet += (Why.NAMESPACE_NOT_LISTED(namespace=namespace, what="running unpinned", key="untouchedNamespaces"),)
     if is_listed(namespace, config.reserved_namespaces):
+        if config.confined_namespaces is None:
+            if options.reserved:
+                return Eligibility(Pool.RESERVED, Why.ANNOTATED_RESERVED(), unmet)
         # Annotations that ask for exclusive CPUs would otherwise be ignored there without a word.
-        if options.reserved or (options.reserved is None and not options.requires_exclusive):
+        elif options.reserved or (options.reserved is None and not options.requires_exclusive):
             return Eligibility(Pool.RESERVED, Why.RESERVED_NAMESPACE(namespace=namespace), unmet)
     elif options.reserved:
         unmet += (Why.NAMESPACE_NOT_LISTED(namespace=namespace, what="the reserved CPUs", key="reservedNamespaces"),)
     if sandbox.qos is not Qos.GUARANTEED and (options.shared is False or options.isolated is Level.PREFER):
         unmet += (Why.NEEDS_GUARANTEED(),)
     return Eligibility(*_by_request(sandbox.qos, request, options, config), unmet)
+
+
+def is_system(namespace: str, options: Options, config: Config) -> bool:
+    """A container of kube-system that nobody has asked to confine to the reserved CPUs, or to keep off them."""
+    return namespace == SYSTEM_NAMESPACE and config.confined_namespaces is None and options.reserved is None
 
 
 def _by_request(qos: Qos, request: int, options: Options, config: Config) -> tuple[Pool, Reason]:

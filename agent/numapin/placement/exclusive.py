@@ -16,6 +16,8 @@ from numapin.policy.reasons import Reason, Refused, Why, all_of
 from numapin.topology.cpuset import union
 from numapin.topology.machine import Machine
 
+_TOO_FEW = (Why.HAS_TOO_FEW, Why.HAS_TOO_FEW_WHOLE)
+
 
 class CpuSearch(NamedTuple):
     size: int
@@ -62,7 +64,8 @@ def find_cpus(plan: Plan, ledger: Ledger, search: CpuSearch) -> Found:
     unmet: list[Reason] = []
     if isolated != OFF:
         try:
-            return _found(machine, _shaped(machine, free & plan.isolated, request, search), search, unmet)
+            choice = _shaped(machine, free & plan.isolated, request, search)
+            return _found(machine, _among_isolated(choice), search, unmet)
         except Refused as refusal:
             cause = _explained(refusal.reason, machine, ledger, search)
             if isolated is Level.REQUIRE:
@@ -148,7 +151,18 @@ def _check_shared_headroom(plan: Plan, granted: int, taken: int, shared_requests
     """A grant never takes the CPUs that shared containers request."""
     if taken.bit_count() > (spare := spare_cpus(plan, granted, shared_requests)):
         free = plan.shared(granted).bit_count()
+        if taken.bit_count() == free and not plan.usable_reserved:
+            raise Refused(Why.LAST_SHARED_CPU(count=free, free=free))
         raise Refused(Why.SHARED_HEADROOM(count=taken.bit_count(), spare=spare, free=free, requested=shared_requests))
+
+
+def _among_isolated(choice: Choice) -> Choice:
+    """Says which CPUs the other NUMA nodes lack, as they may well have shared ones."""
+    passed_over = {
+        node: Reason(Why.HAS_TOO_FEW_ISOLATED, why.facts) if why.kind in _TOO_FEW else why
+        for node, why in choice.passed_over.items()
+    }
+    return Choice(choice.cpus, passed_over)
 
 
 def _found(machine: Machine, choice: Choice, search: CpuSearch, unmet: list[Reason]) -> Found:

@@ -83,7 +83,7 @@ def grant_for(
         namespace=sandbox.namespace,
         pod=sandbox.name,
         sandbox_id=sandbox.id,
-        request=request.container.resources.cpu_request,
+        request=resources.cpu_request,
         portions=portions,
         mems=mems,
         bookings=bookings,
@@ -133,7 +133,7 @@ def _cpus(
         cpus, decision = _more_cpus(node, request, rule, held, reusable)
         return (*portions, cpus & ~held), decision
     if held.bit_count() == count:
-        is_same_request = old.request == request.container.resources.cpu_request
+        is_same_request = old.request == request.resources.cpu_request
         return portions, old.decision if is_same_request else replace(old.decision, rule=rule)
     portions = shrink(node.plan, portions, count, options)
     unmet = compromises(machine, union(portions), options, spread=bool(options.spread))
@@ -174,7 +174,15 @@ def _more_cpus(
         held=held,
         inherited=union(grant.cpus for grant in reusable),
     )
-    found = find_cpus(plan, node.ledger, search)
+    try:
+        found = find_cpus(plan, node.ledger, search)
+    except Refused as refusal:
+        idle = plan.isolated & ~node.ledger.exclusive
+        if isolated != OFF or held or idle.bit_count() < count:
+            raise
+        is_open = is_listed(namespace, plan.config.isolated_namespaces)
+        cause = Why.ISOLATED_NOT_ASKED() if is_open else isolated_closed_to(namespace)
+        raise Refused(Why.ALL(reasons=(refusal.reason, Why.ISOLATED_ARE_FREE(cpus=idle, cause=cause)))) from None
     return found.cpus, Decision(rule, (*unmet, *found.unmet), found.passed_over)
 
 

@@ -8,7 +8,7 @@ from numapin.placement.eligibility import Pool
 from numapin.placement.pools import PoolMember
 from numapin.policy.ledger import Booking, ClaimGrant, ContainerGrant, Decision, Owner
 from numapin.policy.options import Options
-from numapin.policy.workloads import Container, Pinning, Pod, Resources, Sandbox
+from numapin.policy.workloads import LARGEST_SHOWN_REQUEST, Container, Pinning, Pod, Qos, Resources, Sandbox
 
 
 class Trigger(Enum):
@@ -59,7 +59,11 @@ class ContainerRequest(NamedTuple):
 
     @property
     def resources(self) -> Resources:
-        """The runtime shows a pod-level request on each container, and hugepages only if it manages their cgroup."""
+        """What the runtime shows, corrected by the Pod object.
+
+        The runtime shows a pod-level request on each container, no request above 256 CPUs unless a quota gives it
+        away, and hugepages only if it manages their cgroup.
+        """
         shown, pod = self.container.resources, self.pod_object
         if pod is None:
             return shown
@@ -67,7 +71,23 @@ class ContainerRequest(NamedTuple):
         own = spec.resources if spec else Resources()  # an ephemeral container has none
         if pod.own_resources and not own.cpu_request:
             shown = shown._replace(cpu_request=0)
+        elif own.cpu_request > LARGEST_SHOWN_REQUEST and self.request_is_capped:
+            shown = shown._replace(cpu_request=own.cpu_request)
         return shown._replace(hugepages=own.hugepages) if own.hugepages else shown
+
+    @property
+    def request_is_capped(self) -> bool:
+        """The runtime shows the largest request that it can, and no limit says that it is exact."""
+        shown = self.container.resources
+        return shown.cpu_request == LARGEST_SHOWN_REQUEST != shown.cpu_limit
+
+    @property
+    def is_ephemeral(self) -> bool:
+        """As `kubectl debug` adds. Without the Pod object, it is a container of a Guaranteed pod that has no limits."""
+        shown = self.container.resources
+        if self.pod_object:
+            return self.container.name not in self.pod_object.containers and not self.resources.cpu_request
+        return not (shown.cpu_request or shown.memory_limit) and self.sandbox.qos is Qos.GUARANTEED
 
 
 class Allocation(NamedTuple):

@@ -2,6 +2,8 @@
 
 A container runs in the narrowest pool that covers its limit and has room for its request. It moves to a wider one when
 grants shrink that pool, and returns when they end. A change costs time only for the pools that it touches.
+
+Two more pools stand beside these: the reserved CPUs, and the system pool, which has the shared and the reserved ones.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -9,6 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from numapin.placement.hints import EVERY_NODE, NO_HINTS, Hints
+from numapin.policy.capacity import system_share
 from numapin.policy.plan import Plan
 from numapin.policy.workloads import Pinning
 from numapin.topology.cpuset import format_cpulist, members
@@ -67,7 +70,7 @@ class PoolMember(NamedTuple):
 
 class PoolLayout:
     def __init__(self, plan: Plan) -> None:
-        machine = plan.machine
+        self.plan, machine = plan, plan.machine
 
         def pool(name: str, span: int, outer: SharedPool | None = None, among: int = plan.ordinary) -> SharedPool:
             nodes = machine.nodes_of(span)
@@ -77,7 +80,8 @@ class PoolLayout:
             )
 
         self.machine = pool("the machine", machine.online)
-        self.reserved = pool("the reserved CPUs", plan.reserved, among=plan.reserved)
+        self.reserved = pool("the reserved CPUs", plan.reserved, among=plan.usable_reserved)
+        self.system = pool("the machine and the system", machine.online, among=plan.ordinary | plan.usable_reserved)
         self.sockets: list[SharedPool] = []
         for package in machine.packages:
             inside = [node for node in machine.cpu_nodes if not node.cpus & ~package]
@@ -90,7 +94,7 @@ class PoolLayout:
             outer = next((socket for socket in self.sockets if socket.span & node.cpus), self.machine)
             self.of_node[node.id] = pool(f"NUMA node {node.id}", node.cpus, outer)
         self.narrowest_first = (*self.of_node.values(), *self.sockets, self.machine)
-        self.every = (*self.narrowest_first, self.reserved)
+        self.every = (*self.narrowest_first, self.reserved, self.system)
 
 
 class SharedPools:
@@ -113,7 +117,17 @@ class SharedPools:
     @property
     def requests(self) -> int:
         """Of all containers on shared CPUs."""
-        return self._loads[self.layout.machine].requested
+        layout, loads = self.layout, self._loads
+        system = loads[layout.system].requested
+        if system:
+            system = system_share(layout.plan, system, loads[layout.reserved].requested)
+        return loads[layout.machine].requested + system
+
+    @property
+    def overflows(self) -> bool:
+        """Whether the machine's pool has the reserved CPUs too, because requests need the room that is there."""
+        machine = self.layout.machine
+        return bool(self.layout.plan.shared_on_reserved) and self._loads[machine].requested > self.size(machine)
 
     @property
     def displaced(self) -> Collection[str]:
@@ -126,7 +140,10 @@ class SharedPools:
 
     def cpus(self, pool: SharedPool) -> int:
         """The reserved CPUs stand in when it has none left."""
-        return pool.usable & ~self._granted or self.layout.reserved.usable
+        layout, cpus = self.layout, pool.usable & ~self._granted
+        if not cpus or (pool is layout.machine and self.overflows):
+            return cpus | layout.reserved.usable or layout.plan.reserved
+        return cpus
 
     def members(self, pool: SharedPool) -> Mapping[str, PoolMember]:
         return self._members[pool]
@@ -147,8 +164,11 @@ class SharedPools:
             yield container_id, pinning
 
     def has_room(self, pool: SharedPool, member: PoolMember) -> bool:
-        size = self.size(pool)
-        return 0 < size >= member.limit and self._loads[pool].requested + member.request <= size
+        """A NUMA node has none while the containers that are confined to its socket need its CPUs."""
+        size, loads = self.size(pool), self._loads
+        if not 0 < size >= member.limit or loads[pool].requested + member.request > size:
+            return False
+        return len(pool.outer) < 2 or loads[pool.outer[0]].requested + member.request <= self.size(pool.outer[0])
 
     def fitting(self, pools: Iterable[SharedPool], member: PoolMember) -> list[SharedPool]:
         accepted = filter(member.accepts, pools) if member.one_node or member.hints.allowed != EVERY_NODE else pools
@@ -163,7 +183,8 @@ class SharedPools:
 
     def resized_since(self, earlier: "SharedPools") -> list[SharedPool]:
         changed = self._granted ^ earlier._granted
-        return [pool for pool in self.layout.narrowest_first if pool.usable & changed] if changed else []
+        resized = [pool for pool in self.layout.every if pool.usable & changed] if changed else []
+        return resized or ([self.layout.machine] if self.overflows != earlier.overflows else [])
 
     def moved_since(self, earlier: "SharedPools") -> Iterator[PoolMember]:
         """The members that a resize has sent to another pool."""

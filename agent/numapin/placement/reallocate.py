@@ -60,4 +60,4 @@ def _turn(node: NodeState, request: ContainerRequest) -> _Turn:
         return _Turn.GRANTED
     if eligible(node, request).pool is Pool.EXCLUSIVE:
         return _Turn.GROWING if grant else _Turn.UNGRANTED
-    return _Turn.ON_RESERVED if request.current.cpus == node.plan.reserved else _Turn.SHARING
+    return _Turn.ON_RESERVED if request.current.cpus == node.plan.usable_reserved else _Turn.SHARING

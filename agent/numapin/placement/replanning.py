@@ -2,7 +2,7 @@
 
 from numapin.errors import InputError
 from numapin.placement.node import NodeState
-from numapin.policy.capacity import spare_cpus
+from numapin.policy.capacity import headroom
 from numapin.policy.config import Config
 from numapin.policy.ledger import Ledger
 from numapin.policy.plan import Plan, check_config, make_plan
@@ -21,7 +21,7 @@ def replan(node: NodeState, config: Config) -> tuple[Plan, Ledger]:
         key = "reservedCPUs" if evicted & plan.reserved else "availableCPUs"
         raise InputError(f"{key} would take CPUs that are granted: {ledger.holders(evicted)}; remove those pods first")
     before, after = (each.shared(ledger.exclusive).bit_count() for each in (node.plan, plan))
-    if before - after > spare_cpus(node.plan, ledger.exclusive, requests):
+    if after < before and headroom(plan, ledger.exclusive, requests) < 0:
         raise InputError(
             f"reservedCPUs and availableCPUs would leave {after} shared CPUs, "
             f"but shared containers request {format_millis(requests)}"

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 
-from numapin.placement.eligibility import Pool
-from numapin.placement.hints import NO_HINTS, Hints
+from numapin.placement.eligibility import Pool, is_system
+from numapin.placement.hints import EVERY_NODE, NO_HINTS, Hints, NumaHint
 from numapin.placement.locality import affinity_hints
 from numapin.placement.memory import roaming_hugepages, share_memory
 from numapin.placement.model import Allocation, ContainerRequest, Held
@@ -26,8 +26,16 @@ def allocate_shared(
     """Without `own_request`, the CPU request that the runtime shows is taken for its pod's."""
     options = request.options
     found, unmet = affinity_hints(node, request, exclusive=False)
-    hints = Hints(found) if found else NO_HINTS
     one_node = Level.REQUIRE in (options.single_numa_node, options.same_node)
+    if not found and not one_node and is_system(request.sandbox.namespace, options, node.plan.config):
+        member = _member(node, request, own_request)
+        return _in_pool(node, request, held, decision.noting(*unmet), member, node.pools.layout.system)
+    if one_node and (home := node.nodes_of(request.sandbox.uid)):
+        # It may be on any one node, but is best beside the rest of its pod.
+        found.append(
+            NumaHint.only(node.plan.machine, home, False, Why.POD_IS_ON(nodes=home))._replace(nodes=EVERY_NODE)
+        )
+    hints = Hints(found) if found else NO_HINTS
     member = _member(node, request, own_request, hints, one_node)
     before = held.allocation and held.allocation.member
     pool = _choose(node, member, was_on=before.preferred_pool.span if before else request.current.cpus)
@@ -39,6 +47,9 @@ def allocate_shared(
 def allocate_reserved(node: NodeState, request: ContainerRequest, held: Held, decision: Decision) -> Allocation:
     pools, member = node.pools, _member(node, request)
     reserved = pools.layout.reserved
+    if not reserved.usable:
+        note = Why.RESERVED_UNAVAILABLE(cpus=node.plan.reserved)
+        return allocate_anywhere(node, request, held, decision.noting(note))
     requested = pools.loads[reserved].requested + member.request
     excess = requested - pools.size(reserved)
     if excess <= 0 or not member.request or request.is_agent:
@@ -48,7 +59,9 @@ def allocate_reserved(node: NodeState, request: ContainerRequest, held: Held, de
 
 def allocate_anywhere(node: NodeState, request: ContainerRequest, held: Held, decision: Decision) -> Allocation:
     """On all shared CPUs, whatever it requires."""
-    return _in_pool(node, request, held, decision, _member(node, request), node.pools.layout.machine)
+    layout = node.pools.layout
+    pool = layout.system if is_system(request.sandbox.namespace, request.options, node.plan.config) else layout.machine
+    return _in_pool(node, request, held, decision, _member(node, request), pool)
 
 
 def unpinned(node: NodeState, request: ContainerRequest, held: Held, rule: Reason) -> Allocation:
@@ -90,8 +103,12 @@ def present_decision(node: NodeState, allocation: Allocation) -> Decision:
     if allocation.pool is Pool.RESERVED:
         return decision
     pool = pools.pool_of(member)
+    if pool is pools.layout.system:
+        return replace(decision, rule=Why.IN_SYSTEM_POOL(rule=decision.rule))
     if not pools.size(pool):
         rule = Why.NO_SHARED_CPU_LEFT(rule=decision.rule)
+    elif pool is pools.layout.machine and pools.overflows:
+        rule = Why.ALSO_ON_RESERVED(rule=decision.rule)
     elif pool is member.preferred_pool:
         rule = Why.IN_POOL(rule=decision.rule, pool=pool.name)
     else:

@@ -39,19 +39,23 @@ class Zone(NamedTuple):
     """By page size. Ordinary pages are absent where sysfs does not give their amount."""
 
 
-def zones(plan: Plan, ledger: Ledger) -> Iterator[Zone]:
+def zones(plan: Plan, ledger: Ledger, shared_requests: int) -> Iterator[Zone]:
     usable = plan.ordinary | (plan.isolated if plan.config.isolated_namespaces else 0)
     free = usable & _grantable(plan, ledger)
+    spare = spare_cpus(plan, ledger.exclusive, shared_requests)
     page_sizes = sorted({size for node in plan.machine.nodes for size in node.hugepages})
     for node in plan.machine.nodes:
         unheld = node.cpus & ~ledger.exclusive
+        available = (
+            _at_most(plan, node.cpus & free & plan.ordinary, spare) + (node.cpus & free & plan.isolated).bit_count()
+        )
         yield Zone(
             node,
             shared=node.cpus & plan.shared(ledger.exclusive),
             exclusive=node.cpus & ledger.exclusive,
             reserved=unheld & plan.reserved,
             isolated=unheld & plan.isolated,
-            cpus=Amounts(node.cpus.bit_count(), (node.cpus & usable).bit_count(), (node.cpus & free).bit_count()),
+            cpus=Amounts(node.cpus.bit_count(), (node.cpus & usable).bit_count(), available),
             memory=_memory(node, page_sizes, ledger),
         )
 
@@ -70,13 +74,14 @@ def _memory(node: NumaNode, page_sizes: Iterable[int], ledger: Ledger) -> dict[i
     return memory
 
 
-def extended_resources(plan: Plan, ledger: Ledger, pods: Collection[Pod]) -> dict[str, int]:
-    """Each pool, less what is held without a request for it. A pool that the node lacks is left out."""
-    figures = {}
+def extended_resources(plan: Plan, ledger: Ledger, pods: Collection[Pod], shared_requests: int) -> dict[str, int]:
+    """What each pool can still grant, and what is held by a request for it. A pool that the node lacks is left out."""
+    figures, grantable = {}, _grantable(plan, ledger)
+    spare = spare_cpus(plan, ledger.exclusive, shared_requests)
     for resource, pool in ((EXCLUSIVE_CPUS, plan.ordinary), (ISOLATED_CPUS, plan.isolated)):
         requests = [(pod, amount) for pod in pods if not pod.finished and (amount := pod.request(resource))]
         if pool or requests:
-            free = (pool & ~ledger.exclusive).bit_count()
+            free = _at_most(plan, pool & grantable, spare if resource == EXCLUSIVE_CPUS else pool.bit_count())
             # Below the requests, a restarted kubelet would reject pods that are running.
             figures[resource] = max(free + _held_as_requested(pool, ledger, requests), sum(n for _, n in requests))
     return figures
@@ -110,9 +115,8 @@ def device_capacities(plan: Plan, ledger: Ledger, shared_requests: int, devices:
     offered: Counter[int] = Counter()
     capacities = {}
     for device in devices:
-        further = (device.cpus & free).bit_count()
-        if not device.isolated:
-            further = min(further, spare - offered[device.node])
+        most = device.cpus.bit_count() if device.isolated else spare - offered[device.node]
+        further = _at_most(plan, device.cpus & free, most)
         if device.divisible:
             capacities[device] = booked[device.name] + further
         elif booked[device.name]:
@@ -123,9 +127,25 @@ def device_capacities(plan: Plan, ledger: Ledger, shared_requests: int, devices:
     return capacities
 
 
+def headroom(plan: Plan, granted: int, shared_requests: int) -> int:
+    """Millicores that shared containers have beyond their requests; negative when they have too little."""
+    return plan.shared(granted).bit_count() * 1000 + plan.shared_on_reserved - shared_requests
+
+
 def spare_cpus(plan: Plan, granted: int, shared_requests: int) -> int:
-    """How many shared CPUs could be granted, and still leave the shared containers what they request."""
-    return max(plan.shared(granted).bit_count() * 1000 - shared_requests, 0) // 1000
+    """How many shared CPUs could be granted. The last one is kept where no reserved CPU can stand in for it."""
+    free = plan.shared(granted).bit_count() - (not plan.usable_reserved)
+    return max(min(free, headroom(plan, granted, shared_requests) // 1000), 0)
+
+
+def system_share(plan: Plan, system_requests: int, confined_requests: int) -> int:
+    """The part of kube-system's requests that counts as shared requests.
+
+    Its containers run on the reserved CPUs too, so they can use all the room that confined containers leave there.
+    `headroom` counts `shared_on_reserved` of that room already.
+    """
+    on_reserved = min(system_requests, plan.usable_reserved.bit_count() * 1000 - confined_requests)
+    return system_requests - max(on_reserved - plan.shared_on_reserved, 0)
 
 
 def booked_on_devices(ledger: Ledger) -> Counter[str]:
@@ -133,6 +153,16 @@ def booked_on_devices(ledger: Ledger) -> Counter[str]:
     for claim in ledger.claims.values():
         booked.update(claim.devices)
     return booked
+
+
+def _at_most(plan: Plan, cpus: int, most: int) -> int:
+    """How many of these CPUs one request could get, if it may take no more than `most`."""
+    if cpus.bit_count() <= most or plan.config.whole_cores is not Level.REQUIRE:
+        return min(cpus.bit_count(), most)
+    total = 0
+    for size in (core.bit_count() for core in plan.machine.cores if core & cpus):
+        total += size if total + size <= most else 0
+    return total
 
 
 def _grantable(plan: Plan, ledger: Ledger) -> int:

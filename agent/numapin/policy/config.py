@@ -1,14 +1,26 @@
 """The configuration's keys and defaults. docs/configuration.md describes them."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema, model_validator
 
 from numapin.errors import InputError
 from numapin.policy.affinity_config import AffinityRule
 from numapin.policy.config_values import Bytes, CpuCount, CpuList, Namespaces, Section, read_off
 from numapin.policy.guarantees import Level
+from numapin.quantity import parse_millis
 from numapin.scheduling import Weights
+
+SYSTEM_NAMESPACE = "kube-system"
+
+_Millicores = Annotated[
+    int,
+    Field(ge=0),
+    BeforeValidator(parse_millis),
+    PlainSerializer(lambda amount: f"{amount}m"),
+    WithJsonSchema({"type": ["string", "number"]}),
+]
 
 
 class ScoreWeights(Section):
@@ -54,10 +66,11 @@ class Config(Section):
     mode: Literal["enforce", "observe"] = "enforce"
     reserved_cpus: CpuList | None = Field(None, alias="reservedCPUs")
     reserved_cpu_count: CpuCount | None = Field(None, alias="reservedCPUCount")
+    shared_on_reserved: _Millicores | None = None
     available_cpus: CpuList | None = Field(None, alias="availableCPUs")
-    reserved_namespaces: Namespaces = ("kube-system",)
+    confined_namespaces: Namespaces | None = Field(None, alias="reservedNamespaces")
     isolated_namespaces: Namespaces = ()
-    untouched_namespaces: Namespaces = ("kube-system",)
+    untouched_namespaces: Namespaces = (SYSTEM_NAMESPACE,)
     prefer_shared_cpus: bool = Field(False, alias="preferSharedCPUs")
     whole_cores: Level = Level.PREFER
     single_numa_node: Level = Field(Level.PREFER, alias="singleNUMANode")
@@ -81,10 +94,22 @@ class Config(Section):
             raise InputError("reservedCPUs and reservedCPUCount are both set; keep one")
         return self
 
+    @property
+    def reserved_namespaces(self) -> tuple[str, ...]:
+        """The system's namespaces, which may use the reserved CPUs. They are confined there only if written out."""
+        return (SYSTEM_NAMESPACE,) if self.confined_namespaces is None else self.confined_namespaces
+
     def reserving_as(self, other: "Config") -> "Config":
-        return self.model_copy(
-            update={"reserved_cpus": other.reserved_cpus, "reserved_cpu_count": other.reserved_cpu_count}
-        )
+        reservation = {"reserved_cpus": other.reserved_cpus, "reserved_cpu_count": other.reserved_cpu_count}
+        if self.shared_on_reserved is None:
+            reservation["shared_on_reserved"] = other.shared_on_reserved
+        return self.model_copy(update=reservation)
 
     def to_json(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+        """Leaves out defaults, but always has reservedNamespaces, by which `as_saved` knows this release's output."""
+        return {"reservedNamespaces": None} | self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+
+
+def as_saved(keys: Any) -> Any:
+    """For keys from a store or a snapshot. Release 0.1.0 confined kube-system by default, and left that unsaid."""
+    return {"reservedNamespaces": [SYSTEM_NAMESPACE], **keys} if isinstance(keys, Mapping) else keys

@@ -29,6 +29,16 @@ class Plan:
         return self.ordinary | self.isolated
 
     @cached_property
+    def usable_reserved(self) -> int:
+        """The reserved CPUs that containers may run on, which `availableCPUs` binds like all others."""
+        return self.reserved & (self.config.available_cpus or self.reserved)
+
+    @cached_property
+    def shared_on_reserved(self) -> int:
+        """Millicores of the reserved CPUs that count as room for shared containers."""
+        return min(self.config.shared_on_reserved or 0, self.usable_reserved.bit_count() * 1000)
+
+    @cached_property
     def weights(self) -> Weights:
         return self.config.weights.to_weights()
 

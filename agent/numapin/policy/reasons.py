@@ -23,6 +23,8 @@ class Why(Enum):
     RELEASED = "numapin has released this node"
     NOT_PLACED = "not placed yet"
     ANNOTATED_UNTOUCHED = "annotated to be left alone"
+    ANNOTATED_RESERVED = "annotated to run on the reserved CPUs"
+    EPHEMERAL = "an ephemeral container, which its pod's requirements do not bind"
     RESERVED_NAMESPACE = "namespace {namespace} is in reservedNamespaces"
     NOT_GUARANTEED = "{qos} pod"
     BELOW_ONE_CPU = "Guaranteed, but its own request is below 1 CPU"
@@ -39,6 +41,8 @@ class Why(Enum):
     MOVED = "{rule}; moved here to even out the load"
     IN_POOL = "{rule}; shares the CPUs of {pool}"
     IN_WIDER_POOL = "{rule}; shares the CPUs of {pool} while {preferred} has too few"
+    IN_SYSTEM_POOL = "{rule}; runs on all shared CPUs and the reserved ones, since it is in kube-system"
+    ALSO_ON_RESERVED = "{rule}; runs on the reserved CPUs too, since requests exceed the shared ones"
     NO_SHARED_CPU_LEFT = "{rule}; runs on the reserved CPUs, since no shared CPU is left"
 
     # Preferences that are not met
@@ -52,6 +56,7 @@ class Why(Enum):
         "runs on shared CPUs: with it, containers request {requested:millis} of the reserved CPUs, "
         "{excess:millis} more than there are; add CPUs to reservedCPUs"
     )
+    RESERVED_UNAVAILABLE = "runs on shared CPUs: availableCPUs has none of the reserved CPUs {cpus:list}"
     LIMIT_ABOVE_CPUSET = "its limit of {limit:millis} is more than the {count:#CPU} it runs on"
     NOT_ISOLATED = "not on isolated CPUs: {cause}"
     CLAIMS_NOT_ISOLATED = "not on isolated CPUs: its claims are for others"
@@ -94,6 +99,7 @@ class Why(Enum):
     LACKS_HELD_CPUS = "does not have the CPUs already held"
     HAS_TOO_FEW = "has {free} free, of {needed} needed"
     HAS_TOO_FEW_WHOLE = "has {free} free in whole cores, of {needed} needed"
+    HAS_TOO_FEW_ISOLATED = "has {free:#isolated CPU} free, of {needed} needed"
     WRONG_SHAPE = "has enough free CPUs, but not in the cores or the cache required"
     RANKS_LOWER = "ranks lower by the pod's rules, devices, memory or load"
     NOT_FULLER = "also fits, but is not fuller, and emptier nodes are kept for larger pods"
@@ -114,6 +120,14 @@ class Why(Enum):
     SHARED_HEADROOM = (
         "asked for {count:#exclusive CPU}, but only {spare} of the {free} free ones can be given: "
         "shared containers request {requested:millis}"
+    )
+    LAST_SHARED_CPU = (
+        "asked for {count:#exclusive CPU}, but one of the {free} free ones must stay shared: "
+        "availableCPUs has none of the reserved CPUs"
+    )
+    ISOLATED_ARE_FREE = "the isolated CPUs {cpus:list} are free, but {cause}"
+    ISOLATED_NOT_ASKED = (
+        "it does not ask for them: annotate it with numapin.dev/isolated: prefer, or set isolatedCPUs: prefer"
     )
     HELD_BY = "{holders}"
     NO_NODE_ALLOWED = "no NUMA node will do for {count:#exclusive CPU}: {cause}"

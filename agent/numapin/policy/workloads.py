@@ -12,6 +12,7 @@ from typing import NamedTuple
 from numapin.policy.guarantees import Constraints
 
 NO_QUOTA = -1
+LARGEST_SHOWN_REQUEST = 256_000  # CPU shares go no higher
 QUOTA_PER_MILLICORE = 100  # at the kubelet's default period
 
 

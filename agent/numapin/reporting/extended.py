@@ -27,13 +27,13 @@ class ExtendedResourcesSubject:
         return True
 
     def inputs(self, snapshot: Snapshot) -> tuple[object, ...]:
-        return snapshot.offering, snapshot.plan, snapshot.ledger, snapshot.pods
+        return snapshot.offering, snapshot.plan, snapshot.ledger, snapshot.pods, snapshot.shared_requests
 
     def render(self, snapshot: Snapshot) -> dict[str, int] | None:
         """Without the pods' requests the figures would come out too low, which can get running pods rejected."""
         if snapshot.pods is None:
             return None
-        return extended_resources(snapshot.plan, snapshot.ledger, snapshot.pods.values())
+        return extended_resources(snapshot.plan, snapshot.ledger, snapshot.pods.values(), snapshot.shared_requests)
 
     def content_of(self, stored: Json) -> object:
         return _figures(stored)

@@ -42,7 +42,7 @@ def _render(snapshot: Snapshot, node_name: str, placement: str | None) -> Json:
         "kind": "NodeResourceTopology",
         "metadata": {"name": node_name},
         "attributes": _pairs(attributes),
-        "zones": [_zone(zone) for zone in capacity.zones(plan, snapshot.ledger)],
+        "zones": [_zone(zone) for zone in capacity.zones(plan, snapshot.ledger, snapshot.shared_requests)],
     }
 
 

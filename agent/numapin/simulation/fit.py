@@ -46,5 +46,7 @@ def _capacity(resource: str, node: Snapshot) -> int | None:
     if resource.startswith(_HUGEPAGES):
         return sum(each.hugepages.get(parse_bytes(resource.removeprefix(_HUGEPAGES)), 0) for each in machine.nodes)
     if resource in EXTENDED_RESOURCES:
-        return extended_resources(node.plan, node.ledger, (node.pods or {}).values()).get(resource, 0)
+        return extended_resources(node.plan, node.ledger, (node.pods or {}).values(), node.shared_requests).get(
+            resource, 0
+        )
     return None

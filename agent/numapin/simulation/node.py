@@ -15,7 +15,7 @@ from numapin.manager.cache import Locate
 from numapin.manager.manager import ResourceManager
 from numapin.manager.ports import Event, EventKind, Snapshot
 from numapin.placement.pods import container_of, sandbox_of
-from numapin.policy.config import Config
+from numapin.policy.config import Config, as_saved
 from numapin.policy.config_file import read_config
 from numapin.policy.ledger import ClaimGrant, Ledger
 from numapin.policy.plan import make_plan
@@ -60,7 +60,7 @@ class SimulatedNode:
         self._bookings = Bookings()
         self.warnings: list[str] = []
         self._kubelet, machine = saved.kubelet(), saved.topology.layout()
-        plan = make_plan(machine, self._kubelet.as_default_for(read_config(saved.config, "config"), machine))
+        plan = make_plan(machine, self._kubelet.as_default_for(read_config(as_saved(saved.config), "config"), machine))
         locate = locate or saved.devices.get
         self.manager = ResourceManager(
             plan, saved.ledger(), self._outside, self._outside, self._hear, saved.agent_pod_uid, locate=locate

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from numapin.errors import InputError, StoreError
-from numapin.policy.config import Config
+from numapin.policy.config import Config, as_saved
 from numapin.policy.config_file import read_config
 from numapin.policy.ledger import ClaimGrant, Grant, Ledger
 from numapin.policy.records import from_record, to_record
@@ -151,7 +151,7 @@ class SqliteStore:
         config = None
         if "config" in facts:
             try:
-                config = read_config(json.loads(facts["config"]), "the stored configuration")
+                config = read_config(as_saved(json.loads(facts["config"])), "the stored configuration")
             except InputError as error:  # a later release's key must not cost the grants
                 log.warning("ignoring the stored configuration", extra={"cause": str(error)})
         if "boot" not in facts:

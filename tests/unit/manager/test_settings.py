@@ -21,11 +21,13 @@ def without(machine, cpulist):
 
 
 def test_grants_that_still_fit_stay_and_the_pools_follow():
-    node = Node()
+    node = Node(reservedNamespaces=["kube-system"])
     shared, system, pinned = node.burstable(), node.burstable(namespace="kube-system"), node.guaranteed(3)
     before = pinned.cpus
     node.snapshots.clear()
-    node.reconfigure(reservedCPUs="0,7,8,15", wholeCores="require", preferSharedCPUs=True)
+    node.reconfigure(
+        reservedCPUs="0,7,8,15", reservedNamespaces=["kube-system"], wholeCores="require", preferSharedCPUs=True
+    )
     assert (pinned.cpus, system.cpus, len(node.snapshots)) == (before, "0,7-8,15", 1)
     assert not shared.cgroup.cpus & parse_cpulist("7,15")
 

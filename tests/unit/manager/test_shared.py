@@ -78,7 +78,7 @@ def test_a_cpuset_smaller_than_the_limit_is_reported_once():
 
 
 def test_kube_system_overflows_its_reservation_with_one_clear_message():
-    node = Node(reservedCPUs="0")
+    node = Node(reservedCPUs="0", reservedNamespaces=["kube-system"])
     pinned = node.guaranteed(2)
     first, second = (node.burstable(cpu, namespace="kube-system") for cpu in (0.949, 0.5))
     assert first.cpus == "0"
@@ -88,7 +88,7 @@ def test_kube_system_overflows_its_reservation_with_one_clear_message():
 
 
 def test_the_agents_own_pod_always_runs_on_the_reserved_cpus():
-    node = Node()
+    node = Node(reservedNamespaces=["kube-system"])
     node.burstable(2, namespace="kube-system")
     own = node.create(node.pod("agent", namespace="numapin", cpu=1), "agent", demand(1))
     assert (own.cpus, node.manager.own_container_id) == ("0,8", own.id)

@@ -11,7 +11,7 @@ WITH_ISOLATED = plan_of(synthetic(2, 1, 4, 2, isolated=parse_cpulist("6-7,14-15"
 
 def extended(*grants, **details):
     state = snapshot(*grants, **details)
-    return extended_resources(state.plan, state.ledger, state.pods.values())
+    return extended_resources(state.plan, state.ledger, state.pods.values(), state.shared_requests)
 
 
 def capacities(*grants, driver=DRIVER, divisible=True, **details):

@@ -102,7 +102,8 @@ def test_labels_choose_overrides_and_observe_mode_is_passed_over(tmp_path):
 
 def test_the_namespace_option_applies_to_objects_that_name_none():
     [row] = simulate(pod("dns"), options=("--example-machine", "-n", "kube-system"))["containers"]
-    assert (row["namespace"], row["pool"]) == ("kube-system", "reserved")
+    assert (row["namespace"], row["pool"]) == ("kube-system", "shared")
+    assert row["cpus"] == "0-15"
 
 
 @pytest.mark.parametrize(

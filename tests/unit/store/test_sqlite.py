@@ -131,7 +131,8 @@ def test_format_1_opens_whole(tmp_path):
     grant, claimed = ledger.containers[Owner("u1", "pg")], ledger.claims["u2"]
     assert (grant.portions, grant.mems, grant.bookings) == ((0x1010, 0x2020), 0b10, (Booking(1, 0, 1024),))
     assert (claimed.cpus, claimed.usable, claimed.token, claimed.devices) == (0x4040, 0x40, "t", {"numa-1": 2})
-    assert (str(grant.decision.passed_over[0]), config) == ("full", CONFIG)
+    assert str(grant.decision.passed_over[0]) == "full"
+    assert config == read_config({"reservedCPUs": "0,8", "reservedNamespaces": ["kube-system"]})
 
 
 def originals_in(directory, boot_id="boot-1"):
