@@ -48,6 +48,7 @@ from numapin.store.sqlite import SqliteStore, Stored
 from numapin.topology import Topology
 from numapin.topology.cpuset import format_cpulist
 from numapin.tuning.drivers import drivers
+from numapin.tuning.isolation import Isolation
 from numapin.tuning.reconciler import Reconciler
 
 log = logging.getLogger(__name__)
@@ -185,6 +186,7 @@ class _Daemon:
             pod_watch=PodWatch(client, node_name, manager) if client else None,
             monitor=Monitor(manager, paths),
             tuning=tuning,
+            isolation=Isolation(manager, paths.cgroups, tuning, self._notify),
             journal=self._journal,
             replies=replies,
             config_trouble=lambda: configs.trouble,
@@ -202,6 +204,7 @@ class _Daemon:
             parts.dra,
             parts.monitor,
             tuning,
+            parts.isolation,
             housekeeping,
             self._table,
             late_starts,

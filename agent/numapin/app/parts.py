@@ -15,6 +15,7 @@ from numapin.manager.manager import ResourceManager
 from numapin.nri.plugin import NriPlugin
 from numapin.reporting.reporter import Reporter
 from numapin.topology import Topology
+from numapin.tuning.isolation import Isolation
 from numapin.tuning.reconciler import Reconciler
 
 
@@ -36,6 +37,7 @@ class Parts:
     pod_watch: PodWatch | None
     monitor: Monitor
     tuning: Reconciler
+    isolation: Isolation
     journal: Journal
     replies: ReplyTimes
     config_trouble: Callable[[], str | None]

@@ -26,7 +26,7 @@ class Releaser:
         manager.release()
         unpinned = pending_updates(manager)
         not_unpinned, not_withdrawn = await asyncio.gather(self._unpin(), self._withdraw())
-        not_restored = await self._parts.tuning.reconcile()
+        not_restored = [*self._parts.isolation.restore(), *await self._parts.tuning.reconcile()]
         return Released(self._parts.node_name, unpinned, (*not_unpinned, *not_restored, *not_withdrawn))
 
     async def _unpin(self) -> list[str]:

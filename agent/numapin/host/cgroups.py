@@ -88,7 +88,7 @@ class Cgroups:
 
     def read_quota(self, path: str) -> int:
         """Microseconds per period, or NO_QUOTA. Raises OSError."""
-        value = _read_file(self._quota_path(path)).partition(" ")[0]
+        value = read_file(self._path(path, self._quota_file)).partition(" ")[0]
         if value in ("max", "-1"):
             return NO_QUOTA
         if not value.isdecimal():
@@ -97,11 +97,10 @@ class Cgroups:
 
     def set_quota(self, path: str, quota: int) -> None:
         """Keeps the period. Raises OSError."""
-        file = self._quota_path(path)
+        file = self._path(path, self._quota_file)
         value = "max" if self._unified and quota == NO_QUOTA else str(quota)
         period = (self._read(path, self._quota_file) or "").split()[1:]
-        with open(os.open(file, os.O_WRONLY | os.O_TRUNC), "w") as opened:
-            opened.write(" ".join([value, *period]) + "\n")
+        write_file(file, " ".join([value, *period]))
 
     def is_gone(self, path: str) -> bool:
         """True only if its parent is there to show that this is the right tree."""
@@ -119,8 +118,8 @@ class Cgroups:
     def _quota_file(self) -> str:
         return "cpu.max" if self._unified else "cpu.cfs_quota_us"
 
-    def _quota_path(self, path: str) -> str:
-        file = self._file(path, self._quota_file)
+    def _path(self, path: str, name: str) -> str:
+        file = self._file(path, name)
         if file is None:
             raise FileNotFoundError(errno.ENOENT, "the runtime gave no path")
         return file
@@ -144,15 +143,24 @@ class Cgroups:
     def _read(self, path: str, name: str) -> str | None:
         file = self._file(path, name)
         try:
-            return None if file is None else _read_file(file)
+            return None if file is None else read_file(file)
         except OSError:
             return None
 
 
-def _read_file(file: str) -> str:
+def read_file(file: str) -> str:
     """Without Python's file objects, which would dominate the cost of a pass over every container."""
     descriptor = os.open(file, os.O_RDONLY)
     try:
         return os.read(descriptor, _LONGEST_FILE).decode(errors="replace").strip()
+    finally:
+        os.close(descriptor)
+
+
+def write_file(file: str, line: str) -> None:
+    """It never creates the file. The newline lets an empty line clear a list."""
+    descriptor = os.open(file, os.O_WRONLY | os.O_TRUNC)
+    try:
+        os.write(descriptor, f"{line}\n".encode())
     finally:
         os.close(descriptor)

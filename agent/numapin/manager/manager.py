@@ -63,7 +63,7 @@ class ResourceManager:
         locate: Locate = lambda _name: None,
         tell_guard: Callable[[NodeState], None] = lambda _node: None,
     ) -> None:
-        self._updates = Updates()
+        self._updates = Updates(clock)
         node = NodeState.of(plan, ledger)
         self._state: State = State(
             node, store, self._updates, lambda before: self._events.pools_resized(before), tell_guard
@@ -80,6 +80,10 @@ class ResourceManager:
         self.on_sandbox: Callable[[], None] = lambda: None
         self.on_found: Callable[[ContainerEntry], None] = lambda _entry: None
         """Called for a container that exists already when the runtime reports it, before it is placed."""
+        self.on_change: Callable[[], None] = lambda: self._updates.sort(self.ledger.exclusive)
+        """Called after each change and before its updates are delivered. It has to sort them."""
+        self.on_starting: Callable[[str], None] = lambda _container_id: None
+        """Called when a container's cgroup has been built, and its workload is about to run."""
 
     def update_node_resources(self) -> None:
         """Ends every change: has all that the node publishes refreshed, and the pending updates delivered."""
@@ -87,6 +91,7 @@ class ResourceManager:
         if not (node.mode.synchronized or node.mode.released):
             return
         self.version += 1
+        self.on_change()
         try:
             self._publisher.publish(Snapshot(self.version, node, self._cache.pod_objects))
             self._refresh_failed = False
@@ -220,9 +225,9 @@ class ResourceManager:
         self._reconciler.reconcile(newcomers=True)
         self.update_node_resources()
 
-    def take_updates(self, created: str = "") -> Batch:
-        """From now on they count as sent. `created` is the container whose creation's reply is to carry them."""
-        return self._updates.take(created) if self.has_pending else []
+    def take_updates(self, created: str = "", deferred: int | None = None, *, unsolicited: bool = False) -> Batch:
+        """From now on they count as sent. See `Updates.take`."""
+        return self._updates.take(created, deferred, unsolicited=unsolicited) if self.has_pending else []
 
     def updates_settled(self, batch: Batch, applied: bool) -> None:
         self._updates.settle(batch, applied)
@@ -387,6 +392,11 @@ class ResourceManager:
     @property
     def pinning_enabled(self) -> bool:
         return not self.node.observing
+
+    @property
+    def updates(self) -> Updates:
+        """For those who deliver them."""
+        return self._updates
 
     @property
     def has_pending(self) -> bool:

@@ -20,10 +20,12 @@ EventMessage = wire.EventRequest | wire.StateChangeRequest
 _ROOM_FOR_UPDATES = ttrpc.LARGEST_SENT - 128 * 1024  # the rest is for the adjustment
 
 
-def take_updates(manager: ResourceManager, field: int, created: str = "") -> tuple[Batch, bytes]:
+def take_updates(
+    manager: ResourceManager, field: int, deferred: int | None, created: str = "", *, unsolicited: bool = False
+) -> tuple[Batch, bytes]:
     """The pending updates that fit into one message, and their bytes. Any others stay pending."""
-    batch = manager.take_updates(created)
-    while len(encoded := replies.updates(field, batch)) > _ROOM_FOR_UPDATES:
+    batch = manager.take_updates(created, deferred, unsolicited=unsolicited)
+    while len(encoded := replies.updates(field, batch, manager.updates.partitioned)) > _ROOM_FOR_UPDATES:
         half = len(batch) // 2
         manager.updates_settled(batch[half:], applied=False)
         batch = batch[:half]
@@ -46,9 +48,12 @@ class Events:
             "StopContainer": self._stop,
             "RemoveContainer": self._removed,
         }
+        if manager.plan.config.isolation.partitions == "auto":
+            self.handlers["StartContainer"] = self._starting
 
     def handle(self, name: str, event: EventMessage) -> bytes:
         """The reply. Raises CallFailed to make the runtime refuse the container or its resize."""
+        self._manager.updates.landed()  # the runtime applies a reply before it sends the next event
         try:
             return self.handlers[name](event) or b""
         except Refusal as refusal:
@@ -78,11 +83,17 @@ class Events:
         adjustment = self._manager.container_created(*self._read(event))
         if not self._manager.pinning_enabled:
             return b""
-        own = replies.adjustment(adjustment.pinning, adjustment.own_cpus)
-        return own + marks.answered(event.container.id) + self._updates(replies.IN_CREATE_REPLY, event.container.id)
+        partition = self._manager.updates.answer(event.container.id)
+        own = replies.adjustment(adjustment.pinning, adjustment.own_cpus, partition) + marks.answered(
+            event.container.id
+        )
+        return own + self._updates(replies.IN_CREATE_REPLY, event.container.id, hurried=True)
 
     def _created(self, event: EventMessage) -> None:
         self._note_progress(event, started=False)
+
+    def _starting(self, event: EventMessage) -> None:
+        self._manager.on_starting(event.container.id)
 
     def _started(self, event: EventMessage) -> None:
         self._note_progress(event, started=True)
@@ -90,16 +101,18 @@ class Events:
     def _update(self, event: EventMessage) -> bytes:
         assert isinstance(event, wire.EventRequest), "UpdateContainer never comes as a StateChange"
         requested = event.linux_resources
-        if not reading.changes_nothing(requested):
+        if not (is_prompt := reading.changes_nothing(requested)):
             self._note_progress(event, started=False)
             present = event.container.linux.resources
             demand = reading.read_resized_demand(present, requested, self._sandbox(event).qos)
             self._manager.container_resized(event.container.id, demand, reading.read_pinning(requested))
-        return self._updates(replies.IN_OTHERS)
+        self._manager.updates.rewritten(event.container.id)
+        # A prompt is answered with a batch in any case, since it is made for that.
+        return self._updates(replies.IN_OTHERS, hurried=not is_prompt and self._manager.updates.start_under_way)
 
     def _stop(self, event: EventMessage) -> bytes:
         self._manager.container_stopped(event.container.id)
-        return self._updates(replies.IN_OTHERS)
+        return self._updates(replies.IN_OTHERS, hurried=self._manager.updates.start_under_way)
 
     def _removed(self, event: EventMessage) -> None:
         self._manager.container_stopped(event.container.id)
@@ -117,8 +130,10 @@ class Events:
         sandbox = self._sandbox(event)
         return sandbox, reading.read_container(event.container, sandbox.qos, self._devices)
 
-    def _updates(self, field: int, created: str = "") -> bytes:
-        return take_updates(self._manager, field, created)[1] if self._manager.has_pending else b""
+    def _updates(self, field: int, created: str = "", *, hurried: bool = False) -> bytes:
+        if not self._manager.has_pending:
+            return b""
+        return take_updates(self._manager, field, self._manager.updates.room_in_reply(hurried=hurried), created)[1]
 
     def _after_fault(self, name: str, event: EventMessage, fault: Exception) -> bytes:
         """Only a container that may be counting on CPUs of its own is held back. Any other gets the shared pool."""

@@ -30,6 +30,7 @@ def parts(node, tmp_path, monkeypatch):
         manager=node.manager,
         nri=SimpleNamespace(trouble=None),
         tuning=SimpleNamespace(reconcile=reconcile),
+        isolation=SimpleNamespace(restore=list),
         reporter=None,
     )
 

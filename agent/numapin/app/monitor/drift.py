@@ -2,6 +2,9 @@
 
 The runtime applies an update some time after it is sent, and never says when. So a difference counts at once only if
 the cgroup has already shown what was last sent. Otherwise it has to last for several checks.
+
+A container may list the CPUs of others' partitions, and may be ahead of the runtime because the agent has narrowed its
+cgroup. Neither is drift.
 """
 
 import asyncio
@@ -32,7 +35,15 @@ class _Expectation:
 
     def is_met_by(self, actual: Pinning) -> bool:
         """What has not been read counts as right."""
-        return self.wanted.is_met_by(self.wanted.updated(actual))
+        wanted = self.wanted._replace(cpus=self.sent.cpus)
+        return wanted.is_met_by(wanted.updated(actual))
+
+    def is_ours(self, actual: Pinning) -> bool:
+        """The runtime has undone a direct write that it was not told of, or a run that was killed has left one."""
+        if not self.is_met_by(actual._replace(cpus=0)):
+            return False
+        is_as_listed = self.sent is self.entry.container.current and self.patience > 0
+        return self.entry.delivery.untold or (is_as_listed and not actual.cpus & ~self.sent.cpus)
 
 
 class DriftWatch:
@@ -46,7 +57,7 @@ class DriftWatch:
         for entry in self._manager.containers():
             if entry in earlier and earlier[entry].is_current:
                 self._expected[entry] = earlier[entry]
-            elif entry.settled and entry.desired.cpus:
+            elif entry.desired.cpus and (entry.settled or (entry.delivery.untold and entry.delivery.deferred)):
                 self._expected[entry] = _Expectation(entry, entry.last_sent, entry.desired)
         expected = list(self._expected.values())
         for expectation, actual in zip(expected, await asyncio.to_thread(self._read, expected), strict=True):
@@ -54,6 +65,10 @@ class DriftWatch:
                 continue
             if expectation.is_met_by(actual):
                 expectation.patience = 0
+            elif expectation.is_current and expectation.is_ours(actual) and self._manager.pinning_enabled:
+                del self._expected[expectation.entry]
+                self._manager.updates.written([(expectation.entry.delivery, actual.cpus)])
+                self._manager.update_node_resources()
             elif expectation.patience:
                 expectation.patience -= 1
             elif expectation.is_current:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1anumapin/nri/wire/nri.proto\x12\x0bnumapin.nri\"@\n\x15RegisterPluginRequest\x12\x13\n\x0bplugin_name\x18\x01 \x01(\t\x12\x12\n\nplugin_idx\x18\x02 \x01(\t\"o\n\x10\x43onfigureRequest\x12\x14\n\x0cruntime_name\x18\x02 \x01(\t\x12\x17\n\x0fruntime_version\x18\x03 \x01(\t\x12\x17\n\x0frequest_timeout\x18\x05 \x01(\x03\x12\x13\n\x0bnri_version\x18\x06 \x01(\t\"#\n\x11\x43onfigureResponse\x12\x0e\n\x06\x65vents\x18\x02 \x01(\x05\"u\n\x12SynchronizeRequest\x12%\n\x04pods\x18\x01 \x03(\x0b\x32\x17.numapin.nri.PodSandbox\x12*\n\ncontainers\x18\x02 \x03(\x0b\x32\x16.numapin.nri.Container\x12\x0c\n\x04more\x18\x03 \x01(\x08\"Q\n\x13SynchronizeResponse\x12,\n\x06update\x18\x01 \x03(\x0b\x32\x1c.numapin.nri.ContainerUpdate\x12\x0c\n\x04more\x18\x02 \x01(\x08\"\x95\x01\n\x0c\x45ventRequest\x12$\n\x03pod\x18\x01 \x01(\x0b\x32\x17.numapin.nri.PodSandbox\x12)\n\tcontainer\x18\x02 \x01(\x0b\x32\x16.numapin.nri.Container\x12\x34\n\x0flinux_resources\x18\x03 \x01(\x0b\x32\x1b.numapin.nri.LinuxResources\"\x88\x01\n\x12StateChangeRequest\x12!\n\x05\x65vent\x18\x01 \x01(\x0e\x32\x12.numapin.nri.Event\x12$\n\x03pod\x18\x02 \x01(\x0b\x32\x17.numapin.nri.PodSandbox\x12)\n\tcontainer\x18\x03 \x01(\x0b\x32\x16.numapin.nri.Container\"y\n\x17\x43reateContainerResponse\x12\x30\n\x06\x61\x64just\x18\x01 \x01(\x0b\x32 .numapin.nri.ContainerAdjustment\x12,\n\x06update\x18\x02 \x03(\x0b\x32\x1c.numapin.nri.ContainerUpdate\"@\n\x10\x43ontainerUpdates\x12,\n\x06update\x18\x01 \x03(\x0b\x32\x1c.numapin.nri.ContainerUpdate\"\xca\x02\n\nPodSandbox\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03uid\x18\x03 \x01(\t\x12\x11\n\tnamespace\x18\x04 \x01(\t\x12\x33\n\x06labels\x18\x05 \x03(\x0b\x32#.numapin.nri.PodSandbox.LabelsEntry\x12=\n\x0b\x61nnotations\x18\x06 \x03(\x0b\x32(.numapin.nri.PodSandbox.AnnotationsEntry\x12+\n\x05linux\x18\x08 \x01(\x0b\x32\x1c.numapin.nri.LinuxPodSandbox\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x8f\x01\n\x0fLinuxPodSandbox\x12\x31\n\x0cpod_overhead\x18\x01 \x01(\x0b\x32\x1b.numapin.nri.LinuxResources\x12\x32\n\rpod_resources\x18\x02 \x01(\x0b\x32\x1b.numapin.nri.LinuxResources\x12\x15\n\rcgroup_parent\x18\x03 \x01(\t\"\x94\x02\n\tContainer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x0epod_sandbox_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12*\n\x05state\x18\x04 \x01(\x0e\x32\x1b.numapin.nri.ContainerState\x12<\n\x0b\x61nnotations\x18\x06 \x03(\x0b\x32\'.numapin.nri.Container.AnnotationsEntry\x12\x0b\n\x03\x65nv\x18\x08 \x03(\x0c\x12*\n\x05linux\x18\x0b \x01(\x0b\x32\x1b.numapin.nri.LinuxContainer\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x81\x01\n\x0eLinuxContainer\x12)\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x18.numapin.nri.LinuxDevice\x12.\n\tresources\x18\x03 \x01(\x0b\x32\x1b.numapin.nri.LinuxResources\x12\x14\n\x0c\x63groups_path\x18\x05 \x01(\t\"G\n\x0bLinuxDevice\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\r\n\x05major\x18\x03 \x01(\x03\x12\r\n\x05minor\x18\x04 \x01(\x03\"\x93\x01\n\x0eLinuxResources\x12(\n\x06memory\x18\x01 \x01(\x0b\x32\x18.numapin.nri.LinuxMemory\x12\"\n\x03\x63pu\x18\x02 \x01(\x0b\x32\x15.numapin.nri.LinuxCPU\x12\x33\n\x0fhugepage_limits\x18\x03 \x03(\x0b\x32\x1a.numapin.nri.HugepageLimit\"8\n\x0bLinuxMemory\x12)\n\x05limit\x18\x01 \x01(\x0b\x32\x1a.numapin.nri.OptionalInt64\"\xab\x01\n\x08LinuxCPU\x12+\n\x06shares\x18\x01 \x01(\x0b\x32\x1b.numapin.nri.OptionalUInt64\x12)\n\x05quota\x18\x02 \x01(\x0b\x32\x1a.numapin.nri.OptionalInt64\x12+\n\x06period\x18\x03 \x01(\x0b\x32\x1b.numapin.nri.OptionalUInt64\x12\x0c\n\x04\x63pus\x18\x06 \x01(\t\x12\x0c\n\x04mems\x18\x07 \x01(\t\"1\n\rHugepageLimit\x12\x11\n\tpage_size\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\x04\"\x1e\n\rOptionalInt64\x12\r\n\x05value\x18\x01 \x01(\x03\"\x1f\n\x0eOptionalUInt64\x12\r\n\x05value\x18\x01 \x01(\x04\"\xeb\x01\n\x13\x43ontainerAdjustment\x12\x46\n\x0b\x61nnotations\x18\x02 \x03(\x0b\x32\x31.numapin.nri.ContainerAdjustment.AnnotationsEntry\x12\"\n\x03\x65nv\x18\x04 \x03(\x0b\x32\x15.numapin.nri.KeyValue\x12\x34\n\x05linux\x18\x06 \x01(\x0b\x32%.numapin.nri.LinuxContainerAdjustment\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"J\n\x18LinuxContainerAdjustment\x12.\n\tresources\x18\x02 \x01(\x0b\x32\x1b.numapin.nri.LinuxResources\"&\n\x08KeyValue\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"q\n\x0f\x43ontainerUpdate\x12\x14\n\x0c\x63ontainer_id\x18\x01 \x01(\t\x12\x30\n\x05linux\x18\x02 \x01(\x0b\x32!.numapin.nri.LinuxContainerUpdate\x12\x16\n\x0eignore_failure\x18\x03 \x01(\x08\"F\n\x14LinuxContainerUpdate\x12.\n\tresources\x18\x01 \x01(\x0b\x32\x1b.numapin.nri.LinuxResources*\x92\x02\n\x05\x45vent\x12\x0b\n\x07UNKNOWN\x10\x00\x12\x13\n\x0fRUN_POD_SANDBOX\x10\x01\x12\x14\n\x10STOP_POD_SANDBOX\x10\x02\x12\x16\n\x12REMOVE_POD_SANDBOX\x10\x03\x12\x14\n\x10\x43REATE_CONTAINER\x10\x04\x12\x19\n\x15POST_CREATE_CONTAINER\x10\x05\x12\x13\n\x0fSTART_CONTAINER\x10\x06\x12\x18\n\x14POST_START_CONTAINER\x10\x07\x12\x14\n\x10UPDATE_CONTAINER\x10\x08\x12\x19\n\x15POST_UPDATE_CONTAINER\x10\t\x12\x12\n\x0eSTOP_CONTAINER\x10\n\x12\x14\n\x10REMOVE_CONTAINER\x10\x0b*\x82\x01\n\x0e\x43ontainerState\x12\x15\n\x11\x43ONTAINER_UNKNOWN\x10\x00\x12\x15\n\x11\x43ONTAINER_CREATED\x10\x01\x12\x14\n\x10\x43ONTAINER_PAUSED\x10\x02\x12\x15\n\x11\x43ONTAINER_RUNNING\x10\x03\x12\x15\n\x11\x43ONTAINER_STOPPED\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1anumapin/nri/wire/nri.proto\x12\x0bnumapin.nri\"@\n\x15RegisterPluginRequest\x12\x13\n\x0bplugin_name\x18\x01 \x01(\t\x12\x12\n\nplugin_idx\x18\x02 \x01(\t\"o\n\x10\x43onfigureRequest\x12\x14\n\x0cruntime_name\x18\x02 \x01(\t\x12\x17\n\x0fruntime_version\x18\x03 \x01(\t\x12\x17\n\x0frequest_timeout\x18\x05 \x01(\x03\x12\x13\n\x0bnri_version\x18\x06 \x01(\t\"#\n\x11\x43onfigureResponse\x12\x0e\n\x06\x65vents\x18\x02 \x01(\x05\"u\n\x12SynchronizeRequest\x12%\n\x04pods\x18\x01 \x03(\x0b\x32\x17.numapin.nri.PodSandbox\x12*\n\ncontainers\x18\x02 \x03(\x0b\x32\x16.numapin.nri.Container\x12\x0c\n\x04more\x18\x03 \x01(\x08\"Q\n\x13SynchronizeResponse\x12,\n\x06update\x18\x01 \x03(\x0b\x32\x1c.numapin.nri.ContainerUpdate\x12\x0c\n\x04more\x18\x02 \x01(\x08\"\x95\x01\n\x0c\x45ventRequest\x12$\n\x03pod\x18\x01 \x01(\x0b\x32\x17.numapin.nri.PodSandbox\x12)\n\tcontainer\x18\x02 \x01(\x0b\x32\x16.numapin.nri.Container\x12\x34\n\x0flinux_resources\x18\x03 \x01(\x0b\x32\x1b.numapin.nri.LinuxResources\"\x88\x01\n\x12StateChangeRequest\x12!\n\x05\x65vent\x18\x01 \x01(\x0e\x32\x12.numapin.nri.Event\x12$\n\x03pod\x18\x02 \x01(\x0b\x32\x17.numapin.nri.PodSandbox\x12)\n\tcontainer\x18\x03 \x01(\x0b\x32\x16.numapin.nri.Container\"y\n\x17\x43reateContainerResponse\x12\x30\n\x06\x61\x64just\x18\x01 \x01(\x0b\x32 .numapin.nri.ContainerAdjustment\x12,\n\x06update\x18\x02 \x03(\x0b\x32\x1c.numapin.nri.ContainerUpdate\"@\n\x10\x43ontainerUpdates\x12,\n\x06update\x18\x01 \x03(\x0b\x32\x1c.numapin.nri.ContainerUpdate\"\xca\x02\n\nPodSandbox\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03uid\x18\x03 \x01(\t\x12\x11\n\tnamespace\x18\x04 \x01(\t\x12\x33\n\x06labels\x18\x05 \x03(\x0b\x32#.numapin.nri.PodSandbox.LabelsEntry\x12=\n\x0b\x61nnotations\x18\x06 \x03(\x0b\x32(.numapin.nri.PodSandbox.AnnotationsEntry\x12+\n\x05linux\x18\x08 \x01(\x0b\x32\x1c.numapin.nri.LinuxPodSandbox\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x8f\x01\n\x0fLinuxPodSandbox\x12\x31\n\x0cpod_overhead\x18\x01 \x01(\x0b\x32\x1b.numapin.nri.LinuxResources\x12\x32\n\rpod_resources\x18\x02 \x01(\x0b\x32\x1b.numapin.nri.LinuxResources\x12\x15\n\rcgroup_parent\x18\x03 \x01(\t\"\x94\x02\n\tContainer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x16\n\x0epod_sandbox_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12*\n\x05state\x18\x04 \x01(\x0e\x32\x1b.numapin.nri.ContainerState\x12<\n\x0b\x61nnotations\x18\x06 \x03(\x0b\x32\'.numapin.nri.Container.AnnotationsEntry\x12\x0b\n\x03\x65nv\x18\x08 \x03(\x0c\x12*\n\x05linux\x18\x0b \x01(\x0b\x32\x1b.numapin.nri.LinuxContainer\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x81\x01\n\x0eLinuxContainer\x12)\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x18.numapin.nri.LinuxDevice\x12.\n\tresources\x18\x03 \x01(\x0b\x32\x1b.numapin.nri.LinuxResources\x12\x14\n\x0c\x63groups_path\x18\x05 \x01(\t\"G\n\x0bLinuxDevice\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\r\n\x05major\x18\x03 \x01(\x03\x12\r\n\x05minor\x18\x04 \x01(\x03\"\xfe\x01\n\x0eLinuxResources\x12(\n\x06memory\x18\x01 \x01(\x0b\x32\x18.numapin.nri.LinuxMemory\x12\"\n\x03\x63pu\x18\x02 \x01(\x0b\x32\x15.numapin.nri.LinuxCPU\x12\x33\n\x0fhugepage_limits\x18\x03 \x03(\x0b\x32\x1a.numapin.nri.HugepageLimit\x12\x39\n\x07unified\x18\x06 \x03(\x0b\x32(.numapin.nri.LinuxResources.UnifiedEntry\x1a.\n\x0cUnifiedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"8\n\x0bLinuxMemory\x12)\n\x05limit\x18\x01 \x01(\x0b\x32\x1a.numapin.nri.OptionalInt64\"\xab\x01\n\x08LinuxCPU\x12+\n\x06shares\x18\x01 \x01(\x0b\x32\x1b.numapin.nri.OptionalUInt64\x12)\n\x05quota\x18\x02 \x01(\x0b\x32\x1a.numapin.nri.OptionalInt64\x12+\n\x06period\x18\x03 \x01(\x0b\x32\x1b.numapin.nri.OptionalUInt64\x12\x0c\n\x04\x63pus\x18\x06 \x01(\t\x12\x0c\n\x04mems\x18\x07 \x01(\t\"1\n\rHugepageLimit\x12\x11\n\tpage_size\x18\x01 \x01(\t\x12\r\n\x05limit\x18\x02 \x01(\x04\"\x1e\n\rOptionalInt64\x12\r\n\x05value\x18\x01 \x01(\x03\"\x1f\n\x0eOptionalUInt64\x12\r\n\x05value\x18\x01 \x01(\x04\"\xeb\x01\n\x13\x43ontainerAdjustment\x12\x46\n\x0b\x61nnotations\x18\x02 \x03(\x0b\x32\x31.numapin.nri.ContainerAdjustment.AnnotationsEntry\x12\"\n\x03\x65nv\x18\x04 \x03(\x0b\x32\x15.numapin.nri.KeyValue\x12\x34\n\x05linux\x18\x06 \x01(\x0b\x32%.numapin.nri.LinuxContainerAdjustment\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"J\n\x18LinuxContainerAdjustment\x12.\n\tresources\x18\x02 \x01(\x0b\x32\x1b.numapin.nri.LinuxResources\"&\n\x08KeyValue\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"q\n\x0f\x43ontainerUpdate\x12\x14\n\x0c\x63ontainer_id\x18\x01 \x01(\t\x12\x30\n\x05linux\x18\x02 \x01(\x0b\x32!.numapin.nri.LinuxContainerUpdate\x12\x16\n\x0eignore_failure\x18\x03 \x01(\x08\"F\n\x14LinuxContainerUpdate\x12.\n\tresources\x18\x01 \x01(\x0b\x32\x1b.numapin.nri.LinuxResources*\x92\x02\n\x05\x45vent\x12\x0b\n\x07UNKNOWN\x10\x00\x12\x13\n\x0fRUN_POD_SANDBOX\x10\x01\x12\x14\n\x10STOP_POD_SANDBOX\x10\x02\x12\x16\n\x12REMOVE_POD_SANDBOX\x10\x03\x12\x14\n\x10\x43REATE_CONTAINER\x10\x04\x12\x19\n\x15POST_CREATE_CONTAINER\x10\x05\x12\x13\n\x0fSTART_CONTAINER\x10\x06\x12\x18\n\x14POST_START_CONTAINER\x10\x07\x12\x14\n\x10UPDATE_CONTAINER\x10\x08\x12\x19\n\x15POST_UPDATE_CONTAINER\x10\t\x12\x12\n\x0eSTOP_CONTAINER\x10\n\x12\x14\n\x10REMOVE_CONTAINER\x10\x0b*\x82\x01\n\x0e\x43ontainerState\x12\x15\n\x11\x43ONTAINER_UNKNOWN\x10\x00\x12\x15\n\x11\x43ONTAINER_CREATED\x10\x01\x12\x14\n\x10\x43ONTAINER_PAUSED\x10\x02\x12\x15\n\x11\x43ONTAINER_RUNNING\x10\x03\x12\x15\n\x11\x43ONTAINER_STOPPED\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,12 +37,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PODSANDBOX_ANNOTATIONSENTRY']._serialized_options = b'8\001'
   _globals['_CONTAINER_ANNOTATIONSENTRY']._loaded_options = None
   _globals['_CONTAINER_ANNOTATIONSENTRY']._serialized_options = b'8\001'
+  _globals['_LINUXRESOURCES_UNIFIEDENTRY']._loaded_options = None
+  _globals['_LINUXRESOURCES_UNIFIEDENTRY']._serialized_options = b'8\001'
   _globals['_CONTAINERADJUSTMENT_ANNOTATIONSENTRY']._loaded_options = None
   _globals['_CONTAINERADJUSTMENT_ANNOTATIONSENTRY']._serialized_options = b'8\001'
-  _globals['_EVENT']._serialized_start=2944
-  _globals['_EVENT']._serialized_end=3218
-  _globals['_CONTAINERSTATE']._serialized_start=3221
-  _globals['_CONTAINERSTATE']._serialized_end=3351
+  _globals['_EVENT']._serialized_start=3051
+  _globals['_EVENT']._serialized_end=3325
+  _globals['_CONTAINERSTATE']._serialized_start=3328
+  _globals['_CONTAINERSTATE']._serialized_end=3458
   _globals['_REGISTERPLUGINREQUEST']._serialized_start=43
   _globals['_REGISTERPLUGINREQUEST']._serialized_end=107
   _globals['_CONFIGUREREQUEST']._serialized_start=109
@@ -78,27 +80,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LINUXDEVICE']._serialized_start=1831
   _globals['_LINUXDEVICE']._serialized_end=1902
   _globals['_LINUXRESOURCES']._serialized_start=1905
-  _globals['_LINUXRESOURCES']._serialized_end=2052
-  _globals['_LINUXMEMORY']._serialized_start=2054
-  _globals['_LINUXMEMORY']._serialized_end=2110
-  _globals['_LINUXCPU']._serialized_start=2113
-  _globals['_LINUXCPU']._serialized_end=2284
-  _globals['_HUGEPAGELIMIT']._serialized_start=2286
-  _globals['_HUGEPAGELIMIT']._serialized_end=2335
-  _globals['_OPTIONALINT64']._serialized_start=2337
-  _globals['_OPTIONALINT64']._serialized_end=2367
-  _globals['_OPTIONALUINT64']._serialized_start=2369
-  _globals['_OPTIONALUINT64']._serialized_end=2400
-  _globals['_CONTAINERADJUSTMENT']._serialized_start=2403
-  _globals['_CONTAINERADJUSTMENT']._serialized_end=2638
+  _globals['_LINUXRESOURCES']._serialized_end=2159
+  _globals['_LINUXRESOURCES_UNIFIEDENTRY']._serialized_start=2113
+  _globals['_LINUXRESOURCES_UNIFIEDENTRY']._serialized_end=2159
+  _globals['_LINUXMEMORY']._serialized_start=2161
+  _globals['_LINUXMEMORY']._serialized_end=2217
+  _globals['_LINUXCPU']._serialized_start=2220
+  _globals['_LINUXCPU']._serialized_end=2391
+  _globals['_HUGEPAGELIMIT']._serialized_start=2393
+  _globals['_HUGEPAGELIMIT']._serialized_end=2442
+  _globals['_OPTIONALINT64']._serialized_start=2444
+  _globals['_OPTIONALINT64']._serialized_end=2474
+  _globals['_OPTIONALUINT64']._serialized_start=2476
+  _globals['_OPTIONALUINT64']._serialized_end=2507
+  _globals['_CONTAINERADJUSTMENT']._serialized_start=2510
+  _globals['_CONTAINERADJUSTMENT']._serialized_end=2745
   _globals['_CONTAINERADJUSTMENT_ANNOTATIONSENTRY']._serialized_start=1222
   _globals['_CONTAINERADJUSTMENT_ANNOTATIONSENTRY']._serialized_end=1272
-  _globals['_LINUXCONTAINERADJUSTMENT']._serialized_start=2640
-  _globals['_LINUXCONTAINERADJUSTMENT']._serialized_end=2714
-  _globals['_KEYVALUE']._serialized_start=2716
-  _globals['_KEYVALUE']._serialized_end=2754
-  _globals['_CONTAINERUPDATE']._serialized_start=2756
-  _globals['_CONTAINERUPDATE']._serialized_end=2869
-  _globals['_LINUXCONTAINERUPDATE']._serialized_start=2871
-  _globals['_LINUXCONTAINERUPDATE']._serialized_end=2941
+  _globals['_LINUXCONTAINERADJUSTMENT']._serialized_start=2747
+  _globals['_LINUXCONTAINERADJUSTMENT']._serialized_end=2821
+  _globals['_KEYVALUE']._serialized_start=2823
+  _globals['_KEYVALUE']._serialized_end=2861
+  _globals['_CONTAINERUPDATE']._serialized_start=2863
+  _globals['_CONTAINERUPDATE']._serialized_end=2976
+  _globals['_LINUXCONTAINERUPDATE']._serialized_start=2978
+  _globals['_LINUXCONTAINERUPDATE']._serialized_end=3048
 # @@protoc_insertion_point(module_scope)

@@ -1,0 +1,74 @@
+"""Which containers should be cpuset partitions, and whether the kernel agrees that one is."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from numapin.host.cpusets import ISOLATED, MEMBER, ROOT, Cpusets
+from numapin.placement import NodeState
+from numapin.placement.eligibility import is_listed
+from numapin.topology.cpuset import format_cpulist
+
+
+class PartitionState(StrEnum):
+    REQUESTED = "requested"
+    VALID = "valid"
+    FAILED = "failed"
+    IMPOSSIBLE = "impossible"
+
+
+class Partition(NamedTuple):
+    state: PartitionState
+    kind: str
+    cpus: int
+    cause: str = ""
+
+
+def wanted_partitions(node: NodeState) -> tuple[dict[str, Partition], int]:
+    """By container id, for each one with CPUs of its own. Also the granted CPUs that no container uses yet."""
+    owners = [each for of_pod in node.allocations.values() for each in of_pod.values() if each.own_cpus]
+    used = used_twice = held = 0
+    for each in owners:
+        used_twice |= used & each.own_cpus
+        used |= each.own_cpus
+        # This includes the idle threads of its cores. A partition would run the container on those too.
+        for grant in filter(None, (each.grant, *each.claims)):
+            held |= grant.cpus
+    wanted = {}
+    for each in owners:
+        request, cpus = each.request, each.own_cpus
+        may_ask = is_listed(request.sandbox.namespace, node.plan.config.isolation.namespaces)
+        # The kernel allows the CPUs of `isolcpus` only in an isolated partition.
+        unbalanced = cpus & node.plan.machine.isolated or (may_ask and not request.options.load_balancing)
+        cause = ""
+        if each.member:
+            cause = "it also runs on shared CPUs, which the tasks of a partition cannot"
+        elif cpus & used_twice:
+            cause = "another container uses the same claim, and a partition holds only one"
+        state = PartitionState.IMPOSSIBLE if cause else PartitionState.REQUESTED
+        wanted[request.container.id] = Partition(state, ISOLATED if unbalanced else ROOT, cpus, cause)
+    return wanted, node.ledger.exclusive & ~(held | used)
+
+
+def read_back(cpusets: Cpusets, path: str, wanted: Partition) -> Partition | None:
+    """Valid, failed, or still only requested; None if the cgroup is not there.
+
+    A partition's own files can look right while others keep its CPUs, so the others' have the last word.
+    """
+    kind, effective = cpusets.partition(path), cpusets.effective(path)
+    try:
+        kept = wanted.cpus & cpusets.open_to_others(path)
+    except OSError:
+        return None
+    if kind is None or effective is None:
+        return None
+    if kind == MEMBER:
+        return wanted._replace(state=PartitionState.REQUESTED)
+    if kind != wanted.kind:
+        cause = f"the kernel says: {kind}"
+    elif effective != wanted.cpus:
+        cause = f"the kernel gave it CPUs {format_cpulist(effective)}"
+    elif kept:
+        cause = f"the kernel left CPUs {format_cpulist(kept)} to other cgroups"
+    else:
+        return wanted._replace(state=PartitionState.VALID)
+    return wanted._replace(state=PartitionState.FAILED, cause=cause)
