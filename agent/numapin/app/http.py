@@ -8,11 +8,12 @@ import contextlib
 import logging
 import os
 import socket
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 from urllib.parse import parse_qsl
 
 from numapin.errors import NumapinError
@@ -20,7 +21,7 @@ from numapin.errors import NumapinError
 log = logging.getLogger(__name__)
 
 LONGEST_REQUEST = 16 * 1024
-MOST_CONNECTIONS = 32
+MOST_CONNECTIONS = 128  # above the listener's backlog, so that one burst cannot push out those who came just before
 CLIENT_TIMEOUT = 10.0
 
 
@@ -68,10 +69,16 @@ def socket_address(path: Path) -> Iterator[str]:
         os.close(directory)
 
 
+class _Client(NamedTuple):
+    address: str
+    writer: asyncio.StreamWriter
+
+
 class HttpServer:
     def __init__(self, routes: Routes) -> None:
         self._routes = routes
-        self._clients: dict[asyncio.Task[None], asyncio.StreamWriter] = {}  # oldest first
+        self._clients: dict[asyncio.Task[None], _Client] = {}  # oldest first
+        self._answering: set[object] = set()
 
     async def serve(self, listener: socket.socket) -> None:
         """Until cancelled. Closes the listener."""
@@ -85,22 +92,30 @@ class HttpServer:
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if len(self._clients) >= MOST_CONNECTIONS:
-            # Turning the newest away would let idle connections fail the kubelet's probes.
-            self._drop(next(iter(self._clients)))
+            self._drop(self._most_dispensable())
+        peer = writer.get_extra_info("peername")
         task = asyncio.create_task(self._converse(reader, writer))
-        self._clients[task] = writer
+        self._clients[task] = _Client(peer[0] if isinstance(peer, tuple) else "", writer)
         task.add_done_callback(self._drop)
 
+    def _most_dispensable(self) -> asyncio.Task[None]:
+        """The oldest idle connection of the address that has the most. The newest could be the kubelet's probe."""
+        counts = Counter(client.address for client in self._clients.values())
+        return max(self._clients, key=lambda task: (counts[self._clients[task].address], task not in self._answering))
+
     def _drop(self, task: asyncio.Task[None]) -> None:
-        if writer := self._clients.pop(task, None):
+        self._answering.discard(task)
+        if client := self._clients.pop(task, None):
             task.cancel()
-            writer.transport.abort()
+            client.writer.transport.abort()
 
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.suppress(OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
             async with asyncio.timeout(CLIENT_TIMEOUT):
                 request = await reader.readuntil(b"\r\n\r\n")
+            self._answering.add(asyncio.current_task())
             response = await self._answer(request.partition(b"\r\n")[0].decode("latin-1"))
+            self._answering.discard(asyncio.current_task())
             if writer.is_closing():
                 return
             writer.write(response.head() + (b"" if request.startswith(b"HEAD ") else response.body))

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from http import HTTPStatus
 
 from numapin.app.http import HttpServer, Query, Response, listen_tcp
@@ -14,22 +15,38 @@ _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SECONDS_BETWEEN_SCRAPES = 0.05  # so that a flood of them takes little of the loop's time
 
 
+class Scrapes:
+    """Renders the metrics at a limited rate, with no queue in which one scraper could stand behind another's flood."""
+
+    def __init__(self, render: Callable[[], bytes]) -> None:
+        self._render = render
+        self._latest = b""
+        self._pause = asyncio.Lock()
+        self._has_waiter = False
+
+    async def answer(self, _query: Query) -> Response:
+        """One request waits for the next rendering. Meanwhile the others get the last, which is only a moment old."""
+        if not self._has_waiter:
+            self._has_waiter = True
+            try:
+                await self._pause.acquire()
+            finally:
+                self._has_waiter = False
+            asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_SCRAPES, self._pause.release)
+            self._latest = self._render()
+        return Response(HTTPStatus.OK, self._latest, _METRICS_TYPE)
+
+
 class ProbeServer:
     def __init__(self, parts: Parts, host: str, port: int) -> None:
         self._parts = parts
-        self._metrics = Metrics(parts)
+        self._scrape = Scrapes(Metrics(parts).render).answer
         self._listener = listen_tcp(host, port)
-        self._scraping = asyncio.Lock()
 
     async def run(self) -> None:
         routes = {("GET", "/metrics"): self._scrape, ("GET", "/healthz"): self._live, ("GET", "/readyz"): self._ready}
         log.info("serving metrics and probes", extra={"port": self._listener.getsockname()[1]})
         await HttpServer(routes).serve(self._listener)
-
-    async def _scrape(self, _query: Query) -> Response:
-        await self._scraping.acquire()
-        asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_SCRAPES, self._scraping.release)
-        return Response(HTTPStatus.OK, self._metrics.render(), _METRICS_TYPE)
 
     async def _live(self, _query: Query) -> Response:
         """An answer shows that the loop runs. A restart would mend nothing else, and a dying part ends the agent."""
