@@ -3,6 +3,7 @@
 import contextlib
 import json
 import secrets
+import shutil
 import socket
 import subprocess
 import time
@@ -49,11 +50,13 @@ class ControlPlane:
         self.client = None
         self._gates = gates
         self._processes = {}
+        self._etcd_urls = [f"http://127.0.0.1:{free_port()}" for _ in range(2)]
 
     def __enter__(self):
         self.directory.mkdir(parents=True, exist_ok=True)
         try:
-            self._start_api_server(self._start_etcd())
+            self._start_etcd()
+            self._start_api_server()
             self.install_crd()
         except BaseException:
             self.__exit__()
@@ -78,6 +81,19 @@ class ControlPlane:
         self.client.delete(path)
         self._wait("the CRD to go", lambda: not self.client.find(path) and not self.client.find(TOPOLOGIES))
 
+    def back_up(self):
+        shutil.copytree(self.directory / "etcd", self.directory / "backup")
+
+    def restore(self):
+        """Takes etcd back to the backup, resourceVersions included, and restarts the API server."""
+        self.__exit__()
+        self._processes.clear()
+        shutil.rmtree(self.directory / "etcd")
+        (self.directory / "backup").rename(self.directory / "etcd")
+        self._start_etcd()
+        self._start_api_server()
+        self._wait("the CRD", lambda: self.client.get(TOPOLOGIES))
+
     def start_scheduler(self):
         if "kube-scheduler" not in self._processes:
             flags = [f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0"]
@@ -93,7 +109,7 @@ class ControlPlane:
         return done.stdout
 
     def _start_etcd(self):
-        clients, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+        clients, peers = self._etcd_urls
         self._spawn(
             "etcd",
             f"--data-dir={self.directory / 'etcd'}",
@@ -103,15 +119,14 @@ class ControlPlane:
             f"--initial-advertise-peer-urls={peers}",
             f"--initial-cluster=default={peers}",
         )
-        return clients
 
-    def _start_api_server(self, etcd):
+    def _start_api_server(self):
         tokens, key = self.directory / "tokens.csv", self.directory / "accounts.key"
         tokens.write_text(f"{self.token},admin,admin,system:masters\n")
         subprocess.run(["openssl", "genrsa", "-out", key, "2048"], check=True, capture_output=True)
         self._spawn(
             "kube-apiserver",
-            f"--etcd-servers={etcd}",
+            f"--etcd-servers={self._etcd_urls[0]}",
             "--bind-address=127.0.0.1",
             "--advertise-address=127.0.0.1",
             "--endpoint-reconciler-type=none",

@@ -1,7 +1,6 @@
 """Blocking requests to the API server, on paths and with plain dicts."""
 
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
 from pathlib import Path
@@ -11,6 +10,7 @@ from urllib.parse import urlencode
 from numapin import __version__
 from numapin.errors import NumapinError
 from numapin.kube.credentials import load_api
+from numapin.kube.parsing import parse
 from numapin.text import printable
 
 Json = dict[str, Any]
@@ -56,18 +56,19 @@ class KubeClient:
                 return None
             raise
 
-    def pages(self, path: str, page_size: int = 500, **query: str) -> Iterator[Json]:
+    def pages(self, path: str, page_size: int = 500, unread: Collection[str] = (), **query: str) -> Iterator[Json]:
+        """The `unread` keys are dropped as each object is parsed."""
         query["limit"] = str(page_size)
         while True:
             with self._open("GET", path, query, None, max(self._timeout, _LIST_SECONDS)) as response:
-                page = _parse(response.data)
+                page = parse(response.data, unread)
             yield page
             if not (token := page["metadata"].get("continue")):
                 return
             query["continue"] = token
 
     def list(self, path: str, **query: str) -> Iterator[Json]:
-        for page in self.pages(path, 500, **query):
+        for page in self.pages(path, 500, (), **query):
             yield from page["items"]
 
     def create(self, path: str, body: Json, **query: str) -> Json:
@@ -84,7 +85,12 @@ class KubeClient:
         return self._request("DELETE", path, {}, {"preconditions": preconditions or {}})
 
     def watch(
-        self, path: str, seconds: int, on_open: Callable[[], None] = lambda: None, **query: str
+        self,
+        path: str,
+        seconds: int,
+        on_open: Callable[[], None] = lambda: None,
+        unread: Collection[str] = (),
+        **query: str,
     ) -> Iterator[Json]:
         """The events of one watch request, which the server ends after `seconds`."""
         query |= {"watch": "true", "timeoutSeconds": str(seconds)}
@@ -93,7 +99,7 @@ class KubeClient:
                 response.connection.sock.settimeout(seconds + self._timeout)
             on_open()
             for line in response:
-                event = _parse(line)
+                event = parse(line, unread)
                 if event.get("type") == "ERROR":
                     status = event["object"]
                     raise ApiError(f"the watch of {path} ended: {_message_of(status)}", status.get("code", NO_ANSWER))
@@ -101,7 +107,7 @@ class KubeClient:
 
     def _request(self, method: str, path: str, query: dict[str, str], body: Json | None = None) -> Json:
         with self._open(method, path, query, body, self._timeout) as response:
-            return _parse(response.data)
+            return parse(response.data)
 
     @contextmanager
     def _open(self, method: str, path: str, query: dict[str, str], body: Json | None, patience: float) -> Iterator[Any]:
@@ -149,23 +155,9 @@ def connect(kubeconfig: Path | None, context: str | None = None, timeout: float 
     return KubeClient(lambda: load_api(kubeconfig, context), timeout)
 
 
-def _parse(data: bytes) -> Json:
-    parsed = json.loads(data, object_hook=_without_managed_fields)
-    if not isinstance(parsed, dict):
-        raise ValueError("the answer is not a JSON object")
-    return parsed
-
-
-def _without_managed_fields(value: Json) -> Json:
-    # Besides halving a list's memory, a hook in Python lets other threads run while a long list is parsed.
-    if isinstance(value.get("managedFields"), list):
-        del value["managedFields"]
-    return value
-
-
 def _refusal(method: str, path: str, response: Any) -> ApiError:
     try:
-        status = _parse(response.data)
+        status = parse(response.data)
     except ValueError:
         status = {"message": response.data.decode(errors="replace").strip() or response.reason}
     header = response.headers.get("Retry-After", "")

@@ -13,6 +13,7 @@ from numapin.quantity import LARGEST, parse_bytes, parse_millis
 from numapin.text import printable, quoted
 
 _HUGEPAGES = "hugepages-"
+_UNREAD = ("annotations", "labels", "env", "args", "command", "volumes", "volumeMounts", "affinity", "tolerations")
 _QOS_RESOURCES = ("cpu", "memory")
 
 
@@ -34,6 +35,7 @@ class PodWatch(Watch[Pod]):
             on_list=listener.pods_listed,
             on_change=listener.pod_changed,
             on_delete=lambda pod: listener.pod_deleted(pod.uid),
+            unread=_UNREAD,
         )
 
 
@@ -58,7 +60,9 @@ def read_pod(document: Json) -> Pod:
     stored = "resourceVersion" in metadata
     containers: dict[str, PodContainer] = {}
     resources = []
-    for key in ("initContainers", "containers"):
+    claim_names, implied_claims = _claim_names(spec, status), _implied_claims(status)
+    for key, status_key in (("initContainers", "initContainerStatuses"), ("containers", "containerStatuses")):
+        reported = {text(each, "name"): each for each in sections(status, status_key)}
         for entry in sections(spec, key):
             name = text(entry, "name")
             if not name or name in containers:
@@ -66,12 +70,12 @@ def read_pod(document: Json) -> Pod:
             try:
                 own = _read_resources(entry, stored)
                 role = _role(key, entry)
-                finished = _has_finished(entry, role, spec, status)
+                finished = _has_finished(entry, role, spec, status, reported.get(name, {}))
                 containers[name] = PodContainer(
                     role,
                     own.resources(),
                     own.requests,
-                    _claims(entry, spec, status),
+                    (*_claims(entry, claim_names), *implied_claims.get(name, ())),
                     finished,
                     _restart_policy(entry, spec),
                 )
@@ -133,11 +137,9 @@ def _restart_policy(container: Json, spec: Json) -> str:
     return str(container.get("restartPolicy") or spec.get("restartPolicy") or "Always")
 
 
-def _has_finished(container: Json, role: Role, spec: Json, status: Json) -> bool:
+def _has_finished(container: Json, role: Role, spec: Json, status: Json, reported: Json) -> bool:
     if status.get("phase") in ("Succeeded", "Failed"):
         return True
-    statuses = sections(status, "containerStatuses" if role is Role.APP else "initContainerStatuses")
-    reported = next((each for each in statuses if each.get("name") == container["name"]), {})
     ending = section(reported, "state", "terminated")
     if not ending or container.get("restartPolicyRules"):  # a rule may start it again, whatever the policy
         return False
@@ -146,19 +148,25 @@ def _has_finished(container: Json, role: Role, spec: Json, status: Json) -> bool
     return policy == "Never" or (succeeded and (policy == "OnFailure" or role is Role.INIT))
 
 
-def _claims(container: Json, spec: Json, status: Json) -> tuple[ClaimUse, ...]:
+def _claim_names(spec: Json, status: Json) -> dict[str, str]:
     """A claim made from a template has no name until the pod's status gives one."""
     known = sections(spec, "resourceClaims") + sections(status, "resourceClaimStatuses")
-    names = {text(entry, "name"): name for entry in known if (name := text(entry, "resourceClaimName"))}
-    uses = [
+    return {text(entry, "name"): name for entry in known if (name := text(entry, "resourceClaimName"))}
+
+
+def _claims(container: Json, names: Mapping[str, str]) -> list[ClaimUse]:
+    return [
         ClaimUse(names[text(entry, "name")], text(entry, "request"))
         for entry in sections(section(container, "resources"), "claims")
         if text(entry, "name") in names
     ]
+
+
+def _implied_claims(status: Json) -> dict[str, list[ClaimUse]]:
+    """By container: the claim that the scheduler made for extended resources."""
     implied = section(status, "extendedResourceClaimStatus")
-    uses += [
-        ClaimUse(text(implied, "resourceClaimName"), text(mapping, "requestName"))
-        for mapping in sections(implied, "requestMappings")
-        if mapping.get("containerName") == container["name"]
-    ]
-    return tuple(uses)
+    uses: dict[str, list[ClaimUse]] = {}
+    for mapping in sections(implied, "requestMappings"):
+        use = ClaimUse(text(implied, "resourceClaimName"), text(mapping, "requestName"))
+        uses.setdefault(text(mapping, "containerName"), []).append(use)
+    return uses

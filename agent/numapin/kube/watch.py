@@ -1,11 +1,15 @@
-"""Following a collection of API objects: list it, watch it, and list it again when the watch has expired."""
+"""Following a collection of API objects: list it, watch it, and list it again when the watch has expired.
+
+When etcd is restored from a snapshot, the server's resourceVersion goes back. A watch from a later one gets no error,
+only silence. So a watch is short, and is resumed only if the server has reached its position.
+"""
 
 import asyncio
 import logging
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from http import HTTPStatus
 from typing import Generic, TypeVar
 
@@ -17,8 +21,9 @@ T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
-_PAGE_SIZE = 100  # bounds the memory that a list takes
-_WATCH_SECONDS = (240, 480)
+_PAGE_SIZE = 10  # bounds the memory that a list takes: one object may have 1.5 MiB
+_WATCH_SECONDS = (90, 150)
+_WATCHES_PER_LIST = 15  # in case a restored server had already passed the position when it was asked
 _HEALTHY_SECONDS = 1.0
 
 
@@ -38,6 +43,7 @@ class Watch(Generic[T]):
         on_list: Callable[[list[T]], None],
         on_change: Callable[[T], None],
         on_delete: Callable[[T], None],
+        unread: Collection[str] = (),
     ) -> None:
         self._client = client
         self._path = path
@@ -46,6 +52,8 @@ class Watch(Generic[T]):
         self._on_list = on_list
         self._on_change = on_change
         self._on_delete = on_delete
+        self._unread = unread
+        self._watches = 0
         self._position: str | None = None
         self._stopped = threading.Event()
         self.trouble: str | None = None
@@ -63,7 +71,7 @@ class Watch(Generic[T]):
             started = time.monotonic()
             retry_after = 0.0
             try:
-                if self._position is None:
+                if self._position is None or self._watches >= _WATCHES_PER_LIST or self._is_ahead(self._position):
                     self._list(loop)
                 self._watch(loop)
             except ApiError as error:
@@ -75,11 +83,20 @@ class Watch(Generic[T]):
             else:
                 if time.monotonic() - started > _HEALTHY_SECONDS:
                     backoff.reset()
+                    self._watches += 1
             self._stopped.wait(retry_after + backoff.delay())
+
+    def _is_ahead(self, position: str) -> bool:
+        page = next(self._client.pages(self._path, 1, self._unread, fieldSelector=self._selector))
+        reached = page["metadata"]["resourceVersion"]
+        if is_ahead := reached.isdecimal() and position.isdecimal() and int(reached) < int(position):
+            log.warning("the API server has gone back to an earlier state; listing again", extra={"path": self._path})
+        return bool(is_ahead)
 
     def _list(self, loop: asyncio.AbstractEventLoop) -> None:
         items: list[T] = []
-        for page in self._client.pages(self._path, _PAGE_SIZE, fieldSelector=self._selector):
+        self._position, self._watches = None, 0
+        for page in self._client.pages(self._path, _PAGE_SIZE, self._unread, fieldSelector=self._selector):
             items += self._read_all(page.pop("items"))
         self._position = page["metadata"]["resourceVersion"]
         if not self._stopped.is_set():
@@ -90,6 +107,7 @@ class Watch(Generic[T]):
             self._path,
             random.randint(*_WATCH_SECONDS),
             self._opened,
+            self._unread,
             fieldSelector=self._selector,
             resourceVersion=self._position or "",
             allowWatchBookmarks="true",

@@ -6,6 +6,7 @@ fails or hangs holds up no other. Stopping publishes nothing: the last figures s
 
 import asyncio
 import logging
+import random
 import time
 from collections.abc import Callable
 from http import HTTPStatus
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 PAUSE_SECONDS = 0.25  # after each attempt; whatever changes meanwhile goes into the next one
 _LONGEST_BACKOFF_SECONDS = 3.0
+_RECHECK_SECONDS = (45.0, 60.0)  # no watch tells of an object that a restore of etcd has taken back
 _ROUTINE_CONFLICTS = 2  # in a row; the kubelet writes the Node too
 
 
@@ -123,7 +125,11 @@ class Lane:
                 self.writer.saw(self._watched)
             if self.writer.is_current():
                 self._succeeded()
-                await self._woken.wait()
+                try:
+                    async with asyncio.timeout(random.uniform(*_RECHECK_SECONDS)):
+                        await self._woken.wait()
+                except TimeoutError:
+                    self.writer.read_again()
                 continue
             self._unpublished_since = self._unpublished_since or time.monotonic()  # a change from outside
             try:

@@ -82,6 +82,10 @@ class Writer:
         if self._live is not None and versions != versions_of(self._live):
             self._live = None
 
+    def read_again(self) -> None:
+        """Has the next step read the objects. It writes them only if they are wrong."""
+        self._live = None
+
     def step(self) -> None:
         """Raises ApiError, and then needs another step."""
         known, self._live = self._live, None

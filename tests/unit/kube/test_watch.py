@@ -14,12 +14,13 @@ class ScriptedClient:
     def __init__(self, *script):
         self.script = list(script)
         self.calls = []
+        self.reached = "1000"
         self.exhausted, self.finished = threading.Event(), threading.Event()
 
-    def pages(self, path, page_size, **query):
-        return self._next("list")
+    def pages(self, path, page_size, unread, **query):
+        return iter([page(self.reached)]) if page_size == 1 else self._next("list")
 
-    def watch(self, path, seconds, on_open, **query):
+    def watch(self, path, seconds, on_open, unread, **query):
         return self._next(f"watch from {query['resourceVersion']}")
 
     def _next(self, call):
@@ -79,6 +80,13 @@ async def test_an_expired_watch_lists_again_and_half_a_list_is_never_handed_on()
         [page("8", thing("b"), thing("c"))],
     )
     assert await follow(client) == [("list", ["a"]), ("list", ["b", "c"])]
+
+
+async def test_a_server_that_has_gone_back_is_listed_again():
+    client = ScriptedClient([page("50", thing("a"), thing("b"))], [ApiError("reset")], [page("9", thing("a"))])
+    client.reached = "9"
+    assert await follow(client) == [("list", ["a", "b"]), ("list", ["a"])]
+    assert client.calls == ["list", "watch from 50", "list", "watch from 9"]
 
 
 async def test_an_answer_that_is_no_list_is_asked_for_again():

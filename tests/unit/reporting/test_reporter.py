@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import threading
 
 import pytest
@@ -108,3 +109,20 @@ async def test_a_repair_that_keeps_meeting_conflicts_shows_as_trouble_and_lag(ap
     reporter.lanes[2].watch._on_list([])
     await until(lambda: reporter.troubles == {"resourceslice": "already exists"})
     assert reporter.lanes[2].lag > 0
+
+
+async def test_an_object_that_went_back_unseen_is_put_right_and_a_right_one_is_only_read(api, reporter, monkeypatch):
+    monkeypatch.setattr(pacing, "_RECHECK_SECONDS", (0.01, 0.01))
+    reporter.publish(snapshot(plain("a", "4-5")))
+    await reporter.flush()
+    backup = copy.deepcopy(api.objects)
+    reporter.publish(snapshot(plain("a", "4-7")))
+    await reporter.flush()
+    requests = []
+    api.applied.clear()
+    api.before_request = requests.append
+    await until(lambda: len(requests) > 12)
+    assert api.applied == []
+    api.objects = backup
+    await until(lambda: len(api.applied) == len(KINDS))
+    assert api.objects[NODE]["node1"]["status"]["capacity"] == {EXCLUSIVE_CPUS: "10"}
