@@ -8,21 +8,28 @@ from numapin.errors import InputError
 from numapin.host.devices import DeviceLocator
 from numapin.nri.marks import has_guards_cpuset
 from numapin.nri.wire import nri_pb2 as wire
+from numapin.policy.affinity_config import LONGEST_VALUE
+from numapin.policy.annotations import is_read
 from numapin.policy.workloads import CLAIM_VARIABLE, Container, Pinning, Qos, Resources, Sandbox
 from numapin.topology.cpuset import parse_cpulist, union
 
 CPUS_VARIABLE = "NUMAPIN_CPUS"
 MEMS_VARIABLE = "NUMAPIN_MEMS"
+VARIABLE_PREFIX = b"NUMAPIN_"
+MOST_VARIABLES = 128
+"""The last ones count. The runtime adds those of claims and of numapin after the pod's own."""
 
 _FEWEST_SHARES = 2  # stands for a request of 0 to 2 millicores
 _MOST_SHARES = 262144  # stands for 256 CPUs or more
+_LONGEST_TOKEN = 64
+_LONGEST_VARIABLE = 2048  # room for every second CPU of 1,000
 _DEFAULT_PERIOD = 100_000
 _PAGE_SIZE = re.compile(r"([0-9]{1,10})([KMG]?)i?B?")
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
 def read_sandbox(pod: wire.PodSandbox) -> Sandbox:
-    linux = pod.linux
+    linux, annotations = pod.linux, pod.annotations
     cpu = linux.pod_resources.cpu
     qos = _qos(linux.cgroup_parent)
     quota = max(cpu.quota.value, 0)
@@ -34,7 +41,8 @@ def read_sandbox(pod: wire.PodSandbox) -> Sandbox:
         qos=qos,
         cpu_request=read_demand(linux.pod_resources, qos).cpu_request,
         labels=dict(pod.labels),
-        annotations=dict(pod.annotations),
+        # A value that is too long is cut, but stays too long.
+        annotations={name: annotations[name][: LONGEST_VALUE + 1] for name in annotations if is_read(name)},
         cgroup_parent=linux.cgroup_parent,
         quota=quota and quota + max(linux.pod_overhead.cpu.quota.value, 0),
     )
@@ -65,7 +73,7 @@ def read_demand(resources: wire.LinuxResources, qos: Qos) -> Resources:
     cpu = resources.cpu
     shares = cpu.shares.value
     request = -(-shares * 1000 // 1024) if shares > _FEWEST_SHARES else 0  # rounding up undoes the kubelet's floor
-    limit = max(cpu.quota.value, 0) * 1000 // (cpu.period.value or _DEFAULT_PERIOD)
+    limit = -(-max(cpu.quota.value, 0) * 1000 // (cpu.period.value or _DEFAULT_PERIOD))
     if shares >= _MOST_SHARES and qos is Qos.GUARANTEED:
         request = max(request, limit)
     return Resources(request, limit, max(resources.memory.limit.value, 0), _hugepages(resources.hugepage_limits))
@@ -105,11 +113,12 @@ def _qos(cgroup_parent: str) -> Qos:
 
 def _read_environment(environment: Iterable[bytes]) -> tuple[tuple[str, ...], int]:
     """The claim tokens and the announced CPUs. Of two variables with one name the last counts, which is CDI's."""
-    ours = [variable for variable in environment if variable.startswith(b"NUMAPIN_")]
+    ours = [variable for variable in environment if variable.startswith(VARIABLE_PREFIX)]
     if not ours:
         return (), 0
+    ours = [variable for variable in ours[-MOST_VARIABLES:] if len(variable) <= _LONGEST_VARIABLE]
     values = dict(variable.decode(errors="replace").partition("=")[::2] for variable in ours)
-    tokens = tuple(value for name, value in values.items() if name.startswith(CLAIM_VARIABLE))
+    tokens = tuple(value[:_LONGEST_TOKEN] for name, value in values.items() if name.startswith(CLAIM_VARIABLE))
     return tokens, _mask(values.get(CPUS_VARIABLE, ""))
 
 

@@ -1,0 +1,108 @@
+"""Cuts what numapin does not read out of the runtime's requests, before they are parsed.
+
+A pod may carry 80,000 annotations, and even more labels or variables. Parsed into maps, they would take seconds and
+gigabytes at every Synchronize. Any run of whole fields is a protobuf message too, so a large pod or container is gone
+through in blocks. A block with nothing of interest is dropped without a Python object for any of its entries.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+
+from google.protobuf.message import DecodeError
+
+from numapin.nri.marks import ANSWERED, GUARD_CPUS
+from numapin.nri.reading import MOST_VARIABLES, VARIABLE_PREFIX
+from numapin.nri.wire import nri_pb2 as wire
+from numapin.nri.wire.nri_raw_pb2 import RawEntry, RawItem, RawRequest
+from numapin.policy.annotations import MOST_ANNOTATIONS, is_read
+from numapin.policy.pod_rules import RULE_ANNOTATIONS
+
+MOST_LABELS = 256
+"""Of a pod with more, only those that a configured rule looks at are kept."""
+
+_SMALL_POD = 2048
+_SMALL_CONTAINER = 8192
+_BLOCK = 16384
+_ENTRY_START = re.compile(rb"[\x2a\x32][\x80-\xff]{0,2}[\x00-\x7f]\n")  # field 5 or 6, a length, and the key's tag
+
+
+def trimmed(payload: bytes, label_keys: Callable[[], Collection[str]], state_change: bool = False) -> bytes:
+    """For a SynchronizeRequest, an EventRequest or a StateChangeRequest. `label_keys` are those that rules look at."""
+    if len(payload) <= _SMALL_POD:
+        return payload
+    request = RawRequest.FromString(payload)
+    pods, containers = (request.second, request.third) if state_change else (request.first, request.second)
+    pods[:] = [pod if len(pod) <= _SMALL_POD else _pod(pod, label_keys) for pod in pods]
+    containers[:] = [each if len(each) <= _SMALL_CONTAINER else _container(each) for each in containers]
+    return request.SerializeToString()
+
+
+def _pod(raw: bytes, label_keys: Callable[[], Collection[str]]) -> bytes:
+    rest, labels, annotations, rules = b"", list[bytes](), list[bytes](), list[bytes]()
+    label_count, ruled_keys = 0, None
+    for data, block in _blocks(raw):
+        label_count += len(block.labels)
+        if label_count <= MOST_LABELS:
+            labels += block.labels
+        else:
+            if ruled_keys is None:
+                ruled_keys = _starts(label_keys())
+                labels = _with_keys(ruled_keys, b"".join(labels), labels)
+            labels += _with_keys(ruled_keys, data, block.labels)
+        if len(annotations) > MOST_ANNOTATIONS:  # enough for the pod to be told that it has too many
+            rules += _with_keys(_RULES, data, block.annotations)
+        elif _mentions_ours(data):
+            ours = [entry for entry in block.annotations if _mentions_ours(entry)]
+            annotations += (entry for entry in ours if is_read(RawEntry.FromString(entry).key))
+            rules += _with_keys(_RULES, data, ours)
+        del block.labels[:], block.annotations[:]
+        rest += block.SerializeToString()
+    others = [entry for entry in annotations if entry not in rules][: MOST_ANNOTATIONS + 1]
+    return rest + RawItem(labels=labels, annotations=rules + others).SerializeToString()
+
+
+def _container(raw: bytes) -> bytes:
+    container, marks, variables = wire.Container(), list[bytes](), list[bytes]()
+    for data, block in _blocks(raw):
+        marks += _with_keys(_MARKS, data, block.annotations)
+        variables += _with_keys((VARIABLE_PREFIX,), data, block.env)
+        del block.labels[:], block.annotations[:], block.env[:]
+        container.MergeFromString(block.SerializeToString())
+    container.DiscardUnknownFields()  # its arguments and mounts
+    return (
+        container.SerializeToString() + RawItem(annotations=marks, env=variables[-MOST_VARIABLES:]).SerializeToString()
+    )
+
+
+def _blocks(raw: bytes) -> Iterator[tuple[bytes, RawItem]]:
+    """Where a field begins is guessed. The parser checks the guess, since a block that ends within a field fails."""
+    start = 0
+    while start < len(raw):
+        guess = _ENTRY_START.search(raw, start + _BLOCK)
+        data = raw[start : guess.start() if guess else None]
+        try:
+            block = RawItem.FromString(data)
+        except DecodeError:
+            data = raw[start:]
+            block = RawItem.FromString(data)
+        yield data, block
+        start += len(data)
+
+
+def _mentions_ours(data: bytes) -> bool:
+    """`is_read` looks for parts of a name, so it is also true of any bytes that hold such a name."""
+    return is_read(data.decode("latin-1"))
+
+
+def _with_keys(starts: tuple[bytes, ...], data: bytes, entries: Iterable[bytes]) -> list[bytes]:
+    """`data` holds the entries, and is much quicker to search."""
+    present = tuple(start for start in starts if start in data)
+    return [entry for entry in entries if entry.startswith(present)] if present else []
+
+
+def _starts(keys: Iterable[str]) -> tuple[bytes, ...]:
+    return tuple(RawEntry(key=key).SerializeToString() for key in keys)
+
+
+_RULES = _starts(RULE_ANNOTATIONS)
+_MARKS = _starts((ANSWERED, GUARD_CPUS))
