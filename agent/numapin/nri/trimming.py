@@ -23,7 +23,9 @@ MOST_LABELS = 256
 _SMALL_POD = 2048
 _SMALL_CONTAINER = 8192
 _BLOCK = 16384
-_ENTRY_START = re.compile(rb"[\x2a\x32][\x80-\xff]{0,2}[\x00-\x7f]\n")  # field 5 or 6, a length, and the key's tag
+# The first three bytes of a short label or annotation: its tag, its length and its key's tag. The pattern begins with
+# the last of them, because searching for one fixed byte is quickest.
+_ENTRY_START = re.compile(rb"\n(?<=[\x2a\x32][\x00-\x7f]\n)")
 
 
 def trimmed(payload: bytes, label_keys: Callable[[], Collection[str]], state_change: bool = False) -> bytes:
@@ -79,7 +81,7 @@ def _blocks(raw: bytes) -> Iterator[tuple[bytes, RawItem]]:
     start = 0
     while start < len(raw):
         guess = _ENTRY_START.search(raw, start + _BLOCK)
-        data = raw[start : guess.start() if guess else None]
+        data = raw[start : guess.end() - 3 if guess else None]
         try:
             block = RawItem.FromString(data)
         except DecodeError:

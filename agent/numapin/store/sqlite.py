@@ -212,9 +212,10 @@ class SqliteStore:
             if not os.access(self.path, os.F_OK):
                 self._disconnect()  # deleted from outside: writes to the open file would be lost
                 durable = True
-            with self._connection or self._connect() as connection:  # commits, or rolls back
+            with self._connection or self._connect() as connection:  # rolls back after an error
                 connection.execute("BEGIN")
                 yield connection
+                connection.execute("COMMIT")
         except (sqlite3.Error, OSError) as error:
             if _code(error) in _DAMAGE:
                 self._unread = True
