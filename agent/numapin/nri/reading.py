@@ -7,17 +7,26 @@ from functools import lru_cache
 from numapin.errors import InputError
 from numapin.host.devices import DeviceLocator
 from numapin.nri.marks import has_guards_cpuset
+from numapin.nri.trimming import MOST_VARIABLES, VARIABLE_PREFIX, Wanted
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.policy.affinity_config import LONGEST_VALUE
-from numapin.policy.annotations import is_read
+from numapin.policy.annotations import MOST_ANNOTATIONS, is_read
+from numapin.policy.crio_annotations import CRIO_DOMAIN
+from numapin.policy.irq_affinity import LONGEST_IRQ_AFFINITY
+from numapin.policy.peer_annotations import PEER_DOMAIN
+from numapin.policy.pod_rules import RULE_ANNOTATIONS
 from numapin.policy.workloads import CLAIM_VARIABLE, Container, Pinning, Qos, Resources, Sandbox
 from numapin.topology.cpuset import parse_cpulist, union
 
 CPUS_VARIABLE = "NUMAPIN_CPUS"
 MEMS_VARIABLE = "NUMAPIN_MEMS"
-VARIABLE_PREFIX = b"NUMAPIN_"
-MOST_VARIABLES = 128
-"""The last ones count. The runtime adds those of claims and of numapin after the pod's own."""
+
+WANTED = Wanted(
+    name_parts=(b"numapin", PEER_DOMAIN.encode(), CRIO_DOMAIN.encode()),
+    is_read=is_read,
+    most_annotations=MOST_ANNOTATIONS + 1,  # so that a pod with too many is still told so
+    rule_annotations=RULE_ANNOTATIONS,
+)
 
 _FEWEST_SHARES = 2  # stands for a request of 0 to 2 millicores
 _MOST_SHARES = 262144  # stands for 256 CPUs or more
@@ -41,8 +50,7 @@ def read_sandbox(pod: wire.PodSandbox) -> Sandbox:
         qos=qos,
         cpu_request=read_demand(linux.pod_resources, qos).cpu_request,
         labels=dict(pod.labels),
-        # A value that is too long is cut, but stays too long.
-        annotations={name: annotations[name][: LONGEST_VALUE + 1] for name in annotations if is_read(name)},
+        annotations={name: _cut(name, annotations[name]) for name in annotations if is_read(name)},
         cgroup_parent=linux.cgroup_parent,
         quota=quota and quota + max(linux.pod_overhead.cpu.quota.value, 0),
     )
@@ -103,6 +111,11 @@ def may_want_own_cpus(pod: wire.PodSandbox, container: wire.Container) -> bool:
         return True
     shares = container.linux.resources.cpu.shares.value
     return _qos(pod.linux.cgroup_parent) is Qos.GUARANTEED and shares >= 1024 and shares % 1024 == 0
+
+
+def _cut(annotation: str, value: str) -> str:
+    """A value that is too long stays too long, so that the pod is told."""
+    return value[: (LONGEST_IRQ_AFFINITY if "irq-affinity" in annotation else LONGEST_VALUE) + 1]
 
 
 def _qos(cgroup_parent: str) -> Qos:

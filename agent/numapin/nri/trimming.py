@@ -7,16 +7,17 @@ through in blocks. A block with nothing of interest is dropped without a Python 
 
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
 from numapin.nri.marks import ANSWERED, GUARD_CPUS
-from numapin.nri.reading import MOST_VARIABLES, VARIABLE_PREFIX
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.nri.wire.nri_raw_pb2 import RawEntry, RawItem, RawRequest
-from numapin.policy.annotations import MOST_ANNOTATIONS, is_read
-from numapin.policy.pod_rules import RULE_ANNOTATIONS
 
+VARIABLE_PREFIX = b"NUMAPIN_"
+MOST_VARIABLES = 128
+"""The last ones count. The runtime adds those of claims and of numapin after the pod's own."""
 MOST_LABELS = 256
 """Of a pod with more, only those that a configured rule looks at are kept."""
 
@@ -28,18 +29,31 @@ _BLOCK = 16384
 _ENTRY_START = re.compile(rb"\n(?<=[\x2a\x32][\x00-\x7f]\n)")
 
 
-def trimmed(payload: bytes, label_keys: Callable[[], Collection[str]], state_change: bool = False) -> bytes:
-    """For a SynchronizeRequest, an EventRequest or a StateChangeRequest. `label_keys` are those that rules look at."""
+class Wanted(NamedTuple):
+    """What a plugin reads of a pod."""
+
+    name_parts: tuple[bytes, ...] = ()
+    """Each annotation that is read has one of these in its name."""
+    is_read: Callable[[str], bool] = bool
+    most_annotations: int = 0
+    rule_annotations: Collection[str] = ()
+    """These are kept however many others there are."""
+    label_keys: Callable[[], Collection[str]] = tuple
+    """The labels that rules look at."""
+
+
+def trimmed(payload: bytes, wanted: Wanted, state_change: bool = False) -> bytes:
+    """For a SynchronizeRequest, an EventRequest or a StateChangeRequest."""
     if len(payload) <= _SMALL_POD:
         return payload
     request = RawRequest.FromString(payload)
     pods, containers = (request.second, request.third) if state_change else (request.first, request.second)
-    pods[:] = [pod if len(pod) <= _SMALL_POD else _pod(pod, label_keys) for pod in pods]
+    pods[:] = [pod if len(pod) <= _SMALL_POD else _pod(pod, wanted) for pod in pods]
     containers[:] = [each if len(each) <= _SMALL_CONTAINER else _container(each) for each in containers]
     return request.SerializeToString()
 
 
-def _pod(raw: bytes, label_keys: Callable[[], Collection[str]]) -> bytes:
+def _pod(raw: bytes, wanted: Wanted) -> bytes:
     rest, labels, annotations, rules = b"", list[bytes](), list[bytes](), list[bytes]()
     label_count, ruled_keys = 0, None
     for data, block in _blocks(raw):
@@ -48,18 +62,17 @@ def _pod(raw: bytes, label_keys: Callable[[], Collection[str]]) -> bytes:
             labels += block.labels
         else:
             if ruled_keys is None:
-                ruled_keys = _starts(label_keys())
+                ruled_keys = _starts(wanted.label_keys())
                 labels = _with_keys(ruled_keys, b"".join(labels), labels)
             labels += _with_keys(ruled_keys, data, block.labels)
-        if len(annotations) > MOST_ANNOTATIONS:  # enough for the pod to be told that it has too many
-            rules += _with_keys(_RULES, data, block.annotations)
-        elif _mentions_ours(data):
-            ours = [entry for entry in block.annotations if _mentions_ours(entry)]
-            annotations += (entry for entry in ours if is_read(RawEntry.FromString(entry).key))
-            rules += _with_keys(_RULES, data, ours)
+        if parts := [part for part in wanted.name_parts if part in data]:
+            rules += _with_keys(_starts(wanted.rule_annotations), data, block.annotations)
+            if len(annotations) < wanted.most_annotations:
+                candidates = filter(re.compile(b"|".join(map(re.escape, parts))).search, block.annotations)
+                annotations += (entry for entry in candidates if wanted.is_read(RawEntry.FromString(entry).key))
         del block.labels[:], block.annotations[:]
         rest += block.SerializeToString()
-    others = [entry for entry in annotations if entry not in rules][: MOST_ANNOTATIONS + 1]
+    others = [entry for entry in annotations if entry not in rules][: wanted.most_annotations]
     return rest + RawItem(labels=labels, annotations=rules + others).SerializeToString()
 
 
@@ -91,11 +104,6 @@ def _blocks(raw: bytes) -> Iterator[tuple[bytes, RawItem]]:
         start += len(data)
 
 
-def _mentions_ours(data: bytes) -> bool:
-    """`is_read` looks for parts of a name, so it is also true of any bytes that hold such a name."""
-    return is_read(data.decode("latin-1"))
-
-
 def _with_keys(starts: tuple[bytes, ...], data: bytes, entries: Iterable[bytes]) -> list[bytes]:
     """`data` holds the entries, and is much quicker to search."""
     present = tuple(start for start in starts if start in data)
@@ -106,5 +114,4 @@ def _starts(keys: Iterable[str]) -> tuple[bytes, ...]:
     return tuple(RawEntry(key=key).SerializeToString() for key in keys)
 
 
-_RULES = _starts(RULE_ANNOTATIONS)
 _MARKS = _starts((ANSWERED, GUARD_CPUS))

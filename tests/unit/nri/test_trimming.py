@@ -13,7 +13,9 @@ OURS = {"numapin.dev/zones": "1", "cpu.preserve.resource-policy.nri.io": "true",
 
 
 def after_trimming(label_keys=(), **fields):
-    payload = trimmed(wire.EventRequest(**fields).SerializeToString(), lambda: label_keys)
+    payload = trimmed(
+        wire.EventRequest(**fields).SerializeToString(), reading.WANTED._replace(label_keys=lambda: label_keys)
+    )
     return wire.EventRequest.FromString(payload)
 
 
@@ -45,6 +47,11 @@ def test_a_long_value_is_cut_but_stays_too_long():
     assert "at most 128 characters" in read_annotations(kept).complaints[0]
 
 
+def test_an_interrupt_affinity_may_be_longer_than_other_values():
+    annotations = {"irq-affinity.resource-policy.nri.io": "x" * 1024}
+    assert reading.read_sandbox(after_trimming(pod={"annotations": JUNK | annotations}).pod).annotations == annotations
+
+
 def test_of_too_many_labels_those_that_rules_look_at_are_kept():
     most = {f"example.com/label-{number}": "x" for number in range(MOST_LABELS)}
     assert after_trimming(pod={"labels": most}).pod.labels == most
@@ -66,13 +73,13 @@ def test_a_container_keeps_its_marks_and_the_last_of_our_variables():
 def test_the_other_requests_keep_their_own_fields():
     pod, container = {"id": "s", "annotations": JUNK}, {"id": "c", "annotations": JUNK}
     part = wire.SynchronizeRequest(pods=[pod, {"id": "t"}], containers=[container], more=True).SerializeToString()
-    assert wire.SynchronizeRequest.FromString(trimmed(part, set)) == wire.SynchronizeRequest(
+    assert wire.SynchronizeRequest.FromString(trimmed(part, reading.WANTED)) == wire.SynchronizeRequest(
         pods=[{"id": "s"}, {"id": "t"}], containers=[{"id": "c"}], more=True
     )
     change = wire.StateChangeRequest(event=wire.STOP_CONTAINER, pod=pod, container=container).SerializeToString()
-    assert wire.StateChangeRequest.FromString(trimmed(change, set, state_change=True)) == wire.StateChangeRequest(
-        event=wire.STOP_CONTAINER, pod={"id": "s"}, container={"id": "c"}
-    )
+    assert wire.StateChangeRequest.FromString(
+        trimmed(change, reading.WANTED, state_change=True)
+    ) == wire.StateChangeRequest(event=wire.STOP_CONTAINER, pod={"id": "s"}, container={"id": "c"})
 
 
 @pytest.mark.parametrize("period", [1000, 33_333, 100_000, 1_000_000])
