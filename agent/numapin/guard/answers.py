@@ -11,6 +11,7 @@ from numapin.nri import marks
 from numapin.nri.connection import CallFailed
 from numapin.nri.estimates import MOST_SHARES, may_want_own_cpus, request_of
 from numapin.nri.session import EventMessage
+from numapin.nri.trimming import Wanted
 from numapin.nri.wire import nri_pb2 as wire
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ class Answers:
         self._boot = boot_id(paths)
         self._refuse = refuse
         self._trouble: str | None = None
+        self.wanted = Wanted()
         self.handlers: dict[str, Callable[[Any], bytes]] = {"CreateContainer": self._create}
 
     def handle(self, name: str, event: EventMessage) -> bytes:

@@ -36,6 +36,7 @@ class Events:
     def __init__(self, manager: ResourceManager, devices: DeviceLocator) -> None:
         self._manager = manager
         self._devices = devices
+        self.wanted = reading.WANTED._replace(label_keys=self._label_keys)
         # Each event holds up the node's runtime, so those that tell nothing new are not asked for.
         self.handlers: dict[str, Callable[[EventMessage], bytes | None]] = {
             "RunPodSandbox": self._sandbox_started,
@@ -72,6 +73,10 @@ class Events:
         ]
         self._manager.synchronize(list(sandboxes.values()), found)
         return self._updates(replies.IN_OTHERS)
+
+    def _label_keys(self) -> set[str]:
+        selectors = [rule.selector for rule in self._manager.plan.config.rules]
+        return {key for each in selectors for key in (*each.match_labels, *(one.key for one in each.match_expressions))}
 
     def _sandbox_started(self, event: EventMessage) -> None:
         self._manager.sandbox_started(reading.read_sandbox(event.pod))

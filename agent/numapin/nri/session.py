@@ -10,6 +10,7 @@ from typing import Protocol
 
 from numapin.nri import ttrpc
 from numapin.nri.connection import CallFailed
+from numapin.nri.trimming import Wanted, trimmed
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.nri.wire.ttrpc_pb2 import Request
 
@@ -25,6 +26,9 @@ class EventHandlers(Protocol):
     @property
     def handlers(self) -> Mapping[str, object]:
         """Its keys are the events to subscribe to."""
+
+    @property
+    def wanted(self) -> Wanted: ...
 
     def handle(self, name: str, event: EventMessage) -> bytes: ...
 
@@ -55,9 +59,9 @@ class Session:
         self._serving = method = request.method
         try:
             if method in self._events.handlers:
-                return self._events.handle(method, wire.EventRequest.FromString(request.payload))
+                return self._events.handle(method, wire.EventRequest.FromString(self._trimmed(request)))
             if method == "StateChange":
-                return self._state_change(wire.StateChangeRequest.FromString(request.payload))
+                return self._state_change(wire.StateChangeRequest.FromString(self._trimmed(request)))
             if method == "Synchronize":
                 return self._synchronize(request)
             if method == "Configure":
@@ -72,6 +76,9 @@ class Session:
 
     def served(self, seconds: float) -> None:
         self._on_reply(self._serving, seconds)
+
+    def _trimmed(self, request: Request) -> bytes:
+        return trimmed(request.payload, self._events.wanted, state_change=request.method == "StateChange")
 
     def _configure(self, request: wire.ConfigureRequest) -> bytes:
         self.runtime = request
@@ -90,7 +97,7 @@ class Session:
             self._deadline = self._listening_at[0] + (request.timeout_nano / 1e9 or math.inf)
         try:
             self._snapshot.more = False
-            self._snapshot.MergeFromString(request.payload)
+            self._snapshot.MergeFromString(self._trimmed(request))
             if self._snapshot.more:
                 return _SEND_MORE
             snapshot, self._snapshot = self._snapshot, wire.SynchronizeRequest()

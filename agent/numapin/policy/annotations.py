@@ -82,7 +82,7 @@ def read_annotations(annotations: Mapping[str, str], *, on_crio: bool = False) -
     if not names:
         return _UNANNOTATED
     if len(names) > MOST_ANNOTATIONS:
-        return PodOptions(complaints=(f"all {len(names)} annotations are ignored: the limit is {MOST_ANNOTATIONS}",))
+        return PodOptions(complaints=(f"all annotations are ignored: the limit is {MOST_ANNOTATIONS}",))
     read: dict[_Address, Settings] = {}
     errors, yaml_left = [], _MOST_YAML
     for name in sorted(set(names) - RULE_ANNOTATIONS.keys()):
@@ -160,7 +160,7 @@ def _peer_address(name: str) -> _Address:
 def _settings(address: _Address, value: str) -> Settings:
     longest = LONGEST_IRQ_AFFINITY if address.key == "irq-affinity" else LONGEST_VALUE
     if len(value) > longest:
-        raise InputError(f"its value may have at most {longest} characters, not {len(value)}")
+        raise InputError(f"its value may have at most {longest} characters")
     # The first line of YAML needs its indentation.
     return _READERS[address.scope][address.key](value if address.key == "irq-affinity" else value.strip())
 

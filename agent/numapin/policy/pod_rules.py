@@ -151,7 +151,7 @@ def _configured(index: int, rule: AffinityRule) -> PodRule:
 
 def _annotated(key: str, rule_type: RuleType, text: str) -> PodRule:
     if len(text) > LONGEST_VALUE:
-        raise InputError(f"its value may have at most {LONGEST_VALUE} characters, not {len(text)}")
+        raise InputError(f"its value may have at most {LONGEST_VALUE} characters")
     subject, colon, mode = (part.strip() for part in text.partition(":"))
     strict = mode.lower() == "strict"
     if colon and not strict and mode.lower() != "soft":

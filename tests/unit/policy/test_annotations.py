@@ -85,4 +85,4 @@ def test_what_cannot_be_read_is_reported_and_ignored(name, value, complaint):
 def test_a_pod_cannot_make_unbounded_work():
     assert len(read_annotations({f"numapin.dev/{n}": "" for n in range(100)}).complaints) == MOST_COMPLAINTS
     flood = {f"pool.numapin.dev/c{n}": "shared" for n in range(MOST_ANNOTATIONS + 1)}
-    assert read_annotations(flood).complaints == ("all 129 annotations are ignored: the limit is 128",)
+    assert read_annotations(flood).complaints == ("all annotations are ignored: the limit is 128",)
