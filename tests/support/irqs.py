@@ -4,10 +4,12 @@ import shutil
 import socket
 import threading
 from contextlib import suppress
+from functools import partial
 
 from numapin.host.paths import HostPaths
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
 from numapin.tuning.drivers import drivers
+from numapin.tuning.obstacles import obstacles
 from numapin.tuning.reconciler import Reconciler
 from tests.support.builders import Node
 
@@ -136,6 +138,7 @@ class TunedNode(Node):
 
     def restart(self):
         super().restart()
+        self.manager.check_host_with(partial(obstacles, HostPaths.under(self.root)))
         names = ("interrupts", "irqbalance", "resumeLatency", "governor", "workqueues")
         ours = [driver for driver in drivers(HostPaths.under(self.root)) if driver.name in names]
         self.tuning = Reconciler(ours, self.kept, self.notices.append)

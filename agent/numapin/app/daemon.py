@@ -11,6 +11,7 @@ import signal
 import sys
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -49,6 +50,7 @@ from numapin.topology import Topology
 from numapin.topology.cpuset import format_cpulist
 from numapin.tuning.drivers import drivers
 from numapin.tuning.isolation import Isolation
+from numapin.tuning.obstacles import obstacles
 from numapin.tuning.reconciler import Reconciler
 
 log = logging.getLogger(__name__)
@@ -142,6 +144,7 @@ class _Daemon:
             tell_guard=self._table.save,
         )
         self._table.is_pending = lambda container_id: bool((entry := manager.container(container_id)) and entry.pending)
+        manager.check_host_with(partial(obstacles, self._settings.paths))
         manager.store_all()
         if self._client:
             manager.expect_pods()

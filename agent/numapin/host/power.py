@@ -1,6 +1,7 @@
 """A CPU's resume latency and frequency governor in sysfs. The methods raise OSError."""
 
 import errno
+import os
 from pathlib import Path
 
 from numapin.host.kernel_files import cpus_in_list, read_value, write_value
@@ -17,8 +18,10 @@ class CpuPower:
     def file(self, cpu: int, name: str) -> str:
         return f"{self.directory}/cpu{cpu}/{name}"
 
-    def governors(self, cpu: int) -> list[str]:
-        return read_value(self.file(cpu, "cpufreq/scaling_available_governors")).split()
+    def existing_file(self, cpu: int, name: str) -> str:
+        if not os.path.exists(file := self.file(cpu, name)):
+            raise OSError(errno.ENOTSUP, f"the node's CPUs have no {name}")
+        return file
 
     def related_cpus(self, cpu: int) -> int:
         """The CPUs that have one governor with this one, itself included."""
@@ -27,8 +30,12 @@ class CpuPower:
         except FileNotFoundError:
             return 1 << cpu
 
-    def set_governor(self, cpu: int, governor: str) -> None:
+    def check_governor(self, cpu: int, governor: str) -> None:
         """The kernel's own answer to an unknown name is a bare EINVAL."""
-        if governor not in (governors := self.governors(cpu)):
+        governors = read_value(self.existing_file(cpu, "cpufreq/scaling_available_governors")).split()
+        if governor not in governors:
             raise OSError(errno.EINVAL, f"{quoted(governor)} is not one of {', '.join(governors)}")
+
+    def set_governor(self, cpu: int, governor: str) -> None:
+        self.check_governor(cpu, governor)
         write_value(self.file(cpu, GOVERNOR), governor)

@@ -11,13 +11,15 @@ from numapin.placement.model import Allocation, ContainerRequest, Devices, Trigg
 from numapin.policy.affinity import PodRules, read_rules
 from numapin.policy.annotations import PodOptions, read_annotations
 from numapin.policy.ledger import Decision, Owner
-from numapin.policy.options import Options
+from numapin.policy.options import HostSetting, Options
 from numapin.policy.reasons import Why
 from numapin.policy.workloads import NO_QUOTA, QUOTA_PER_MILLICORE, Container, Pinning, Pod, Qos, Sandbox
-from numapin.topology.cpuset import union
+from numapin.topology.cpuset import lowest, union
 
 Locate = Callable[[str], int | None]
 """The NUMA nodes of an interface or PCI address: 0 when it has none, None when there is no such device."""
+Obstacles = Callable[[Options, int], Mapping[HostSetting, str]]
+"""Given an online CPU: the host settings of these options that cannot be made, each with the cause."""
 
 _STOPS_REMEMBERED = 1024
 _LARGEST_SHOWN_REQUEST = 256_000  # CPU shares go no higher
@@ -111,6 +113,8 @@ class Cache:
         self._state = state
         self._locate = locate
         self.own_pod_uid = own_pod_uid
+        self.obstacles: Obstacles = lambda _options, _cpu: {}
+        self.on_crio = False
         self.expects_pod_objects = False
         self.pod_objects: Mapping[str, Pod] | None = None
         """By uid. The mapping is replaced, never changed, so a snapshot can hold it."""
@@ -128,7 +132,7 @@ class Cache:
 
     def add_pod(self, sandbox: Sandbox) -> PodEntry:
         """A sandbox that is new for its pod becomes the current one."""
-        options = read_annotations(sandbox.annotations)
+        options = read_annotations(sandbox.annotations, on_crio=self.on_crio)
         if pod := self.pods.get(sandbox.uid):
             pod.sandbox, pod.options, pod.cpu_request = sandbox, options, sandbox.cpu_request
         else:
@@ -185,9 +189,13 @@ class Cache:
             current=entry.last_sent,
             quota=entry.quota,
             devices=self._devices(entry, options),
+            host_obstacles=self._host_obstacles(options) if options.asks_for_tuning else (),
             is_agent=pod.sandbox.uid == self.own_pod_uid,
             awaits_pod_object=self.expects_pod_objects and self.pod_objects is None,
         )
+
+    def _host_obstacles(self, options: Options) -> tuple[tuple[HostSetting, str], ...]:
+        return tuple(self.obstacles(options, lowest(self._state.node.plan.machine.online)).items())
 
     def _devices(self, entry: ContainerEntry, options: Options) -> Devices:
         pod = entry.sandbox.namespace, entry.sandbox.name

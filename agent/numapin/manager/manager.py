@@ -17,7 +17,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from numapin.errors import Refusal, StoreError
-from numapin.manager.cache import Cache, ContainerEntry, Locate, PodEntry
+from numapin.manager.cache import Cache, ContainerEntry, Locate, Obstacles, PodEntry
 from numapin.manager.events import EventRecorder
 from numapin.manager.ports import Event, EventKind, Publisher, Snapshot, Store
 from numapin.manager.reconcile import Reconciler
@@ -101,7 +101,14 @@ class ResourceManager:
         if self.has_pending:
             self.on_pending()
 
+    def check_host_with(self, obstacles: Obstacles) -> None:
+        """Until then, the host is taken to have every setting that a container can ask for."""
+        self._cache.obstacles = obstacles
+
     # The runtime
+
+    def runtime_connected(self, name: str) -> None:
+        self._cache.on_crio = name.lower() == "cri-o"
 
     def container_created(self, sandbox: Sandbox, container: Container) -> Adjustment:
         pod = self._enter_sandbox(sandbox)

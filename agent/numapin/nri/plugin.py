@@ -62,7 +62,7 @@ class NriPlugin:
         # A handshake can stall every container operation on the node, so a failing one is not repeated eagerly.
         backoff = Backoff(0.1, 30)
         while True:
-            new_session = partial(Session, self._events, self._on_reply)
+            new_session = partial(Session, self._events, self._on_reply, self._manager.runtime_connected)
             session, connection = await dial(self._paths.nri_socket, new_session, Backoff(0.05, 1), self._report)
             try:
                 self.trouble = _WAITING

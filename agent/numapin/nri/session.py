@@ -36,7 +36,13 @@ class EventHandlers(Protocol):
 
 
 class Session:
-    def __init__(self, events: EventHandlers, on_reply: Callable[[str, float], None]) -> None:
+    def __init__(
+        self,
+        events: EventHandlers,
+        on_reply: Callable[[str, float], None],
+        on_runtime: Callable[[str], None] = lambda _name: None,
+    ) -> None:
+        self._on_runtime = on_runtime
         self._events = events
         self._on_reply = on_reply
         self._serving = ""
@@ -82,6 +88,7 @@ class Session:
 
     def _configure(self, request: wire.ConfigureRequest) -> bytes:
         self.runtime = request
+        self._on_runtime(request.runtime_name)
         wanted = sum(1 << number - 1 for number, name in _EVENT_NAMES.items() if name in self._events.handlers)
         return wire.ConfigureResponse(events=wanted).SerializeToString()
 

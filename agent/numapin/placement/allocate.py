@@ -5,6 +5,7 @@ from dataclasses import replace
 from numapin.placement.claims import allocate_on_claims, check_claims_arrived, claims_of
 from numapin.placement.eligibility import Eligibility, Pool, eligibility, is_system
 from numapin.placement.grants import allocate_exclusive, exceeds_pod, on_grant, reusable_grants
+from numapin.placement.host_settings import checked_host_settings
 from numapin.placement.model import Allocation, ContainerRequest, Held, Trigger
 from numapin.placement.moves import allocate_move
 from numapin.placement.node import NodeState
@@ -21,14 +22,14 @@ def allocate(node: NodeState, request: ContainerRequest) -> Allocation:
     """What the container should have on this node. Raises Refused. `node.after(allocation)` is the node with it."""
     held = node.held_by(request.owner)
     if request.trigger is Trigger.MOVE:
-        return _checked_against_store(allocate_move(node, request), held)
+        return _checked_against_store(_with_host_settings(node, allocate_move(node, request)), held)
     node = node.without(request.owner)
     if held.grant and request.request_is_capped:
         request = _as_granted(request, held.grant)
     if node.mode.released:
         return unpinned(node, request, held, Why.RELEASED())
     try:
-        return _checked_against_store(_in_its_pool(node, request, held), held)
+        return _checked_against_store(_with_host_settings(node, _in_its_pool(node, request, held)), held)
     except Refused as refusal:
         if request.trigger is not Trigger.RECONCILE and not node.observing and not _must_start(node, request):
             raise
@@ -116,6 +117,17 @@ def _check_may_share(node: NodeState, request: ContainerRequest, rule: Reason) -
         return
     if options.named_requirement or not _has_exclusive_sibling(node, request):
         raise Refused(Why.NOT_ELIGIBLE(rule=rule))
+
+
+def _with_host_settings(node: NodeState, allocation: Allocation) -> Allocation:
+    """What a pod asks for its exclusive containers is not meant for a small one beside them."""
+    request = allocation.request
+    if not request.options.asks_for_tuning:
+        return allocation
+    is_small = not allocation.own_cpus and request.resources.cpu_request < 1000
+    if is_small and not request.options.named_host_setting and _has_exclusive_sibling(node, request):
+        return allocation
+    return checked_host_settings(node, allocation)
 
 
 def _has_exclusive_sibling(node: NodeState, request: ContainerRequest) -> bool:

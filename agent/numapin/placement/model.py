@@ -7,7 +7,7 @@ from typing import NamedTuple
 from numapin.placement.eligibility import Pool
 from numapin.placement.pools import PoolMember
 from numapin.policy.ledger import Booking, ClaimGrant, ContainerGrant, Decision, Owner
-from numapin.policy.options import Options
+from numapin.policy.options import HostSetting, Options
 from numapin.policy.workloads import LARGEST_SHOWN_REQUEST, Container, Pinning, Pod, Qos, Resources, Sandbox
 
 
@@ -52,6 +52,8 @@ class ContainerRequest(NamedTuple):
     """For a move."""
     store_error: str = ""
     """Why the store has just failed. Whatever would have to be stored is then refused."""
+    host_obstacles: tuple[tuple[HostSetting, str], ...] = ()
+    """The settings that it asks for and that the host is known to lack, each with the cause."""
 
     @property
     def owner(self) -> Owner:

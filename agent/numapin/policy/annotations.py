@@ -170,6 +170,8 @@ def _options(read: Mapping[_Address, Settings], addresses: list[_Address]) -> Op
     settings: Settings = {}
     for address in sorted(narrowest.values(), key=lambda each: (each.scope, _PEER_ORDER.get(each.key, 0))):
         settings |= read[address]
-        if address.container and Options(**read[address]).requires_exclusive:
-            settings["named_requirement"] = True
+        if address.container:
+            named = Options(**read[address])
+            settings |= {"named_requirement": True} if named.requires_exclusive else {}
+            settings |= {"named_host_setting": True} if named.asks_for_tuning else {}
     return Options(**settings)

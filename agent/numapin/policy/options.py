@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any, Literal
 
 from numapin.errors import InputError
@@ -21,6 +22,13 @@ _LONGEST_LATENCY = 2**31 - 2
 Settings = dict[str, Any]
 """Values for some fields of Options."""
 Reader = Callable[[str], Settings]
+
+
+class HostSetting(StrEnum):
+    LOAD_BALANCING = "load balancing"
+    INTERRUPTS = "the affinity of interrupts"
+    RESUME_LATENCY = "the resume latency"
+    GOVERNOR = "the governor"
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +61,8 @@ class Options(Constraints):
     governor_required: bool = False
     tuning: Level | None = None
     """Whether the container may run without the host settings that it asks for."""
+    named_host_setting: bool = False
+    """An annotation that asks for a host setting names this very container."""
     named_requirement: bool = False
     """A requirement that only exclusive CPUs can meet names this very container, not just its pod."""
 
@@ -64,6 +74,16 @@ class Options(Constraints):
     def asks_for_tuning(self) -> bool:
         power = self.resume_latency or self.resume_latency_error or self.governor
         return bool(power or self.irq_affinity or self.interrupts != "keep" or not self.load_balancing)
+
+    @property
+    def host_settings(self) -> list[HostSetting]:
+        asked = {
+            HostSetting.LOAD_BALANCING: not self.load_balancing,
+            HostSetting.INTERRUPTS: self.interrupts != "keep" or self.irq_affinity,
+            HostSetting.RESUME_LATENCY: self.resume_latency or self.resume_latency_error,
+            HostSetting.GOVERNOR: self.governor,
+        }
+        return [setting for setting, is_asked in asked.items() if is_asked]
 
     @property
     def opts_in(self) -> bool:

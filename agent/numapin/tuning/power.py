@@ -1,6 +1,5 @@
 """The resume latency and the frequency governor that annotations ask for. A key is a CPU's number."""
 
-import errno
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -25,11 +24,11 @@ class _CpuFile(Driver):
 
     def read(self, key: str) -> str | None:
         try:
-            return read_value(self._power.file(int(key), self.file))
-        except FileNotFoundError:
+            return read_value(self._power.existing_file(int(key), self.file))
+        except OSError:
             if f"cpu{key}" not in os.listdir(self._power.directory):  # unplugged, not just offline
                 return None
-            raise OSError(errno.ENOTSUP, f"the node's CPUs have no {self.file}") from None
+            raise
 
 
 class ResumeLatency(_CpuFile):
