@@ -5,7 +5,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from bench.agents import footprint, latency, reporting, startup
+from bench.agents import footprint, latency, reporting, scaling, startup
 from bench.agents.figures import HEADER, Row
 from bench.agents.nodes import NUMAPIN, Bench
 from tests.support import nri_driver
@@ -17,6 +17,7 @@ MEASURES = {
     "busy": latency.while_busy,
     "scale": latency.at_scale,
     "synchronize": startup.synchronize,
+    "linear": scaling.linear,
     "start": startup.start,
     "claims": reporting.claims,
     "writes": reporting.writes,

@@ -74,7 +74,7 @@ class Node:
         self._registry = self.paths.kubelet_dir / "plugins_registry"
         self._registry.mkdir(parents=True)
         self._client = cluster.client
-        self._is_numapin = command == NUMAPIN
+        self._is_numapin = command.startswith(NUMAPIN)
         self._process: subprocess.Popen[bytes] | None = None
         places = {"root": root, "socket": driver.socket, "node": name, "kubeconfig": cluster.kubeconfig}
         self._command = [word.format(**places) for word in shlex.split(command)]
@@ -96,6 +96,19 @@ class Node:
         if "error" in result:
             sys.exit(f"{shlex.join(self._command)}: {result['error']}. Its log ends:\n{log_file.read_text()[-3000:]}")
         return result["nanos"] / 1e9, (result["at"] - started) / 1e9
+
+    def synchronize_alone(self) -> float:
+        """The CPU seconds that a first Synchronize takes. The socket is hidden until the plugin has started up."""
+        socket = Path(self.driver.socket)
+        hidden = socket.rename(socket.with_suffix(".hidden"))
+        self._process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        before = -1.0
+        while (used := self.cpu_seconds()) - before > 0.005:
+            before = used
+            time.sleep(1)
+        hidden.rename(socket)
+        self.driver.run([{"do": "AwaitPlugin", "micros": 120 * 10**6}])
+        return self.cpu_seconds() - used
 
     def kill(self) -> None:
         if self._process:
