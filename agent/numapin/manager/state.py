@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from numapin.errors import StoreError
 from numapin.manager.ports import Store
 from numapin.manager.updates import Updates
-from numapin.placement.model import Allocation, Trigger
+from numapin.placement.model import Allocation
 from numapin.placement.node import Change, NodeState, Reallocation, WiderMemory
 from numapin.placement.pools import SharedPools
 from numapin.policy.config import Config
@@ -59,6 +59,8 @@ class State:
             for allocation in _allocations_in(change):
                 repinned.append(allocation.request.owner)
                 must_be_stored |= allocation.must_be_stored
+        if must_be_stored and after.ledger.exclusive & ~before.ledger.exclusive:
+            self._tell_guard(after)  # first, since keeping others off CPUs that are then not granted does no harm
         try:
             if _config_to_store(after) is not _config_to_store(before):
                 self._store.save_config(_config_to_store(after))
@@ -67,12 +69,6 @@ class State:
         except StoreError as error:
             self._note_failure(error)
             if must_be_stored:
-                raise
-        if must_be_stored and after.ledger.exclusive & ~before.ledger.exclusive and not any(map(_is_repair, changes)):
-            try:
-                self._tell_guard(after)
-            except StoreError:
-                self.store_all()  # without the grant
                 raise
         self._node = after
         self._repin(before, repinned)
@@ -107,11 +103,6 @@ def _allocations_in(change: Change) -> Sequence[Allocation]:
     if isinstance(change, Allocation):
         return (change,)
     return change.allocations if isinstance(change, Reallocation) else ()
-
-
-def _is_repair(change: Change) -> bool:
-    """Repairs come many at a time, so the guard hears of them together, from `update_node_resources`."""
-    return any(each.request.trigger is Trigger.RECONCILE for each in _allocations_in(change))
 
 
 def _config_to_store(node: NodeState) -> Config | None:
