@@ -114,9 +114,12 @@ def test_another_exporters_object_is_a_warning(cluster):
         cluster.client.delete(f"{TOPOLOGIES}/{NODE}")
 
 
-def test_system_pods_that_overflow_the_reservation(cluster, add_pod):
+def test_system_pods_that_overflow_the_reservation(cluster, add_pod, tmp_path):
     add_pod("dns", {"image": "dns", "resources": {"requests": {"cpu": "2100m"}}})
-    assert "request 2100m, more than the 2 CPUs reserved" in doctor(cluster.kubeconfig)[1]["reservation"]
+    assert "2100m" not in doctor(cluster.kubeconfig)[1]["reservation"]
+    (tmp_path / "config.yaml").write_text("reservedNamespaces: [kube-*]")
+    checks = doctor(cluster.kubeconfig, f"--config={tmp_path}/config.yaml")[1]
+    assert "request 2100m, more than the 2 CPUs reserved" in checks["reservation"]
 
 
 def test_the_installed_rights_and_configuration_are_checked(installed):

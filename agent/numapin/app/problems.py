@@ -12,8 +12,10 @@ from numapin.app.journal import Entry
 from numapin.app.parts import Parts
 from numapin.app.views import Problem, Severity
 from numapin.manager.cache import ContainerEntry
+from numapin.manager.manager import ResourceManager
 from numapin.manager.ports import EventKind
 from numapin.placement.eligibility import Pool
+from numapin.policy.capacity import headroom
 from numapin.tuning.pod_quotas import PodQuotas
 from numapin.tuning.problems import ProblemKind
 
@@ -31,7 +33,9 @@ KINDS = {
     "released": Kind("critical", "delete the agent's pod to pin again, or finish the uninstall"),
     "refused": Kind("warning", "make room or relax the requirement; the kubelet retries"),
     "waiting": Kind("warning", "make room; numapin then places it again"),
-    "starved": Kind("warning", "move pods with exclusive CPUs or claims to other nodes"),
+    "starved": Kind(
+        "warning", "move pods to other nodes, and see whether `numapin doctor` agrees with the reservation"
+    ),
     "not-restarted": Kind("warning"),
     "drift": Kind("warning", "`numapin doctor` looks for another program that sets cpusets"),
     "monitor": Kind("warning", "the agent's log has the details"),
@@ -92,15 +96,24 @@ def _of_workloads(parts: Parts) -> _Found:
     placed = [(entry, entry.allocation) for entry in manager.containers()]
     yield "refused", list(_refusals(parts))
     yield "waiting", [f"{_name(entry)}: {_shortfall(entry)}" for entry, allocation in placed if allocation.degraded]
-    if not manager.plan.shared(manager.ledger.exclusive):
-        starved = (entry for entry, allocation in placed if allocation.pool is Pool.SHARED)
-        yield "starved", [f"{_name(entry)} runs on the reserved CPUs, since no shared CPU is left" for entry in starved]
+    if cause := _starvation(manager):
+        yield "starved", [f"{_name(entry)} {cause}" for entry, allocation in placed if allocation.pool is Pool.SHARED]
     late = (entry for entry, allocation in placed if allocation.own_cpus and _started_unpinned(entry))
     yield "late", [f"{_name(entry)} started before it had CPUs of its own" for entry in late]
     yield "drift", [_describe(entry) for entry in _recent(parts, EventKind.DRIFT)]
     yield "throttled", list(_throttled(parts))
     mistyped = ((pod.sandbox, pod.complaints[0]) for pod in manager.pod_entries() if pod.complaints)
     yield "annotations", [f"{pod.namespace}/{pod.name}: {complaint}" for pod, complaint in mistyped]
+
+
+def _starvation(manager: ResourceManager) -> str | None:
+    """Shared containers may use the part of the reserved CPUs that the kubelet hands out, so that is no problem."""
+    plan, granted = manager.plan, manager.ledger.exclusive
+    if not (plan.shared(granted) or plan.shared_on_reserved):
+        return "runs on the reserved CPUs, since no shared CPU is left"
+    if (spare := headroom(plan, granted, manager.node.pools.requests)) < 0:
+        return f"may get less than its request, since shared containers request {-spare}m more than there is"
+    return None
 
 
 def _refusals(parts: Parts) -> Iterator[str]:

@@ -87,7 +87,7 @@ def test_a_container_that_waits_for_cpus_shows_and_is_late_once_it_has_them():
     holder = node.guaranteed(10)
     node.unseen(8)
     node.restart()
-    assert list(problems(node)) == ["waiting"]
+    assert list(problems(node)) == ["waiting", "starved"]  # its 8 CPUs' worth shares the last 4
     node.delete(holder)
     assert list(problems(node)) == ["late"]
 
@@ -102,6 +102,14 @@ def test_shared_containers_on_the_reserved_cpus_show():
     node = Node()
     node.guaranteed(14), node.burstable(0), node.burstable(0)
     assert problems(node)["starved"].endswith("since no shared CPU is left (and 1 more)")
+
+
+def test_the_part_of_the_reserved_cpus_that_the_kubelet_hands_out_starves_nobody_until_it_is_full():
+    node = Node(sharedOnReserved="910m")
+    node.burstable(0.1), node.guaranteed(14)
+    assert problems(node) == {}
+    node.burstable(1)
+    assert "request 190m more than there is" in problems(node)["starved"]
 
 
 def test_drift_throttling_ignored_annotations_and_a_failing_monitor_show():

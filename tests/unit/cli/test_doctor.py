@@ -8,6 +8,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
+from numapin.cli.doctor.cluster import Installation, check_guard
 from numapin.cli.doctor.kubelet import Reservation, check_reservation
 from numapin.cli.doctor.runtime import Runtime, check_runtime
 from numapin.cli.main import numapin
@@ -228,3 +229,24 @@ def test_isolcpus_is_a_warning_with_its_fix(root, tmp_path, isolated, config, ex
     found = troubles(root, "--config", tmp_path / "config.yaml")
     for finding, words in zip(found, expected, strict=True):
         assert_only([finding], "warning isolcpus", words)
+
+
+def test_the_rest_of_a_fraction_that_the_kubelet_reserves_must_be_usable(root, tmp_path):
+    write_file(root / "var/lib/kubelet/config.yaml", "kubeReserved: {cpu: 90m}")
+    assert troubles(root) == []
+    assert "hands out 910m of the reserved CPUs, which shared" in doctor("--host-root", root).stdout
+    write_file(tmp_path / "config.yaml", "sharedOnReserved: 0")
+    assert_only(troubles(root, "--config", tmp_path / "config.yaml"), "warning reservation", "may use 0m")
+
+
+@pytest.mark.parametrize(
+    ("namespace", "ready", "results"),
+    [("ours", "True", ["ok"]), ("ours", "False", ["warning"]), ("other", "False", [])],
+)
+def test_a_guard_that_is_not_ready_is_a_warning(namespace, ready, results):
+    labels = {"app.kubernetes.io/name": "numapin", "app.kubernetes.io/component": "guard"}
+    pod = {
+        "metadata": {"namespace": namespace, "name": "guard", "labels": labels},
+        "status": {"conditions": [{"type": "Ready", "status": ready}]},
+    }
+    assert [each.result for each in check_guard(Installation("ours", "", None), [pod])] == results

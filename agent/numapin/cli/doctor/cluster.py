@@ -1,6 +1,6 @@
 """Checks of the API server: what it serves, and who may do what. Nothing is stored in the cluster."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from http import HTTPStatus
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ DRA = Check("dra")
 FEATURE_GATE = Check("feature-gate")
 CRD = Check("crd")
 RBAC = Check("rbac")
+GUARD = Check("guard")
 
 _DRA_API = "/apis/resource.k8s.io/v1"
 _TOPOLOGY_GROUP = "topology.node.k8s.io"
@@ -48,11 +49,31 @@ def find_installations(client: KubeClient, namespace: str | None) -> list[Instal
     scope = f"namespaces/{namespace}/" if namespace else ""
     installations = []
     for daemon_set in client.list(f"/apis/apps/v1/{scope}daemonsets", labelSelector="app.kubernetes.io/name=numapin"):
+        if _is_guard(daemon_set["spec"]["template"]):
+            continue
         spec = daemon_set["spec"]["template"]["spec"]
         config_maps = (volume["configMap"].get("name") for volume in spec.get("volumes", ()) if "configMap" in volume)
         account = spec.get("serviceAccountName", "default")
         installations.append(Installation(daemon_set["metadata"]["namespace"], account, next(config_maps, None)))
     return installations
+
+
+def _is_guard(pod: Json) -> bool:
+    labels = pod["metadata"].get("labels", {})
+    return (labels.get("app.kubernetes.io/name"), labels.get("app.kubernetes.io/component")) == ("numapin", "guard")
+
+
+def check_guard(installation: Installation, pods: Iterable[Json]) -> Iterator[Finding]:
+    """A node without a guard's pod gets no finding, since the chart can leave the guard out."""
+    guards = [pod for pod in pods if _is_guard(pod) and pod["metadata"]["namespace"] == installation.namespace]
+    conditions = [each for pod in guards for each in pod.get("status", {}).get("conditions", ())]
+    if any((each["type"], each["status"]) == ("Ready", "True") for each in conditions):
+        yield GUARD.ok("its pod is ready")
+    elif guards:
+        yield GUARD.warning(
+            "its pod is not ready, so a container that starts while the agent is away may run on all CPUs",
+            f"see `kubectl describe pod -n {installation.namespace} {guards[0]['metadata']['name']}`",
+        )
 
 
 def unanswered(check: Check, error: ApiError, right: str) -> Finding:

@@ -13,6 +13,7 @@ from numapin.cli.doctor import cluster, rivals
 from numapin.cli.doctor.findings import ON_THE_NODE, Check, Finding
 from numapin.cli.doctor.kubelet import (
     Reservation,
+    check_handed_out,
     check_isolated,
     check_managers,
     check_reservation,
@@ -129,6 +130,8 @@ class Examination:
             self.pods = list(client.list("/api/v1/pods", fieldSelector=live_here))
         except ApiError as error:
             yield cluster.unanswered(rivals.PLUGINS, error, "list the node's pods, among which rivals would be")
+        if self.installation:
+            yield from cluster.check_guard(self.installation, self.pods or ())
 
     def _no_such_node(self, name: str) -> Json:
         try:
@@ -215,6 +218,7 @@ class Examination:
             ours = Reservation.planned(self.config, kubelet, self.machine)
         yield check_reservation(ours, kubelet)
         if self.plan:
+            yield from check_handed_out(self.plan, kubelet)
             yield from check_isolated(self.plan, kubelet)
         if ours and self.pods:
             yield from check_reserved_room(ours, self.config, [read_pod(pod) for pod in self.pods])

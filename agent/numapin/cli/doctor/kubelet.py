@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 from numapin.cli.doctor.findings import ON_THE_NODE, Check, Finding
 from numapin.host.kubelet import STATIC_POLICY_CAUSE, STATIC_POLICY_FIX, KubeletSettings
+from numapin.placement.eligibility import is_listed
 from numapin.policy.config import Config
 from numapin.policy.plan import Plan, make_plan
 from numapin.policy.workloads import Pod
@@ -90,6 +91,22 @@ def check_reservation(ours: Reservation | None, kubelet: KubeletSettings) -> Fin
     return RESERVATION.ok(f"numapin reserves {ours}, in step with the kubelet")
 
 
+def check_handed_out(plan: Plan, kubelet: KubeletSettings) -> Iterator[Finding]:
+    """A kubelet that reserves a fraction of a CPU lets the scheduler hand out the rest of it."""
+    count = plan.reserved.bit_count()
+    if kubelet.reserved_millis is None or kubelet.reserved_count != count:
+        return  # check_reservation speaks of that
+    handed_out = count * 1000 - kubelet.reserved_millis
+    said = f"the scheduler hands out {handed_out}m of the reserved CPUs"
+    if handed_out > plan.shared_on_reserved:
+        yield RESERVATION.warning(
+            f"{said}, but shared containers may use {plan.shared_on_reserved}m, so a full node refuses pods",
+            "leave sharedOnReserved out of numapin's configuration, and include the reserved CPUs in availableCPUs",
+        )
+    elif handed_out:
+        yield RESERVATION.ok(f"{said}, which shared containers may use")
+
+
 def check_isolated(plan: Plan, kubelet: KubeletSettings) -> Iterator[Finding]:
     """The kubelet knows nothing of isolcpus, so it offers those CPUs to every pod."""
     if not plan.isolated:
@@ -116,10 +133,11 @@ def check_isolated(plan: Plan, kubelet: KubeletSettings) -> Iterator[Finding]:
 
 
 def check_reserved_room(ours: Reservation, config: Config, pods: Sequence[Pod]) -> Iterator[Finding]:
-    requested = sum(pod.request("cpu") for pod in pods if pod.namespace in config.reserved_namespaces)
+    confined = config.confined_namespaces or ()
+    requested = sum(pod.request("cpu") for pod in pods if is_listed(pod.namespace, confined))
     if requested > ours.size * 1000:
         yield RESERVATION.warning(
-            f"pods in {', '.join(config.reserved_namespaces)} request {requested}m, more than the "
+            f"pods in {', '.join(confined)} request {requested}m, more than the "
             f"{counted(ours.size, 'CPU')} reserved, so some will run on shared CPUs",
             f"reserve {counted(-(-requested // 1000), 'CPU')} in the kubelet and in numapin",
         )
