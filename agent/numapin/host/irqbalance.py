@@ -1,4 +1,4 @@
-"""irqbalance's control socket: one command for each connection, and only from uid 0. Every function raises OSError."""
+"""irqbalance's control socket: one command for each connection, and only from uid 0. Commands raise OSError."""
 
 import errno
 import re
@@ -24,6 +24,14 @@ class Bans(NamedTuple):
 def sockets(directory: Path) -> list[str]:
     """Each name holds a process id. A process that was killed leaves its socket behind."""
     return sorted(path.name for path in directory.glob("irqbalance*.sock"))
+
+
+def is_stale(directory: Path) -> bool:
+    """systemd deletes the directory when the service stops, and a mount then goes on showing the deleted one."""
+    try:
+        return directory.stat().st_nlink == 0
+    except OSError:
+        return False
 
 
 def read_bans(path: Path) -> Bans:

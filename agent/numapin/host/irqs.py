@@ -40,6 +40,10 @@ class Irqs:
     def affinity(self, number: int) -> str:
         return read_value(f"{self.directory}/{number}/smp_affinity_list")
 
+    def affinities(self) -> dict[int, str]:
+        numbers = map(int, filter(str.isdecimal, os.listdir(self.directory)))
+        return {number: self.affinity(number) for number in numbers}
+
     def set_affinity(self, number: int, cpulist: str) -> None:
         file = f"{self.directory}/{number}/smp_affinity_list"
         if not os.stat(file).st_mode & 0o200:  # the kernel's mark on a managed or per-CPU interrupt

@@ -92,6 +92,13 @@ class Driver(ABC):
         """
         return changes
 
+    def fingerprint(self, node: NodeView) -> object:
+        """For a driver whose pass is costly: a cheap summary of the node and the host, or None for no summary.
+
+        While it stays the same and nothing has failed, most passes of the running agent leave the driver out.
+        """
+        return None
+
     def has_alternative(self, error: OSError | StoreError) -> bool:
         """After this error the setting has another target, so the pass is repeated at once."""
         return False

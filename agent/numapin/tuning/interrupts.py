@@ -42,13 +42,14 @@ class Interrupts(Driver):
         """Why there are no descriptions."""
         self._full: dict[str, set[str]] = defaultdict(set)
         """The lists that the kernel has refused for lack of vectors, by key."""
+        self._newly_full = False
         self._moved: set[str] = set()
         """The keys that were written, and have not yet been seen to fire elsewhere."""
         self._earlier_defaults: tuple[str, ...] = ()
         """numapin's masks before the last pass. An interrupt that was set up during that pass may have one."""
 
     def settings(self, node: NodeView, originals: Mapping[str, Original]) -> Mapping[str, Setting]:
-        routes = Routes(node)
+        routes, self._newly_full = Routes(node), False
         if not routes and not originals:
             return {}
         present = self._scan(routes)
@@ -64,6 +65,14 @@ class Interrupts(Driver):
             target = partial(self._target, node, key, irq, routes.of(irq.number, self._descriptions or {}))
             settings[key] = Setting(str(irq), target, guess=guesses.get(key), always_stored=True)
         return settings
+
+    def fingerprint(self, node: NodeView) -> object:
+        routes = Routes(node)
+        if routes and not routes.has_globs:  # what a glob matches can change with an action alone
+            with suppress(OSError):
+                host = self._irqs.default_affinity(), self._irqs.affinities()
+                return host, routes.quiet, routes.wishes, node.ledger.exclusive, node.plan, node.offering
+        return None
 
     def claimed(self, node: NodeView) -> list[int]:
         """As of the last pass."""
@@ -88,13 +97,14 @@ class Interrupts(Driver):
         try:
             self._irqs.set_affinity(_irq_of(key).number, value)
         except OSError as error:
-            if error.errno == errno.ENOSPC:
+            if error.errno == errno.ENOSPC and value not in self._full[key]:
                 self._full[key].add(value)
+                self._newly_full = True
             raise
         self._moved.add(key)
 
     def has_alternative(self, error: OSError | StoreError) -> bool:
-        return _errno(error) == errno.ENOSPC
+        return self._newly_full and _errno(error) == errno.ENOSPC
 
     def explain(self, error: OSError | StoreError) -> str:
         return f"device interrupts are not kept off exclusive CPUs: {cause_of(error, self._irqs.directory)}"

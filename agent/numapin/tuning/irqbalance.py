@@ -4,7 +4,7 @@ A key is a kind of ban and the name of a socket. The name holds the process id, 
 restart of irqbalance drops the old originals and brings new keys.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -12,10 +12,11 @@ from numapin.errors import StoreError
 from numapin.host import irqbalance
 from numapin.host.kernel_files import cpus_in_list
 from numapin.topology.cpuset import format_cpulist
-from numapin.tuning.driver import Driver, NodeView, Setting
+from numapin.tuning.driver import Driver, NodeView, Outcome, Setting
 from numapin.tuning.interrupts import Interrupts
 from numapin.tuning.irq_routes import Routes
 from numapin.tuning.originals import Original
+from numapin.tuning.problems import Problem, ProblemKind
 
 
 class IrqbalanceBans(Driver):
@@ -56,6 +57,14 @@ class IrqbalanceBans(Driver):
             "irqbalance may move interrupts back to exclusive CPUs, because numapin cannot ban them there "
             f"({getattr(error, 'strerror', None) or error}); restart irqbalance, or turn it off"
         )
+
+    def diagnose(self, node: NodeView, outcome: Outcome) -> Iterator[tuple[str, Problem | None]]:
+        if Routes(node) and irqbalance.is_stale(self._directory):
+            message = (
+                "irqbalance has stopped, and its directory was deleted; if it runs again, numapin cannot reach it: "
+                "delete the agent's pod, or set the chart value host.irqbalanceDir=/run"
+            )
+            yield "directory", Problem(ProblemKind.FAILED, self.name, message)
 
 
 def _with_cpus(quiet: int, original: str) -> str:

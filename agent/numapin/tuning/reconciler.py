@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 _GATHER_SECONDS = 0.5  # a pod's start is a burst of NRI events, and one pass after it serves them all
 _LONGEST_CHECK_SECONDS = 10.0
 _MOST_ATTEMPTS = 4
+_MOST_SKIPS = 11  # in a row, so an idle node has a whole pass every two minutes
 
 
 class Reconciler:
@@ -39,6 +40,8 @@ class Reconciler:
         """Set while the store is behind `_originals`."""
         self._histories: dict[str, History] = defaultdict(History.empty)
         self._reports: dict[str, Reports] = {}
+        self._fingerprints: dict[str, tuple[object, int]] = {}
+        """By driver: the one from before its last pass, and the passes that have left it out since."""
         self._overwritten: Counter[str] = Counter()
         self._snapshot: Snapshot | None = None
         self._published = asyncio.Event()
@@ -63,16 +66,16 @@ class Reconciler:
         await self._published.wait()
         while self._snapshot:
             self._published.clear()
-            await self.reconcile()
+            await self.reconcile(may_skip=True)
             interval = min(self._snapshot.plan.config.rebalance.interval_seconds, _LONGEST_CHECK_SECONDS)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._published.wait(), interval)
                 await asyncio.sleep(min(interval, _GATHER_SECONDS))
 
-    async def reconcile(self) -> list[str]:
+    async def reconcile(self, *, may_skip: bool = False) -> list[str]:
         """Makes one pass, after any that is under way. Gives what could not be restored."""
         # A thread cannot be cancelled, so the pass keeps the lock until it ends even if its caller gives up.
-        return await asyncio.shield(self._pass())
+        return await asyncio.shield(self._pass(may_skip))
 
     def reconcile_now(self, driver: Driver, node: NodeView) -> tuple[Mapping[str, OSError | StoreError], list[str]]:
         """One pass on the loop, for a driver that a reply waits for and that is in no other pass.
@@ -90,7 +93,7 @@ class Reconciler:
     def has_originals(self, driver: Driver) -> bool:
         return bool(self._originals.get(driver.name))
 
-    async def _pass(self) -> list[str]:
+    async def _pass(self, may_skip: bool) -> list[str]:
         async with self._one_pass:
             snapshot, problems = self._snapshot, []
             if snapshot is None:
@@ -99,11 +102,23 @@ class Reconciler:
             node = NodeView(snapshot.plan, snapshot.ledger, pods, containers, snapshot.offering, snapshot.node)
             for driver in self._drivers:
                 try:
-                    problems += await self._reconcile(driver, node)
+                    if not (may_skip and await self._is_unchanged(driver, node)):
+                        problems += await self._reconcile(driver, node)
                 except Exception as error:
+                    self._fingerprints.pop(driver.name, None)
                     log.exception("tuning failed; trying again", extra={"driver": driver.name})
                     problems.append(f"the driver {driver.name} failed: {error!r}")
             return problems
+
+    async def _is_unchanged(self, driver: Driver, node: NodeView) -> bool:
+        earlier, skips = self._fingerprints.pop(driver.name, (None, 0))
+        if not self.has_originals(driver) or self._store_error or driver.name not in self._reports:
+            return False
+        now = await asyncio.to_thread(driver.fingerprint, node)
+        is_unchanged = now is not None and now == earlier and skips < _MOST_SKIPS
+        is_unchanged &= not self._reports[driver.name].has_failures
+        self._fingerprints[driver.name] = now, skips + 1 if is_unchanged else 0
+        return is_unchanged
 
     async def _reconcile(self, driver: Driver, node: NodeView) -> list[str]:
         for _ in range(_MOST_ATTEMPTS):
@@ -122,6 +137,8 @@ class Reconciler:
         if changes.steps:
             await asyncio.to_thread(changes.write, self._store_error)
             self._save(driver, changes.originals)
+        if any(step.key not in changes.failures for step in changes.steps):
+            self._fingerprints.pop(driver.name, None)  # someone may put back the very values that it showed
         return changes
 
     def _save(self, driver: Driver, originals: Mapping[str, Original]) -> None:

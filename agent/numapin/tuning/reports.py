@@ -27,6 +27,11 @@ class Reports:
         """Pod uids, or "" for the log, each with a message that still holds."""
         self.problems: list[Problem] = []
 
+    @property
+    def has_failures(self) -> bool:
+        """Such as another try may mend."""
+        return any(problem.kind in (ProblemKind.FAILED, ProblemKind.NOT_RESTORED) for problem in self.problems)
+
     def update(self, node: NodeView, changes: Changes) -> None:
         found = {key: self._failure(changes, key) for key in changes.failures} | dict(changes.diagnoses)
         self.problems = _merged(filter(None, found.values()))

@@ -86,3 +86,22 @@ def test_a_pod_cannot_make_unbounded_work():
     assert len(read_annotations({f"numapin.dev/{n}": "" for n in range(100)}).complaints) == MOST_COMPLAINTS
     flood = {f"pool.numapin.dev/c{n}": "shared" for n in range(MOST_ANNOTATIONS + 1)}
     assert read_annotations(flood).complaints == ("all annotations are ignored: the limit is 128",)
+
+
+def test_crio_s_keys_have_scopes_and_give_way_to_numapin_s():
+    read = read_annotations(
+        {
+            "cpu-load-balancing.crio.io": "true",
+            "cpu-load-balancing.crio.io/proxy": "enable",
+            "cpu-quota.crio.io": "disable",
+            "quota.numapin.dev/proxy": "keep",
+        }
+    )
+    assert (read.of("main"), read.complaints) == (Options(load_balancing=False, lift_quota=True), ())
+    assert read.of("proxy") == Options(lift_quota=False)
+
+
+def test_only_so_much_yaml_is_read_for_one_pod():
+    read = read_annotations({f"irq-affinity.{PEER}/container.c{n}": "mask: [1]" for n in range(17)})
+    assert len(read.by_container) == 16
+    assert "at most 16 of these" in read.complaints[0]

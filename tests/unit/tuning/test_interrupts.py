@@ -1,4 +1,5 @@
 import errno
+import os
 
 import pytest
 
@@ -260,3 +261,42 @@ async def test_a_pod_that_asked_gets_one_event_for_all_that_cannot_move(node):
         await node.tune()
     [message] = node.told(EventKind.COMPROMISE)
     assert "and 9 more" in message
+
+
+async def test_a_mount_of_irqbalance_s_deleted_directory_is_named(node, db):
+    (deleted := node.root / "run/deleted").mkdir(parents=True)
+    descriptor = os.open(deleted, os.O_RDONLY)
+    (node.root / "run/irqbalance").symlink_to(f"/proc/self/fd/{descriptor}")
+    await node.tune()
+    assert not node.tuning.problems
+
+    deleted.rmdir()
+    await node.tune()
+    os.close(descriptor)
+    assert "host.irqbalanceDir=/run" in node.tuning.problems[0].message
+
+
+async def test_the_running_agent_scans_only_when_something_has_changed(node, db, monkeypatch):
+    async def scans(passes):
+        calls.clear()
+        node.tuning.publish(node.snapshots[-1])
+        for _ in range(passes):
+            await node.tuning.reconcile(may_skip=True)
+        return len(calls)
+
+    calls = []
+    monkeypatch.setattr(irqs.Irqs, "scan", lambda self, real=irqs.Irqs.scan: calls.append(self) or real(self))
+    node.irqs.add(40, "nvme", managed=True)
+    await scans(2)
+    node.burstable()
+    assert (await scans(11), await scans(1)) == (0, 1)
+
+    for _ in range(2):
+        node.irqs.set(30, "0-15")
+        assert (await scans(1), node.irqs[30]) == (1, WITHOUT_DB)
+    await scans(1)
+    node.irqs.add(31, "later", "1-2")
+    assert (await scans(1), node.irqs[31]) == (1, "2")
+    await scans(1)
+    node.guaranteed(2)
+    assert (await scans(1), node.irqs[30]) == (1, "0,3-8,11-15")
