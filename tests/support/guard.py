@@ -1,8 +1,14 @@
-"""The real `numapin guard`, as a process on a temporary host root."""
+"""The real `numapin guard`, as a process on a temporary host root, and a CRI for late starts."""
 
+import contextlib
 import subprocess
 import sys
 import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+
+from numapin.nri.wire.cri_pb2 import StopContainerRequest
 
 
 class Guard:
@@ -28,3 +34,24 @@ class Guard:
     @property
     def log(self):
         return self._log_file.read_text()
+
+
+@contextlib.contextmanager
+def cri_that_stops(socket):
+    """Serves StopContainer alone, and yields the list of its requests."""
+    requests = []
+
+    def stop(request, _context):
+        requests.append(request)
+        return b""
+
+    method = grpc.unary_unary_rpc_method_handler(stop, StopContainerRequest.FromString)
+    service = grpc.method_handlers_generic_handler("runtime.v1.RuntimeService", {"StopContainer": method})
+    server = grpc.server(ThreadPoolExecutor(1), [service])
+    socket.parent.mkdir(parents=True, exist_ok=True)
+    server.add_insecure_port(f"unix:{socket}")
+    server.start()
+    try:
+        yield requests
+    finally:
+        server.stop(None).wait()

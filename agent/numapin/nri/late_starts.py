@@ -23,7 +23,6 @@ from numapin.manager.ports import Event, EventKind
 from numapin.nri.wire.cri_pb2 import StopContainerRequest
 from numapin.placement import Trigger, allocate
 from numapin.policy.guarantees import Level
-from numapin.policy.ledger import Owner
 from numapin.policy.workloads import Pod, Role
 
 log = logging.getLogger(__name__)
@@ -32,8 +31,11 @@ FILE_NAME = "late-starts.json"
 
 _STOP_METHOD = "/runtime.v1.RuntimeService/StopContainer"
 _STOP_SECONDS = 120  # on top of the pod's grace period
-_BUSY_SECONDS = 0.05
-_IDLE_SECONDS = 1
+_REVIEW_SECONDS = 1
+_EAGER_SECONDS = 0.1
+
+_Slot = tuple[str, str]
+"""A sandbox's id and a container's name. A reboot makes new sandboxes, and so allows another restart."""
 
 
 class LateStarts:
@@ -55,19 +57,18 @@ class LateStarts:
         self._has_api_server = has_api_server
         self._told: set[str] = set()
         self._stopping: set[str] = set()
-        self._woken = asyncio.Event()
         # The next three are stored.
         self._enforcing = last_run_enforced and manager.ledger.has_pinned  # for a release that kept no such file
         """Every container has been pinned once, so an unpinned one started in a gap, not before the install."""
         self._late: set[str] = set()
-        self._restarted: dict[Owner, str] = {}
+        self._restarted: dict[_Slot, str] = {}
         """The id of the container that was stopped, until a successor has started with its CPUs."""
         self._stored = ""
         with suppress(OSError, LookupError, TypeError, ValueError):
             record = json.loads((paths.state_dir / FILE_NAME).read_bytes())
             self._enforcing = last_run_enforced and record["enforcing"] is True
             self._late = set(map(str, record["late"])) if self._enforcing else set()
-            self._restarted = {Owner(uid, name): stopped for uid, name, stopped in record["restarted"]}
+            self._restarted = {(sandbox, name): stopped for sandbox, name, stopped in record["restarted"]}
         manager.on_found = self._found
 
     @property
@@ -82,7 +83,7 @@ class LateStarts:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as stops:
             while True:
-                self._woken.clear()
+                was_settled = self._is_settled
                 try:
                     due = self._review()
                 except Exception:
@@ -91,9 +92,12 @@ class LateStarts:
                 await self._store()
                 for entry, grace_seconds in due:
                     stops.create_task(self._restart(entry, grace_seconds))
-                is_busy = self._manager.node.offering and self._is_connected() and not self._enforcing
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._woken.wait(), _BUSY_SECONDS if is_busy else _IDLE_SECONDS)
+                await asyncio.sleep(_REVIEW_SECONDS if was_settled else _EAGER_SECONDS)
+
+    @property
+    def _is_settled(self) -> bool:
+        """Not until the runtime has been heard, so that what it reports is stored and acted on at once."""
+        return not self._manager.node.offering or (self._enforcing and self._is_connected())
 
     def _found(self, entry: ContainerEntry) -> None:
         """The runtime has a container that this agent did not see being created."""
@@ -101,7 +105,6 @@ class LateStarts:
         is_on_fallback = container.guarded and not container.announced_cpus & container.current.cpus
         if self._enforcing and (is_on_fallback or not container.current.cpus) and _requirements(entry):
             self._late.add(container.id)
-        self._woken.set()
 
     def _review(self) -> list[tuple[ContainerEntry, int]]:
         """The containers to restart now, each with its grace period."""
@@ -115,7 +118,7 @@ class LateStarts:
         entries = [entry for entry in map(manager.container, self._late) if entry and _is_affected(entry)]
         self._late = {entry.container.id for entry in entries}
         self._told &= self._late
-        self._restarted = {owner: old for owner, old in self._restarted.items() if self._awaits_successor(owner, old)}
+        self._restarted = {slot: old for slot, old in self._restarted.items() if self._awaits_successor(slot, old)}
         due = []
         for entry in entries:
             pod = (manager.pods or {}).get(entry.sandbox.uid)
@@ -128,14 +131,16 @@ class LateStarts:
                 self._report(entry, obstacle)
             else:
                 self._stopping.add(entry.container.id)
-                self._restarted[entry.owner] = entry.container.id
+                self._restarted[_slot(entry)] = entry.container.id
                 due.append((entry, pod.grace_seconds))
         return due
 
-    def _awaits_successor(self, owner: Owner, stopped_id: str) -> bool:
-        if allocation := self._manager.node.allocation_of(owner):
-            return allocation.request.container.id in (stopped_id, *self._late)
-        return any(pod.sandbox.uid == owner.pod_uid for pod in self._manager.pod_entries())
+    def _awaits_successor(self, slot: _Slot, stopped_id: str) -> bool:
+        sandbox_id, name = slot
+        pod = next((pod for pod in self._manager.pod_entries() if pod.sandbox.id == sandbox_id), None)
+        if pod and (entry := pod.containers.get(name)):
+            return entry.container.id in (stopped_id, *self._late)
+        return pod is not None
 
     def _obstacle(self, entry: ContainerEntry, pod: Pod) -> str | None:
         spec = pod.containers.get(entry.container.name)
@@ -145,7 +150,7 @@ class LateStarts:
             return f"its restartPolicy is {spec.restart_policy}, so it might not start again"
         if pod.finished or pod.terminating:
             return "its pod is ending"
-        if self._restarted.get(entry.owner, entry.container.id) != entry.container.id:
+        if self._restarted.get(_slot(entry), entry.container.id) != entry.container.id:
             return "it was restarted once, and missed its CPUs again"
         try:
             request = entry.allocation.request._replace(trigger=Trigger.CREATION, pod_object=pod)
@@ -180,7 +185,7 @@ class LateStarts:
         self._notify(Event(kind, message, pod.namespace, pod.name, pod.uid, entry.container.name))
 
     async def _store(self) -> None:
-        restarted = [[*owner, stopped] for owner, stopped in self._restarted.items()]
+        restarted = [[*slot, stopped] for slot, stopped in self._restarted.items()]
         text = json.dumps({"enforcing": self._enforcing, "late": sorted(self._late), "restarted": restarted})
         if text != self._stored:
             with suppress(OSError):  # the store reports a failing disk, and the next pass tries again
@@ -196,6 +201,10 @@ class LateStarts:
         draft.replace(path)
 
 
+def _slot(entry: ContainerEntry) -> _Slot:
+    return entry.container.sandbox_id, entry.container.name
+
+
 def _requirements(entry: ContainerEntry) -> set[str]:
     options = entry.options
     return {field.name for field in fields(options) if getattr(options, field.name) is Level.REQUIRE}
@@ -203,6 +212,8 @@ def _requirements(entry: ContainerEntry) -> set[str]:
 
 def _is_affected(entry: ContainerEntry) -> bool:
     """A pod's requirement of exclusive CPUs means nothing to its small containers, which share."""
+    if entry.allocation.request.is_agent:
+        return False
     if entry.own_cpus or entry.allocation.degraded:
         return True
     return bool(entry.allocation.member and _requirements(entry) & {"single_numa_node", "same_node", "near_device"})
