@@ -8,7 +8,8 @@ import pytest
 import yaml
 
 from numapin import __version__
-from numapin.policy.config_file import WrittenConfig, read_config
+from numapin.policy.config import Config
+from numapin.policy.config_file import ConfigFile, read_config
 from tests.support.shared import CHECKOUT
 from tests.support.tools import tool
 
@@ -156,10 +157,23 @@ def test_a_new_configuration_reaches_the_file_and_restarts_no_pod():
     assert agent_pod(config=config) == agent_pod()
 
 
-def test_the_schema_knows_the_keys_of_the_configuration():
-    schema = json.loads((CHART / "values.schema.json").read_text())
-    keys = [field.alias for field in WrittenConfig.model_fields.values()]
-    assert sorted(schema["properties"]["config"]["propertyNames"]["enum"]) == sorted(keys)
+def test_helm_accepts_what_the_agent_accepts():
+    selectors = {"match_labels": {"tier": 1}}, {"matchExpressions": [{"key": 5, "operator": "Exists"}]}
+    as_typed = {
+        "reservedCPUs": [0, 8],
+        "reservedNamespaces": "kube-system, monitoring",
+        "isolatedCPUs": False,
+        "liftQuota": "false",
+        "rebalance": {"mode": False, "threshold": "0.5", "maxMemoryMoved": "1Gi"},
+        "rules": [{"name": index, "type": "apart", "selector": each} for index, each in enumerate(selectors)],
+    }
+    overrides = [{"matchLabels": {"large": True}, "config": each} for each in (as_typed, {"wholeCores": None})]
+    example = yaml.safe_load((CHECKOUT / "examples/config.yaml").read_text())
+    for config in (as_typed | {"overrides": overrides}, example, Config().model_dump(mode="json", by_alias=True)):
+        written = render(config=config)["ConfigMap", "numapin"]["data"]["config.yaml"]
+        assert ConfigFile([yaml.safe_load(written)], "written").for_node({}) == ConfigFile([config], "given").for_node(
+            {}
+        )
 
 
 @pytest.mark.parametrize(
@@ -167,6 +181,9 @@ def test_the_schema_knows_the_keys_of_the_configuration():
     [
         ({"tolerarions": []}, "tolerarions"),
         ({"config": {"reservedCpus": "0"}}, "reservedCpus"),
+        ({"config": {"wholeCores": "required"}}, "wholeCores"),
+        ({"config": {"rebalance": {"margin": 2}}}, "margin"),
+        ({"config": {"overrides": [{"matchLabels": {"a": "b"}, "config": {"mode": "watch"}}]}}, "mode"),
         ({"config": "reservedCPUs: 0"}, "config"),
         ({"host": {"kubeletDir": "var/lib/kubelet"}}, "kubeletDir"),
         ({"host": {"nriSocket": "/run/nri.sock"}}, "nriSocket"),

@@ -1,6 +1,7 @@
 """The chart on a real API server: what it lets the agent of the node `here` write, and what not."""
 
 import json
+import subprocess
 import time
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from numapin.kube.client import ApiError, connect
 from tests.support.control_plane import TOPOLOGIES, ControlPlane
 from tests.support.shared import CHECKOUT
+from tests.support.tools import tool
 
 CHART = CHECKOUT / "deploy/helm/numapin"
 SLICES = "/apis/resource.k8s.io/v1/resourceslices"
@@ -215,3 +217,13 @@ def test_a_listed_namespace_refuses_pods_that_could_start_unpinned(cluster, anno
 )
 def test_other_pods_are_admitted(cluster, namespace, annotations):
     assert create_pod(cluster, namespace, annotations)["metadata"]["namespace"] == namespace
+
+
+def test_an_uninstall_that_times_out_leaves_no_job_to_release_the_nodes_later(cluster):
+    """No pod runs in this cluster, so the hook never finishes. The release is left half uninstalled: keep this last."""
+    command = [tool("helm"), f"--kubeconfig={cluster.kubeconfig}", "--namespace=numapin", "uninstall", "numapin"]
+    done = subprocess.run([*command, "--timeout=1s"], capture_output=True, text=True)
+    assert done.returncode != 0
+    assert "numapin-release" in done.stderr
+    left = cluster.run("kubectl", "get", "jobs,daemonsets", "--namespace=numapin", "--output=name").split()
+    assert left == ["daemonset.apps/numapin", "daemonset.apps/numapin-guard"]

@@ -50,6 +50,8 @@ releaseOnUninstall:
   enabled: true
   # Go ahead even though pods still hold claims.
   force: false
+  # Keep this below the --timeout of `helm uninstall`, which is 5 minutes by default.
+  timeoutSeconds: 270
 
 # For runtimes whose NRI validator is on (docs/security.md).
 requiredPlugins:

@@ -16,7 +16,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: numapin-operato
 subjects:
   - {kind: ServiceAccount, name: numapin-release, namespace: {{ quote .Release.Namespace }}}
 ---
-# A failed Job stops the uninstall and stays, so that its log can say which pods still hold claims.
+# A failed Job stops the uninstall. It must not stay, or one that Helm gave up waiting for would release the nodes later.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -25,10 +25,11 @@ metadata:
   labels: {{- include "numapin.labels" . | nindent 4 }}
   annotations:
     helm.sh/hook: pre-delete
-    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
+    helm.sh/hook-output-log-policy: hook-failed
 spec:
   backoffLimit: 0
-  activeDeadlineSeconds: 900
+  activeDeadlineSeconds: {{ .Values.releaseOnUninstall.timeoutSeconds | default 270 | int }} # in case Helm is interrupted
   template:
     metadata:
       labels:
