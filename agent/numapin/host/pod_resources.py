@@ -35,7 +35,8 @@ class PodResources:
         self._on_change = on_change
         self._poked = asyncio.Event()
         self._known: DeviceNodes = {}
-        self._failing = False
+        self.trouble: str | None = None
+        """Why the last call failed."""
 
     def poke(self) -> None:
         """Ask again soon."""
@@ -54,12 +55,16 @@ class PodResources:
         """A failure keeps what is known: devices do not move while the kubelet restarts."""
         try:
             located = _device_nodes(await self._list())
-        except (OSError, DecodeError) as error:
-            self._warn_once(str(error))
+        except OSError as error:
+            self._failed(f"its socket cannot be reached ({error.strerror}); mount its pod-resources directory")
+        except DecodeError:
+            self._failed("its answer cannot be read")
         except grpc.aio.AioRpcError as error:
-            self._warn_once(error.details() or error.code().name)
+            is_slow = error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+            cause = f"the call failed: {error.details() or error.code().name}"
+            self._failed(f"it did not answer within {_TIMEOUT_SECONDS:g} s" if is_slow else cause)
         else:
-            self._failing = False
+            self.trouble = None
             if located != self._known:
                 self._known = located
                 self._on_change(located)
@@ -70,14 +75,11 @@ class PodResources:
             call: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_LIST)
             return Listing.FromString(await call(b"", timeout=_TIMEOUT_SECONDS))
 
-    def _warn_once(self, cause: str) -> None:
-        if not self._failing:
-            log.warning(
-                "cannot ask the kubelet where device plugins' devices are; mount its pod-resources directory, "
-                "or name the device in the pod's numapin.dev/device annotation",
-                extra={"socket": str(self._socket), "cause": cause},
-            )
-        self._failing = True
+    def _failed(self, cause: str) -> None:
+        trouble = f"cannot ask the kubelet where device plugins' devices are: {cause}"
+        if self.trouble is None:
+            log.warning(trouble, extra={"socket": str(self._socket)})
+        self.trouble = trouble
 
 
 def _device_nodes(listing: Listing) -> DeviceNodes:

@@ -24,6 +24,7 @@ from numapin.manager.reconcile import Reconciler
 from numapin.manager.state import State
 from numapin.manager.updates import Batch, Updates
 from numapin.placement import NodeState, Refused, Trigger, Why, allocate, allocate_claim
+from numapin.placement.allocate import is_outdated
 from numapin.placement.hints import EVERY_NODE
 from numapin.placement.moves import movable_from
 from numapin.placement.node import Measured, UnassignAll
@@ -264,8 +265,12 @@ class ResourceManager:
         self.update_node_resources()
 
     def devices_located(self, nodes: Mapping[tuple[str, str, str], int]) -> None:
-        """By namespace, pod and container."""
-        self._cache.device_nodes = nodes
+        """By namespace, pod and container. The kubelet's answer may come after the container that it is about."""
+        before, self._cache.device_nodes = self._cache.device_nodes, nodes
+        news = {key[:2] for key, located in nodes.items() if located != before.get(key)}
+        if entries := [each for each in self.containers() if (each.sandbox.namespace, each.sandbox.name) in news]:
+            self._reconciler.retry(entries)
+            self.update_node_resources()
 
     # The API server
 
@@ -326,10 +331,15 @@ class ResourceManager:
         if abandoned or regrown or degraded or self._refresh_failed:
             self.update_node_resources()
 
-    def load_observed(self, loads: Mapping[int, tuple[float, int]]) -> None:
-        """By node: cores in use, and bytes of ordinary memory that cannot be reclaimed."""
-        cores = {node: used for node, (used, _) in loads.items()}
-        self._state.apply(Measured(cores, {node: used for node, (_, used) in loads.items()}))
+    def load_observed(
+        self, loads: Mapping[int, tuple[float, int]], hugepages: Mapping[tuple[int, int], int] | None = None
+    ) -> None:
+        """By node: cores in use, and bytes of ordinary memory that cannot be reclaimed. Hugepages go by size too."""
+        before, cores = self.node.measured, {node: used for node, (used, _) in loads.items()}
+        memory = {node: used for node, (_, used) in loads.items() if used}
+        self._state.apply(measured := Measured(cores, memory, hugepages or {}))
+        if (measured.memory, measured.hugepages) != (before.memory, before.hugepages):
+            self.update_node_resources()
 
     def memory_pressed(self, nodes: int) -> None:
         if self._reconciler.relieve_memory(nodes):
@@ -501,7 +511,7 @@ class ResourceManager:
             if uid not in before:
                 self._events.check_container_names(pod)
                 entries = pod.containers.values()
-                corrected = [each for each in entries if cache.request(each).resources != each.container.resources]
+                corrected = [each for each in entries if is_outdated(self.node, each.allocation, cache.request(each))]
                 self._reconciler.retry([*corrected, *_degraded_in(pod)])
         self.update_node_resources()
 

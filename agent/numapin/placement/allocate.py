@@ -6,6 +6,7 @@ from numapin.placement.claims import allocate_on_claims, check_claims_arrived, c
 from numapin.placement.eligibility import Eligibility, Pool, eligibility, is_system
 from numapin.placement.grants import allocate_exclusive, exceeds_pod, on_grant, reusable_grants
 from numapin.placement.host_settings import checked_host_settings
+from numapin.placement.memory import charged
 from numapin.placement.model import Allocation, ContainerRequest, Held, Trigger
 from numapin.placement.moves import allocate_move
 from numapin.placement.node import NodeState
@@ -34,6 +35,14 @@ def allocate(node: NodeState, request: ContainerRequest) -> Allocation:
         if request.trigger is not Trigger.RECONCILE and not node.observing and not _must_start(node, request):
             raise
         return _fallback(node, request, held, refusal.reason)
+
+
+def is_outdated(node: NodeState, allocation: Allocation, request: ContainerRequest) -> bool:
+    """Whether a Pod object that has just arrived says something that the allocation should have been made with."""
+    if request.resources != request.container.resources:
+        return True
+    books_memory = allocation.grant or allocation.fixed.mems not in (0, node.plan.machine.memory_nodes)
+    return bool(books_memory) and charged(request) != charged(allocation.request)
 
 
 def eligible(node: NodeState, request: ContainerRequest) -> Eligibility:

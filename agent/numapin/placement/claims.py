@@ -7,7 +7,7 @@ from numapin.placement.eligibility import Pool, is_listed, isolated_closed_to
 from numapin.placement.exclusive import CpuSearch, compromises, find_cpus, required, usable_cpus
 from numapin.placement.grants import grant_for
 from numapin.placement.hints import Hints
-from numapin.placement.locality import affinity_hints
+from numapin.placement.locality import affinity_hints, remote_devices
 from numapin.placement.model import Allocation, ContainerRequest, Held, Trigger
 from numapin.placement.node import NodeState
 from numapin.placement.shared import pinning_for
@@ -111,7 +111,8 @@ def _judge(node: NodeState, request: ContainerRequest, cpus: int) -> list[Reason
     if missed := tuple(what for what, is_missed in requirements if is_missed):
         raise Refused(Why.CLAIMS_FALL_SHORT(cpus=cpus, missed=missed))
     is_ordinary = options.isolated is Level.PREFER and cpus & ~plan.isolated
-    return unmet + hints.unmet(nodes) + ([Why.CLAIMS_NOT_ISOLATED()] if is_ordinary else [])
+    unmet += hints.unmet(nodes) + remote_devices(node, request, cpus)
+    return unmet + ([Why.CLAIMS_NOT_ISOLATED()] if is_ordinary else [])
 
 
 def _take(plan: Plan, ledger: Ledger, part: ClaimPart, shared_requests: int) -> int:

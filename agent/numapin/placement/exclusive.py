@@ -1,6 +1,7 @@
 """Finds exclusive CPUs: meets every requirement or refuses, and gives up preferences one by one, noting each."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -13,7 +14,7 @@ from numapin.policy.ledger import Ledger
 from numapin.policy.options import OFF, Isolation
 from numapin.policy.plan import Plan
 from numapin.policy.reasons import Reason, Refused, Why, all_of
-from numapin.topology.cpuset import union
+from numapin.topology.cpuset import members, union
 from numapin.topology.machine import Machine
 
 _TOO_FEW = (Why.HAS_TOO_FEW, Why.HAS_TOO_FEW_WHOLE)
@@ -33,6 +34,8 @@ class CpuSearch(NamedTuple):
     """CPUs that it has already and keeps. The ledger may or may not list them."""
     inherited: int = 0
     """Free CPUs to try first: those that a finished container of its pod leaves."""
+    device_nodes: int = 0
+    """Each of these NUMA nodes gives some CPUs, where the requirements and the free CPUs allow."""
 
 
 class Found(NamedTuple):
@@ -118,12 +121,35 @@ def _of_kind(machine: Machine, kind: CoreKind | None) -> int:
 
 def _shaped(machine: Machine, free: int, request: CpuRequest, search: CpuSearch) -> Choice:
     rank = search.hints.rank or None
+    if search.device_nodes.bit_count() > 1 and (choice := _beside_each_device(machine, free, request, search)):
+        return choice
     for area, spread in _preferred(machine, free, search):
         try:
             return choose_cpus(machine, area, replace(request, spread=spread), rank)
         except Refused:
             continue
     return choose_cpus(machine, free, request, rank)
+
+
+def _beside_each_device(machine: Machine, free: int, request: CpuRequest, search: CpuSearch) -> Choice | None:
+    """Even shares if they can be had, else at least a core on each node. A request too small for that is not split."""
+    free &= _of_kind(machine, search.constraints.core_kind)
+    nodes = search.device_nodes & machine.nodes_of(free | request.held)
+    count, threads, rank = nodes.bit_count(), max(map(int.bit_count, machine.cores)), search.hints.rank
+    if search.spread or request.single_node or request.single_cache or not 1 < count <= request.count // threads:
+        return None
+    for whole_cores in dict.fromkeys((True, request.whole_cores)):
+        with suppress(Refused):
+            even = replace(request, spread=count, whole_cores=whole_cores)
+            return choose_cpus(machine, free & machine.cpus_of(nodes), even, rank)
+    held = request.held
+    for node in members(nodes & ~machine.nodes_of(held)):
+        with suppress(Refused):
+            there = free & machine.node[node].cpus
+            held |= choose_cpus(machine, there, CpuRequest(min(threads, there.bit_count()), request.whole_cores)).cpus
+    with suppress(Refused):
+        return choose_cpus(machine, free, replace(request, held=held), rank)
+    return None
 
 
 def _preferred(machine: Machine, free: int, search: CpuSearch) -> Iterator[tuple[int, int]]:
@@ -175,6 +201,7 @@ def _found(machine: Machine, choice: Choice, search: CpuSearch, unmet: list[Reas
         spread = len(shares) in expected and max(shares) - min(shares) <= max(map(int.bit_count, machine.cores))
         if search.spread and not spread:
             unmet.append(Why.NOT_SPREAD(spread=search.spread, nodes=nodes))
+        spread |= nodes.bit_count() > 1 and not nodes & ~search.device_nodes
         unmet += search.hints.unmet(nodes)
         passed_over = {node: search.hints.objection(node) or why for node, why in passed_over.items()}
     unmet += compromises(machine, choice.cpus, search.constraints, spread=spread)

@@ -5,8 +5,16 @@ from dataclasses import replace
 from numapin.placement.eligibility import Pool, is_listed, isolated_closed_to, isolation
 from numapin.placement.exclusive import CpuSearch, compromises, find_cpus, shrink, usable_cpus
 from numapin.placement.hints import NO_HINTS, Hints, NumaHint, TopologyHint
-from numapin.placement.locality import affinity_hints, memory_hints, mixing_hint, requires_one_node, spreading_hint
-from numapin.placement.memory import amounts, share_memory
+from numapin.placement.locality import (
+    affinity_hints,
+    memory_hints,
+    mixing_hint,
+    nodes_of_own_devices,
+    remote_devices,
+    requires_one_node,
+    spreading_hint,
+)
+from numapin.placement.memory import amounts, charged, device_memory, share_memory
 from numapin.placement.model import Allocation, ContainerRequest, Held, Trigger
 from numapin.placement.node import NodeState
 from numapin.placement.pools import PoolMember
@@ -15,7 +23,7 @@ from numapin.policy.guarantees import Level
 from numapin.policy.ledger import ContainerGrant, Decision
 from numapin.policy.options import OFF
 from numapin.policy.reasons import ABOUT_MEMORY, Reason, Refused, Why
-from numapin.policy.workloads import Resources, Role
+from numapin.policy.workloads import Role
 from numapin.topology.cpuset import lowest, union
 
 
@@ -69,12 +77,12 @@ def grant_for(
 ) -> ContainerGrant:
     """Adds the memory, which is worked out again only when the CPUs or the limits have changed."""
     sandbox, resources = request.sandbox, request.resources
-    if old and old.portions == portions and _is_booked(old, resources):
-        mems, bookings = old.mems, old.bookings
+    if old and old.portions == portions and _is_booked(old, request):
+        mems, bookings = old.mems | device_memory(node.plan.machine, request), old.bookings
     else:
         keep = old.mems if old and request.target_node is None else 0
         nodes = node.plan.machine.nodes_of(runs_on)
-        mems, bookings, unmet = share_memory(node.free_memory(), resources, request.options, nodes, keep)
+        mems, bookings, unmet = share_memory(node.free_memory(), request, nodes, keep)
         if unmet or decision.unmet:
             about_cpus = [note for note in decision.unmet if note.kind not in ABOUT_MEMORY]
             decision = replace(decision, unmet=(*about_cpus, *unmet))
@@ -139,6 +147,7 @@ def _cpus(
     unmet = compromises(machine, union(portions), options, spread=bool(options.spread))
     if options.spread and (nodes := machine.nodes_of(union(portions))) != machine.nodes_of(held):
         unmet.append(Why.NO_LONGER_SPREAD(nodes=nodes))
+    unmet += remote_devices(node, request, union(portions))
     return portions, Decision(rule, tuple(unmet), old.decision.passed_over)
 
 
@@ -173,6 +182,7 @@ def _more_cpus(
         hints=Hints(hints) if hints else NO_HINTS,
         held=held,
         inherited=union(grant.cpus for grant in reusable),
+        device_nodes=0 if options.same_node else nodes_of_own_devices(node, request),
     )
     try:
         found = find_cpus(plan, node.ledger, search)
@@ -183,7 +193,8 @@ def _more_cpus(
         is_open = is_listed(namespace, plan.config.isolated_namespaces)
         cause = Why.ISOLATED_NOT_ASKED() if is_open else isolated_closed_to(namespace)
         raise Refused(Why.ALL(reasons=(refusal.reason, Why.ISOLATED_ARE_FREE(cpus=idle, cause=cause)))) from None
-    return found.cpus, Decision(rule, (*unmet, *found.unmet), found.passed_over)
+    unmet += (*found.unmet, *remote_devices(node, request, found.cpus))
+    return found.cpus, Decision(rule, tuple(unmet), found.passed_over)
 
 
 def _freeing(node: NodeState, reusable: tuple[ContainerGrant, ...]) -> NodeState:
@@ -193,14 +204,15 @@ def _freeing(node: NodeState, reusable: tuple[ContainerGrant, ...]) -> NodeState
 def _check_memory_fits(node: NodeState, request: ContainerRequest, grant: ContainerGrant) -> None:
     """For a resize, which cannot take the container to another NUMA node."""
     machine = node.plan.machine
-    if not _is_booked(grant, request.resources):
+    if not _is_booked(grant, request):
         hints = Hints(memory_hints(node, request))
         if machine.nodes_of(grant.cpus) & ~hints.allowed:
             raise Refused(Why.NEEDS_ONE_NODE(cause=hints.requirements(machine)))
 
 
-def _is_booked(grant: ContainerGrant, resources: Resources) -> bool:
+def _is_booked(grant: ContainerGrant, request: ContainerRequest) -> bool:
+    """Whether the bookings show that its memory nodes were chosen for these limits."""
     booked: dict[int, int] = {}
     for _, page_size, amount in grant.bookings:
         booked[page_size] = booked.get(page_size, 0) + amount
-    return booked == amounts(resources)
+    return booked == amounts(request.resources) == charged(request)

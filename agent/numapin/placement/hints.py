@@ -4,10 +4,21 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from numapin.policy.reasons import Reason, all_of
-from numapin.topology.cpuset import members
+from numapin.topology.cpuset import mask_of, members
 from numapin.topology.machine import Machine
 
 EVERY_NODE = -1
+
+
+def nearest_cpu_nodes(machine: Machine, targets: int) -> int:
+    """A target without CPUs stands for the nodes nearest to it, unless one of those is a target already."""
+    with_cpus = nodes = targets & machine.cpu_node_ids
+    for target in members(targets & ~with_cpus):
+        distance = {node.id: node.distances.get(target, 255) for node in machine.cpu_nodes}
+        least = min(distance.values())
+        nearest = mask_of(node for node, far in distance.items() if far == least)
+        nodes |= 0 if nearest & with_cpus else nearest
+    return nodes
 
 
 class TopologyHint(Protocol):
@@ -40,14 +51,12 @@ class NumaHint(NamedTuple):
 
     @classmethod
     def nearest(cls, machine: Machine, targets: int, required: bool, why: Reason) -> "NumaHint":
-        """A target without CPUs stands for the nodes nearest to it."""
-        distance = {
-            node.id: 0 if targets >> node.id & 1 else min(node.distances.get(other, 255) for other in members(targets))
+        nodes = nearest_cpu_nodes(machine, targets)
+        rank = {
+            node.id: (0 if nodes >> node.id & 1 else min(node.distances.get(other, 255) for other in members(targets)),)
             for node in machine.cpu_nodes
         }
-        least = min(distance.values())
-        nodes = sum(1 << node for node, far in distance.items() if far == least)
-        return cls(nodes, required, why, {node: (far,) for node, far in distance.items()})
+        return cls(nodes, required, why, rank)
 
     @property
     def allowed(self) -> int:

@@ -1,12 +1,10 @@
 """Works out a container's topology hints: from its devices, its pod, affinity rules, its memory and the load."""
 
-from dataclasses import replace
-
 from numapin.placement.eligibility import is_listed, isolation
 from numapin.placement.exclusive import required
-from numapin.placement.hints import EVERY_NODE, NumaHint, TopologyHint
-from numapin.placement.memory import amounts, capacity
-from numapin.placement.model import ContainerRequest
+from numapin.placement.hints import EVERY_NODE, NumaHint, TopologyHint, nearest_cpu_nodes
+from numapin.placement.memory import FreeMemory, amounts, capacity
+from numapin.placement.model import ContainerRequest, Trigger
 from numapin.placement.node import NodeState
 from numapin.policy.guarantees import Level
 from numapin.policy.ledger import ORDINARY_PAGES
@@ -47,9 +45,11 @@ def memory_hints(node: NodeState, request: ContainerRequest) -> list[TopologyHin
     if fitting.bit_count() == len(machine.cpu_nodes):
         return []
     hints: list[TopologyHint] = []
-    if requires_one_node(node, request):  # by the bookings alone, which are what the scheduler is told
-        bookable = replace(free, measured={}).nodes_that_fit(resources)
-        hints.append(NumaHint.only(machine, bookable, True, _where_it_fits(resources, bookable)))
+    if requires_one_node(node, request):
+        # What is in use includes the pages of a container that runs already, so only bookings can keep that one out.
+        is_running = request.trigger is Trigger.RECONCILE
+        allowed = FreeMemory(machine, free.booked).nodes_that_fit(resources) if is_running else fitting
+        hints.append(NumaHint.only(machine, allowed, True, _where_it_fits(resources, allowed)))
     is_move = request.target_node is not None
     if fitting or is_move:
         hints.append(NumaHint.only(machine, fitting, is_move, _where_it_fits(resources, fitting)))
@@ -83,6 +83,33 @@ def spreading_hint(node: NodeState, resources: Resources) -> TopologyHint:
 
 def requires_one_node(node: NodeState, request: ContainerRequest) -> bool:
     return required(1, request.options, node.plan.config).single_node
+
+
+def nodes_of_own_devices(node: NodeState, request: ContainerRequest) -> int:
+    """The NUMA nodes that should each give it CPUs. An annotation that names a device overrides them."""
+    options = request.options
+    if not request.devices.own or options.device or options.near_device == OFF:
+        return 0
+    return nearest_cpu_nodes(node.plan.machine, request.devices.own)
+
+
+def remote_devices(node: NodeState, request: ContainerRequest, cpus: int) -> list[Reason]:
+    """For CPUs that are beside only some of its devices. The device hint speaks for those that are beside none."""
+    wanted = nodes_of_own_devices(node, request)
+    remote = wanted and wanted & ~node.plan.machine.nodes_of(cpus)
+    return [Why.DEVICES_REMOTE(nodes=remote)] if remote and remote != wanted else []
+
+
+def nodes_to_keep(node: NodeState, request: ContainerRequest) -> int:
+    """The NUMA nodes that a shared container's pool must include, so that it is not confined away from a device."""
+    options, devices = request.options, request.devices
+    if options.near_device == OFF:
+        return 0
+    if devices.own and not options.device:
+        return nodes_of_own_devices(node, request)
+    targets = devices.named if options.device else devices.of_pod if options.near_device else 0
+    nodes = nearest_cpu_nodes(node.plan.machine, targets or 0)
+    return 0 if nodes == node.plan.machine.cpu_node_ids else nodes  # as for a bond with a port on each: any will do
 
 
 def _device_hint(node: NodeState, request: ContainerRequest) -> tuple[list[TopologyHint], list[Reason]]:

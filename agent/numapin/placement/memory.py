@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import NamedTuple
 
+from numapin.placement.model import ContainerRequest
 from numapin.policy.ledger import ORDINARY_PAGES, Booking
 from numapin.policy.options import Options
 from numapin.policy.reasons import Reason, Why
-from numapin.policy.workloads import Resources
+from numapin.policy.workloads import Qos, Resources, Role
 from numapin.topology.cpuset import mask_of, members
 from numapin.topology.machine import Machine, NumaNode
 
@@ -37,6 +38,31 @@ def amounts(resources: Resources) -> dict[int, int]:
     )
 
 
+def charged(request: ContainerRequest) -> dict[int, int]:
+    """The part of `amounts` that the scheduler charges its pod for. A limit above that costs the pod nothing."""
+    resources = request.resources
+    return amounts(resources._replace(memory_limit=min(resources.memory_limit, _memory_request(request))))
+
+
+def _memory_request(request: ContainerRequest) -> int:
+    """The runtime shows only the limit, and shows a pod-level limit on each container."""
+    pod, is_guaranteed = request.pod_object, request.sandbox.qos is Qos.GUARANTEED
+    if is_guaranteed and not (pod and pod.own_resources):
+        return request.container.resources.memory_limit
+    if pod is None or (spec := pod.containers.get(request.container.name)) is None:
+        return 0
+    if (own := spec.requests.get("memory", 0)) or not (is_guaranteed and pod.own_resources):
+        return own
+    lasting = [each.requests.get("memory", 0) for each in pod.containers.values() if each.role is not Role.INIT]
+    return max(0, pod.own_resources.memory_limit - sum(lasting)) // max(1, lasting.count(0))
+
+
+def device_memory(machine: Machine, request: ContainerRequest) -> int:
+    """The nodes that are its devices' own memory. CUDA does not start without a GPU's in cpuset.mems."""
+    nodes = request.devices.own | (request.devices.named or 0)
+    return nodes and nodes & machine.memory_nodes & ~machine.cpu_node_ids
+
+
 @dataclass(frozen=True, slots=True)
 class FreeMemory:
     """What each node can still give."""
@@ -46,12 +72,13 @@ class FreeMemory:
     """(node, page size) to bytes."""
     measured: Mapping[int, int] = field(default_factory=dict)
     """By node: bytes in use. They include the system's, and those of containers that may use any node."""
+    measured_hugepages: Mapping[tuple[int, int], int] = field(default_factory=dict)
+    """Likewise, by node and page size."""
 
     def left(self, node: NumaNode, page_size: int) -> int:
-        taken = self.booked.get((node.id, page_size), 0)
-        if page_size == ORDINARY_PAGES:
-            taken = max(taken, self.measured.get(node.id, 0))
-        return max(0, capacity(node, page_size) - taken)
+        key = node.id, page_size
+        used = self.measured.get(node.id, 0) if page_size == ORDINARY_PAGES else self.measured_hugepages.get(key, 0)
+        return max(0, capacity(node, page_size) - max(used, self.booked.get(key, 0)))
 
     def nodes_that_fit(self, resources: Resources) -> int:
         """Among the nodes with CPUs. One of unknown size is given the benefit of the doubt."""
@@ -61,25 +88,26 @@ class FreeMemory:
         return mask_of([node.id for node in fitting])
 
 
-def share_memory(
-    free: FreeMemory, resources: Resources, options: Options, cpu_nodes: int, keep: int = 0
-) -> MemoryShare:
-    """`keep` is the nodes that the container has already: its pages lie there, so the set only grows."""
-    machine = free.machine
+def share_memory(free: FreeMemory, request: ContainerRequest, cpu_nodes: int, keep: int = 0) -> MemoryShare:
+    """The nodes cover its limits, but only what it is charged for is booked.
+
+    `keep` is the nodes that the container has already: its pages lie there, so the set only grows.
+    """
+    machine, resources, options = free.machine, request.resources, request.options
     asked, unmet = asked_nodes(machine, options)
     suitable = asked or mask_of(node.id for node in machine.nodes if not node.memory_only) & machine.memory_nodes
     order = _nearest_first(machine, cpu_nodes, suitable, keep)
     local = [node for node in order if (cpu_nodes & suitable) >> node.id & 1] or order[:1]
-    bookings = [
-        booking
-        for page_size, amount in amounts(resources).items()
-        for booking in _book(free, local, order, page_size, amount)
-    ]
+
+    def book(wanted: Mapping[int, int]) -> list[Booking]:
+        return [booking for size, amount in wanted.items() for booking in _book(free, local, order, size, amount)]
+
+    bookings = book(limits := amounts(resources))
     used = mask_of(booking.node for booking in bookings) | mask_of(node.id for node in local)
     if asked:
         nearest_of_type = {_type_of(machine, node): node.id for node in reversed(order) if asked >> node.id & 1}
         used |= asked & options.memory_nodes | mask_of(nearest_of_type.values())
-    if sum(booking.amount for booking in bookings) < sum(amounts(resources).values()):
+    if sum(booking.amount for booking in bookings) < sum(limits.values()):
         if all(node.memory is not None for node in order):
             unmet += (Why.MEMORY_NOT_PINNED(),)
         used = machine.memory_nodes
@@ -89,7 +117,9 @@ def share_memory(
         used |= asked or machine.memory_nodes
     elif beyond := used & ~(asked or mask_of(node.id for node in local)):
         unmet += (Why.MEMORY_BEYOND(nodes=beyond),)
-    return MemoryShare(used | keep & machine.memory_nodes, tuple(bookings), unmet)
+    if (paid_for := charged(request)) != limits:
+        bookings = book(paid_for)
+    return MemoryShare(used | keep & machine.memory_nodes | device_memory(machine, request), tuple(bookings), unmet)
 
 
 def roaming_hugepages(free: FreeMemory, resources: Resources, cpu_nodes: int) -> tuple[Booking, ...]:

@@ -37,6 +37,8 @@ class Measured(NamedTuple):
     """On its shared CPUs."""
     memory: Mapping[int, int] = _NOTHING
     """Bytes of ordinary memory that cannot be reclaimed."""
+    hugepages: Mapping[tuple[int, int], int] = _NOTHING
+    """Bytes by node and page size."""
 
 
 class Unassign(NamedTuple):
@@ -108,7 +110,7 @@ class NodeState(NamedTuple):
         booked = self.ledger.booked
         if self.confined:
             booked = {**booked, **{key: amount + booked.get(key, 0) for key, amount in self.confined.items()}}
-        return FreeMemory(self.plan.machine, booked, self.measured.memory)
+        return FreeMemory(self.plan.machine, booked, self.measured.memory, self.measured.hugepages)
 
     def nodes_of(self, pod_uid: str) -> int:
         """The NUMA nodes that a pod is confined to; 0 while it may run anywhere."""
@@ -127,11 +129,14 @@ class NodeState(NamedTuple):
 
     def without_grants(self, grants: Iterable[ContainerGrant]) -> "NodeState":
         ledger, memory = self.ledger.changed(remove=(grants := list(grants))), dict(self.measured.memory)
+        hugepages = dict(self.measured.hugepages)
         for node, page_size, amount in (booking for grant in grants for booking in grant.bookings):
             if page_size == ORDINARY_PAGES and node in memory:
                 memory[node] -= amount
+            elif (node, page_size) in hugepages:
+                hugepages[node, page_size] -= amount
         pools = self.pools.resized(ledger.exclusive, refit=False)
-        return self._replace(ledger=ledger, pools=pools, measured=self.measured._replace(memory=memory))
+        return self._replace(ledger=ledger, pools=pools, measured=Measured(self.measured.cores, memory, hugepages))
 
     def after(self, change: Change) -> "NodeState":
         match change:
@@ -178,6 +183,10 @@ class NodeState(NamedTuple):
         if ledger is self.ledger:
             return self
         node = self._replace(ledger=ledger, pools=self.pools.resized(ledger.exclusive))
+        if used := self.measured.hugepages:  # a pod's replacement comes sooner than the next measurement
+            freed = {key: max(0, self.ledger.booked.get(key, 0) - ledger.booked.get(key, 0)) for key in used}
+            hugepages = {key: amount - freed[key] for key, amount in used.items() if amount > freed[key]}
+            node = node._replace(measured=self.measured._replace(hugepages=hugepages))
         return node._replace(rules=self.rules.located(node.nodes_of)) if self.rules else node
 
     def _widened(self, owner: Owner, mems: int) -> "NodeState":

@@ -11,7 +11,7 @@ import json
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -83,6 +83,7 @@ class _Document:
     rules: list[_RulePods]
     granted: list[str]
     measured: list[tuple[_Count, float, _Count]]
+    hugepages: list[tuple[_Count, _Count, _Count]] = field(default_factory=list)
 
 
 class PublishedNode(NamedTuple):
@@ -95,7 +96,7 @@ class PublishedNode(NamedTuple):
 
 
 def describe(node: NodeState, pods: Mapping[str, Pod]) -> dict[str, Any]:
-    """All but the measurements, which change all the time and so must not cause a write."""
+    """All but the measurements, which are a reason to write only when they change a zone's free memory."""
     plan = node.plan
     granted = [uid for uid, allocations in node.allocations.items() if _is_granted(allocations, pods.get(uid))]
     return {
@@ -118,6 +119,7 @@ def encode(described: Mapping[str, Any], measured: Measured) -> str | None:
     whole: dict[str, Any] = {
         **described,
         "measured": [(n, measured.cores.get(n, 0), measured.memory.get(n, 0)) for n in nodes],
+        "hugepages": sorted((*key, amount) for key, amount in measured.hugepages.items()),
     }
     cuts: list[dict[str, Any]] = [{}, {"rules": []}, {"rules": [], "members": _summed(whole["members"])}]
     for cut in cuts:
@@ -202,13 +204,14 @@ def _state(document: _Document) -> NodeState:
     ledger = Ledger().changed(add=[everything])
     rule_pods = list(_each_rule_pod(document.rules))
     cores, memory = ({each[0]: each[column] for each in document.measured} for column in (1, 2))
+    hugepages = {(node, size): amount for node, size, amount in document.hugepages}
     return NodeState(
         plan,
         ledger,
         _pools(SharedPools(plan, ledger.exclusive), plan.machine, document.members),
         RuleBook(),
         Mode(synchronized=True),
-        Measured(cores, {node: int(amount) for node, amount in memory.items()}),
+        Measured(cores, {node: int(amount) for node, amount in memory.items()}, hugepages),
         published_pods={uid: nodes for _, uid, _, nodes in rule_pods},
     ).after(RuleBook.of((namespace, uid, rules) for namespace, uid, rules, _ in rule_pods))
 

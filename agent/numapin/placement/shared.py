@@ -6,15 +6,16 @@ from functools import lru_cache
 
 from numapin.placement.eligibility import Pool, is_system
 from numapin.placement.hints import EVERY_NODE, NO_HINTS, Hints, NumaHint
-from numapin.placement.locality import affinity_hints
+from numapin.placement.locality import affinity_hints, nodes_to_keep
 from numapin.placement.memory import roaming_hugepages, share_memory
 from numapin.placement.model import Allocation, ContainerRequest, Held
 from numapin.placement.node import NodeState
 from numapin.placement.pools import PoolMember, SharedPool, SharedPools
 from numapin.policy.guarantees import Level
 from numapin.policy.ledger import Booking, Decision
+from numapin.policy.options import OFF
 from numapin.policy.reasons import Reason, Refused, Why
-from numapin.policy.workloads import NO_QUOTA, Pinning, Qos, Role
+from numapin.policy.workloads import NO_QUOTA, Pinning, Role
 from numapin.scheduling import WorkloadStats, ZoneStats, rank_zones
 
 _zone_stats = lru_cache(maxsize=256)(ZoneStats)  # a placement changes one pool, so the next finds the others here
@@ -38,7 +39,9 @@ def allocate_shared(
     hints = Hints(found) if found else NO_HINTS
     member = _member(node, request, own_request, hints, one_node)
     before = held.allocation and held.allocation.member
-    pool = _choose(node, member, was_on=before.preferred_pool.span if before else request.current.cpus)
+    has_devices = request.container.has_devices or any(request.devices)
+    pool = _beside_devices(node, request, member) if has_devices else None
+    pool = pool or _choose(node, member, was_on=before.preferred_pool.span if before else request.current.cpus)
     if pool is None:
         raise Refused(Why.NO_SHARED_CPUS(cause=hints.requirements(node.plan.machine) or Why.ONE_NODE_REQUIRED()))
     return _in_pool(node, request, held, decision.noting(*unmet, *hints.unmet(pool.nodes)), member, pool)
@@ -114,7 +117,7 @@ def present_decision(node: NodeState, allocation: Allocation) -> Decision:
     else:
         rule = Why.IN_WIDER_POOL(rule=decision.rule, pool=pool.name, preferred=member.preferred_pool.name)
     passed_over = {
-        number: member.hints.objection(number) or _why_not(pools, other, member)
+        number: member.hints.objection(number) or _why_not(node, allocation.request, other, member)
         for number, other in pools.layout.of_node.items()
         if other is not pool
     }
@@ -144,6 +147,20 @@ def _part_of_pod_request(request: ContainerRequest) -> int:
         return 0
     requests = [spec.resources.cpu_request for spec in pod.containers.values() if spec.role is not Role.INIT]
     return max(0, pod.own_resources.cpu_request - sum(requests)) // max(1, requests.count(0))
+
+
+def _beside_devices(node: NodeState, request: ContainerRequest, member: PoolMember) -> SharedPool | None:
+    """The narrowest pool with room that includes all its devices. None when its own wishes are to decide."""
+    pools, nodes = node.pools, nodes_to_keep(node, request)
+    if member.may_use_machine:
+        return None
+    if not nodes:  # its devices may be anywhere
+        has_wishes = member.hints.each or member.one_node or request.options.near_device == OFF
+        return None if has_wishes else pools.layout.machine
+    around = [pool for pool in pools.layout.narrowest_first if not nodes & ~pool.nodes and member.accepts(pool)]
+    if fitting := next((pool for pool in around if pools.has_room(pool, member)), None):
+        return fitting
+    return around[-1] if around and (pools.size(around[-1]) or not around[-1].outer) else None
 
 
 def _choose(node: NodeState, member: PoolMember, was_on: int) -> SharedPool | None:
@@ -191,11 +208,8 @@ def _in_pool(
     bookings: tuple[Booking, ...] = ()
     is_local = (options.memory or config.shared_memory) == "local" and pool.outer
     if is_local or options.memory_types or options.memory_nodes:
-        mems, bookings, unmet = share_memory(node.free_memory(), resources, options, pool.nodes, request.current.mems)
+        mems, bookings, unmet = share_memory(node.free_memory(), request, pool.nodes, request.current.mems)
         decision = decision.noting(*unmet)
-        if request.sandbox.qos is not Qos.GUARANTEED and config.shared_memory != "local":
-            # Such a memory limit costs a pod nothing, so it must not keep others from a node.
-            bookings = tuple(booking for booking in bookings if booking.page_size)
     elif resources.hugepages:
         bookings = roaming_hugepages(node.free_memory(), resources, pool.nodes)
     fixed = pinning_for(node, request, held, 0, mems)
@@ -204,10 +218,14 @@ def _in_pool(
     return Allocation(request, kind, decision, fixed, member, bookings=bookings)
 
 
-def _why_not(pools: SharedPools, pool: SharedPool, member: PoolMember) -> Reason:
-    size = pools.size(pool)
+def _why_not(node: NodeState, request: ContainerRequest, pool: SharedPool, member: PoolMember) -> Reason:
+    pools, size, near = node.pools, node.pools.size(pool), nodes_to_keep(node, request)
     if member.may_use_machine:
         return Why.NO_LIMIT()
+    if near & ~pool.nodes:
+        return Why.OWN_DEVICE_ON(nodes=near)
+    if request.container.has_devices and not near and not member.preferred_pool.outer:
+        return Why.DEVICES_MAY_BE_ELSEWHERE()
     if size < max(1, member.limit):
         return Why.LIMIT_NOT_COVERED(count=size // 1000)
     if not pools.has_room(pool, member):

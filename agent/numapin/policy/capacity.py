@@ -5,7 +5,7 @@ bookings, so those figures leave them in: publishing what is free would count ev
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from numapin.policy.devices import Device
@@ -18,6 +18,9 @@ from numapin.topology.machine import NumaNode
 EXCLUSIVE_CPUS = "numapin.dev/exclusive-cpus"
 ISOLATED_CPUS = "numapin.dev/isolated-cpus"
 EXTENDED_RESOURCES = (EXCLUSIVE_CPUS, ISOLATED_CPUS)
+
+MemoryLeft = Callable[[NumaNode, int], int]
+"""The bytes that placement would still give on a node, in pages of a size."""
 
 
 class Amounts(NamedTuple):
@@ -39,7 +42,7 @@ class Zone(NamedTuple):
     """By page size. Ordinary pages are absent where sysfs does not give their amount."""
 
 
-def zones(plan: Plan, ledger: Ledger, shared_requests: int) -> Iterator[Zone]:
+def zones(plan: Plan, ledger: Ledger, shared_requests: int, left: MemoryLeft) -> Iterator[Zone]:
     usable = plan.ordinary | (plan.isolated if plan.config.isolated_namespaces else 0)
     free = usable & _grantable(plan, ledger)
     spare = spare_cpus(plan, ledger.exclusive, shared_requests)
@@ -56,13 +59,13 @@ def zones(plan: Plan, ledger: Ledger, shared_requests: int) -> Iterator[Zone]:
             reserved=unheld & plan.reserved,
             isolated=unheld & plan.isolated,
             cpus=Amounts(node.cpus.bit_count(), (node.cpus & usable).bit_count(), available),
-            memory=_memory(node, page_sizes, ledger),
+            memory=_memory(node, page_sizes, left),
         )
 
 
-def _memory(node: NumaNode, page_sizes: Iterable[int], ledger: Ledger) -> dict[int, Amounts]:
+def _memory(node: NumaNode, page_sizes: Iterable[int], left: MemoryLeft) -> dict[int, Amounts]:
     def amounts(page_size: int, capacity: int, allocatable: int) -> Amounts:
-        return Amounts(capacity, allocatable, max(allocatable - ledger.booked.get((node.id, page_size), 0), 0))
+        return Amounts(capacity, allocatable, left(node, page_size))
 
     memory = {}
     if node.memory is not None:

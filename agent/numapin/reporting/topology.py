@@ -42,8 +42,13 @@ def _render(snapshot: Snapshot, node_name: str, placement: str | None) -> Json:
         "kind": "NodeResourceTopology",
         "metadata": {"name": node_name},
         "attributes": _pairs(attributes),
-        "zones": [_zone(zone) for zone in capacity.zones(plan, snapshot.ledger, snapshot.shared_requests)],
+        "zones": _zones(snapshot),
     }
+
+
+def _zones(snapshot: Snapshot) -> list[Json]:
+    left = snapshot.node.free_memory().left
+    return [_zone(zone) for zone in capacity.zones(snapshot.plan, snapshot.ledger, snapshot.shared_requests, left)]
 
 
 def _should_filter(plan: Plan) -> bool:
@@ -91,7 +96,7 @@ class TopologySubject:
         self._client = client
         self._node_name = node_name
         self._objects = NodeOwned(client, node_name, TOPOLOGIES)
-        self._described: Json = {}
+        self._content: object = None
         self._placement: str | None = None
 
     def read(self) -> Objects:
@@ -103,13 +108,14 @@ class TopologySubject:
 
     def inputs(self, snapshot: Snapshot) -> tuple[object, ...]:
         node = snapshot.node
-        return snapshot.offering, node.pools, node.plan, node.ledger, node.rules, node.allocations, snapshot.pods
+        decided = node.pools, node.plan, node.ledger, node.rules, node.allocations
+        return snapshot.offering, *decided, snapshot.pods, node.measured.memory, node.measured.hugepages
 
     def render(self, snapshot: Snapshot) -> Json:
-        """New measurements are no reason to write. They go out with the next change."""
+        """Measurements are a reason to write only if they change a zone's free memory. Others go out later."""
         described = published.describe(snapshot.node, snapshot.pods or {})
-        if described != self._described:
-            self._described, self._placement = described, published.encode(described, snapshot.node.measured)
+        if (content := (described, _zones(snapshot))) != self._content:
+            self._content, self._placement = content, published.encode(described, snapshot.node.measured)
         return _render(snapshot, self._node_name, self._placement)
 
     def content_of(self, stored: Json) -> object:

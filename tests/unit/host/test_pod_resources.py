@@ -92,3 +92,16 @@ async def test_a_kubelet_restart_is_one_warning(kubelet, watching, caplog):
     client.poke()
     assert await changes.get() == {("net", "a", "c"): 2}
     assert [record.socket for record in caplog.records] == [str(kubelet.socket)]
+
+
+async def test_the_trouble_names_its_true_cause(tmp_path, monkeypatch):
+    monkeypatch.setattr("numapin.host.pod_resources._TIMEOUT_SECONDS", 0.05)
+    client = PodResources(tmp_path / "k", lambda located: None)
+    await client._refresh()
+    assert client.trouble.endswith("mount its pod-resources directory")
+    connections = []
+    async with await asyncio.start_unix_server(lambda _, writer: connections.append(writer), tmp_path / "k"):
+        await client._refresh()
+        for writer in connections:
+            writer.close()
+    assert client.trouble.endswith("it did not answer within 0.05 s")

@@ -3,10 +3,17 @@ from dataclasses import replace
 import pytest
 
 from numapin.errors import Refusal
-from numapin.policy.workloads import Qos
+from numapin.placement import published
+from numapin.policy.workloads import PodContainer, Qos
+from numapin.reporting.topology import render
 from numapin.topology.example import synthetic, two_socket
 from numapin.topology.reported import ReportedNode
 from tests.support.builders import GIB, Node, demand, pod_object, spec
+from tests.support.snapshots import attributes_of, zone_of
+
+
+def offered(node, resource):
+    return [zone_of(render(node.snapshots[-1], "node1"), zone)[resource]["available"] for zone in (0, 1)]
 
 
 def with_memory_only_nodes():
@@ -79,7 +86,7 @@ def test_nodes_without_cpus_are_used_on_request(annotations, gib, mems):
 
 def test_shared_containers_can_be_given_local_memory_which_is_then_booked():
     node = Node(sharedMemory="local")
-    assert node.burstable(1, 2, memory=15 * GIB).mems == "1"
+    assert node.guaranteed(0.5, memory=15 * GIB).mems == "1"
     assert node.burstable(1, 2, memory=0).mems == "0-1"
     assert node.guaranteed(8, memory=2 * GIB).mems == "0-1"
 
@@ -119,11 +126,63 @@ def test_a_resize_cannot_outgrow_a_required_node():
     assert pinned.mems == "0"
 
 
-def test_what_the_scheduler_was_offered_is_not_refused_by_a_measurement():
+def test_the_scheduler_is_offered_the_memory_that_the_agent_decides_by():
     node = Node(singleNUMANode="require")
     node.manager.load_observed({0: (0, 9 * GIB), 1: (0, 9 * GIB)})
-    pinned = node.guaranteed(2, memory=8 * GIB)
-    assert (pinned.cpus, pinned.mems) == ("1,9", "0-1")
+    assert offered(node, "memory") == ["7Gi", "7Gi"]
+    with pytest.raises(Refusal, match="8Gi of memory fit no single NUMA node"):
+        node.guaranteed(2, memory=8 * GIB)
+    assert node.guaranteed(2, memory=7 * GIB).mems == "0"
+
+
+def test_the_memory_of_confined_shared_containers_is_not_offered():
+    node = Node(sharedMemory="local")
+    node.guaranteed(0.5, memory=15 * GIB)
+    assert offered(node, "memory") == ["16Gi", "1Gi"]
+
+
+@pytest.mark.parametrize("pod_comes_first", [True, False])
+def test_a_claims_container_books_its_request_and_not_its_limit(pod_comes_first):
+    node = Node(singleNUMANode="require")
+    pod, wants = node.pod("greedy", qos=Qos.BURSTABLE), demand(0.01, 0, 1024 * GIB)
+    pods = [pod_object(pod, main=PodContainer(resources=wants, requests={"memory": GIB}))]
+    node.manager.pods_listed(pods if pod_comes_first else [])
+    greedy = node.create(pod, "main", wants, claim_tokens=(node.claim("one", {0: 1}).token,))
+    node.manager.pods_listed(pods)
+    assert (greedy.mems, offered(node, "memory")) == ("0-1", ["15Gi", "16Gi"])
+    assert node.guaranteed(2, memory=15 * GIB).mems == "0"
+
+
+def test_a_limit_books_nothing_where_shared_memory_is_local():
+    node = Node(sharedMemory="local")
+    node.burstable(1, 2, memory=1024 * GIB)
+    assert node.guaranteed(2, memory=16 * GIB).mems == "0"
+
+
+def test_a_pod_level_limit_is_booked_once():
+    node = Node()
+    pod, whole = node.pod("two", cpu=2), demand(2, memory=8 * GIB)
+    node.manager.pod_changed(pod_object(pod, own_resources=whole, a=PodContainer(), b=PodContainer()))
+    token = node.claim("both", {0: 2}).token
+    assert [node.create(pod, name, whole, claim_tokens=(token,)).mems for name in "ab"] == ["0", "0"]
+    assert offered(node, "memory") == ["8Gi", "16Gi"]
+
+
+def test_hugepages_that_the_host_uses_are_no_room():
+    node = Node(synthetic(2, 1, 4, 2, hugepages_per_node={GIB: 4 * GIB}))
+    node.manager.load_observed({}, {(0, GIB): 3 * GIB})
+    assert offered(node, "hugepages-1Gi") == ["1Gi", "4Gi"]
+    assert node.guaranteed(2, hugepages={GIB: 2 * GIB}).mems == "1"
+    decoded = published.decode(attributes_of(render(node.snapshots[-1], "node1"))[published.ATTRIBUTE])
+    assert decoded.state.free_memory() == node.manager.node.free_memory()
+
+
+def test_a_replacement_gets_the_hugepages_of_its_predecessor_before_the_next_measurement():
+    node = Node(synthetic(2, 1, 4, 2, hugepages_per_node={GIB: 4 * GIB}))
+    first = node.guaranteed(2, hugepages={GIB: 4 * GIB})
+    node.manager.load_observed({}, {(0, GIB): 4 * GIB})
+    node.delete(first)
+    assert node.guaranteed(2, hugepages={GIB: 4 * GIB}).mems == "0"
 
 
 def test_cpus_go_to_the_memory_nodes_that_are_named_and_each_named_type_is_reachable():

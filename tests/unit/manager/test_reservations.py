@@ -114,7 +114,7 @@ def test_what_is_published_is_the_most_that_can_be_granted(config, requested):
     node.burstable(requested)
     state = node.snapshots[-1]
     offered = capacity.extended_resources(state.plan, state.ledger, [], state.shared_requests)[capacity.EXCLUSIVE_CPUS]
-    (zone,) = capacity.zones(state.plan, state.ledger, state.shared_requests)
+    (zone,) = capacity.zones(state.plan, state.ledger, state.shared_requests, state.node.free_memory().left)
     assert zone.cpus.available == offered
     with pytest.raises(Refusal):
         node.guaranteed(offered + 1)

@@ -2,22 +2,51 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Collection, Mapping
 from time import monotonic
 
 from numapin.host.cgroups import Cgroups
-from numapin.host.meminfo import read_memory_used
+from numapin.host.meminfo import read_hugepages_used, read_memory_used
 from numapin.host.paths import HostPaths
 from numapin.manager.manager import ResourceManager
-from numapin.placement.memory import capacity
+from numapin.placement.memory import FreeMemory, capacity
 from numapin.policy.ledger import ORDINARY_PAGES
 from numapin.rebalance.loads import Measurement, memory_follows
 from numapin.rebalance.rebalancer import Balance, Rebalancer
 from numapin.topology.cpuset import mask_of
+from numapin.topology.machine import Machine
 
 log = logging.getLogger(__name__)
 
 _PRESSED_ABOVE = 0.95
+_STEPS = 32  # a change of less than this part of a node's memory is passed over
+_CHANGES_A_MINUTE = 4
+
+
+class SteadyUse:
+    """Memory in use, held steady enough to publish. Placement decides by the same figures, so the two never differ."""
+
+    def __init__(self) -> None:
+        self.amounts: Mapping[tuple[int, int], int] = {}
+        """Bytes by node and page size."""
+        self._changes: deque[float] = deque(maxlen=_CHANGES_A_MINUTE)
+        self._booked: Mapping[tuple[int, int], int] = {}
+
+    def follow(self, free: FreeMemory, used: Mapping[tuple[int, int], int], now: float) -> None:
+        """A rise counts at once. A fall waits while the figures change often, unless pods have come or gone."""
+        if free.booked != self._booked:
+            self._booked = free.booked
+            self._changes.clear()
+        is_restless = len(self._changes) == _CHANGES_A_MINUTE and now - self._changes[0] < 60
+        amounts = {}
+        for (node, size), amount in used.items():
+            step = capacity(free.machine.node[node], size) // _STEPS if size == ORDINARY_PAGES else 0
+            held = self.amounts.get((node, size), amount)
+            amounts[node, size] = amount if amount > held + step or (amount < held - step and not is_restless) else held
+        if amounts != self.amounts:
+            self.amounts = amounts
+            self._changes.append(now)
 
 
 class LoadWatch:
@@ -26,15 +55,17 @@ class LoadWatch:
         self._paths = paths
         self._rebalancer = Rebalancer(manager)
         self._node_memory: Mapping[int, int] = {}
+        self._steady = SteadyUse()
         self._cpu_readings: Mapping[str, tuple[float, float]] = {}
         """By container id: when it was read, and the CPU seconds that it had used."""
         self._warned = False
         self.balance: Balance | None = None
 
     async def watch_memory(self) -> None:
-        nodes, sys = [node for node in self._manager.plan.machine.nodes if node.memory], self._paths.sys
-        used = await asyncio.to_thread(lambda: {node.id: read_memory_used(sys, node) for node in nodes})
-        self._node_memory = known = {node: amount for node, amount in used.items() if amount is not None}
+        free = self._manager.node.free_memory()
+        nodes, used = free.machine.nodes, await asyncio.to_thread(self._read_memory, free.machine)
+        self._node_memory = known = {node: amount for (node, size), amount in used.items() if size == ORDINARY_PAGES}
+        self._steady.follow(free, used, monotonic())
         self._tell_manager()
         limits = {node.id: _PRESSED_ABOVE * capacity(node, ORDINARY_PAGES) for node in nodes}
         if pressed := mask_of(node for node, amount in known.items() if amount >= limits[node]):
@@ -46,13 +77,22 @@ class LoadWatch:
         self._tell_manager()
 
     def _tell_manager(self) -> None:
-        loads = self.balance.loads if self.balance else {}
+        loads, used = self.balance.loads if self.balance else {}, self._steady.amounts
         self._manager.load_observed(
             {
-                node: (loads[node].shared_cores if node in loads else 0.0, self._node_memory.get(node, 0))
+                node: (loads[node].shared_cores if node in loads else 0.0, used.get((node, ORDINARY_PAGES), 0))
                 for node in loads.keys() | self._node_memory.keys()
-            }
+            },
+            {key: amount for key, amount in used.items() if amount and key[1] != ORDINARY_PAGES},
         )
+
+    def _read_memory(self, machine: Machine) -> dict[tuple[int, int], int]:
+        used, sys = {}, self._paths.sys
+        for node in machine.nodes:
+            if node.memory and (amount := read_memory_used(sys, node)) is not None:
+                used[node.id, ORDINARY_PAGES] = amount
+            used |= {(node.id, size): amount for size, amount in read_hugepages_used(sys, node).items()}
+        return used
 
     async def _measure(self) -> Measurement | None:
         plan, entries = self._manager.plan, [entry for entry in self._manager.containers() if entry.started]
