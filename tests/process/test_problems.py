@@ -6,6 +6,7 @@ from http.client import HTTPConnection
 from numapin.topology.cpuset import parse_cpulist
 from tests.support.agent import Agent, eventually
 from tests.support.cli import run, run_json
+from tests.support.runtime import BURSTABLE, OLD_NRI, FakeRuntime
 
 
 def findings(root):
@@ -58,3 +59,18 @@ def test_a_late_start_shows_across_a_restart_of_the_agent_and_a_timely_one_does_
             assert "note: late: default/early/app started before" in run("status", "--host-root", root).stdout
             agent.kill()
             agent.start().wait_ready()
+
+
+def test_deferred_updates_do_not_look_like_a_bad_state(root):
+    with FakeRuntime(root, OLD_NRI) as runtime, Agent(root) as agent:  # only a reply can carry them
+        agent.wait_ready()
+        database = runtime.run("db", cpu=2)
+        for index in range(20):
+            runtime.run(f"web-{index}", BURSTABLE)
+        runtime.delete(database)
+        deferred = eventually(lambda: agent.metric("deferred_updates"))
+        assert agent.metric("pending_updates") == deferred
+        shown = run("status", "--host-root", root).stdout
+        assert f"Being updated in the background: {deferred:.0f} containers" in shown
+        assert "Waiting" not in shown
+        assert "problem" not in shown

@@ -34,6 +34,7 @@ from numapin.app.views import (
     Interrupt,
     Noise,
     NoiseSources,
+    PartitionView,
     Settings,
     Status,
     Summary,
@@ -41,6 +42,7 @@ from numapin.app.views import (
 )
 from numapin.errors import Refusal
 from numapin.host.cgroups import Cgroups
+from numapin.host.cpusets import Cpusets
 from numapin.host.devices import DeviceLocator
 from numapin.kube.threads import in_thread
 from numapin.manager.cache import ContainerEntry
@@ -96,6 +98,8 @@ class ControlServer:
             pending_updates=describing.pending_updates(manager),
             imbalance=balance.imbalance if balance else None,
             findings=tuple(problems),
+            deferred_updates=describing.deferred_updates(manager),
+            isolation=parts.isolation.way.value,
         )
 
     async def _status(self, query: Query) -> Status:
@@ -141,6 +145,11 @@ class ControlServer:
             events=events,
             noise=await self._noise(entries),
             pod_quota=pod_quota,
+            partitions={
+                entry.container.name: PartitionView(found.state.value, found.kind, found.cause)
+                for entry in entries
+                if (found := parts.isolation.partition(entry.container.id))
+            },
             host_problems=tuple(
                 problem.message
                 for problem in parts.tuning.problems
@@ -236,8 +245,15 @@ def _listen_privately(path: Path) -> socket.socket | None:
 
 
 def _read_cgroups(root: Path, entries: list[ContainerEntry]) -> list[Pinning | None]:
-    cgroups = Cgroups(root)
-    return [cgroups.pinning(entry.container.cgroups_path) for entry in entries]
+    cpusets = Cpusets(root)
+
+    def read(entry: ContainerEntry) -> Pinning | None:
+        found = cpusets.pinning(path := entry.container.cgroups_path)
+        if found and entry.delivery.fenced:  # it lists the CPUs of others' partitions, but cannot run on them
+            return found._replace(cpus=cpusets.effective(path) or found.cpus)
+        return found
+
+    return list(map(read, entries))
 
 
 def _compared(view: ContainerView, found: Pinning | None) -> ContainerView:

@@ -19,6 +19,10 @@ def pending_updates(manager: ResourceManager) -> int:
     return sum(entry.pending for entry in manager.containers()) if manager.pinning_enabled else 0
 
 
+def deferred_updates(manager: ResourceManager) -> int:
+    return sum(entry.pending and entry.delivery.deferred for entry in manager.containers() if manager.pinning_enabled)
+
+
 def pools_of(manager: ResourceManager) -> Pools:
     plan, exclusive = manager.plan, manager.ledger.exclusive
     return Pools(plan.reserved, plan.shared(exclusive), exclusive, plan.isolated & ~exclusive)
@@ -54,9 +58,10 @@ def container_view(manager: ResourceManager, entry: ContainerEntry) -> Container
         own_cpus=grant.cpus if grant else 0,
         claims=tuple(claim.name for claim in entry.allocation.claims),
         intended=Settings(*entry.desired),
-        actual=Settings(*entry.last_sent),
+        actual=Settings(*entry.delivery.effective),
         pending=entry.pending,
         reasoning=reasoning_of(manager.decision(entry)),
+        deferred=manager.pinning_enabled and entry.delivery.deferred,
     )
 
 

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from numapin import __version__
-from numapin.app.describing import mode_of, pending_updates, pools_of
+from numapin.app.describing import deferred_updates, mode_of, pending_updates, pools_of
 from numapin.app.parts import Parts
 from numapin.app.problems import KINDS, problems_of
 from numapin.app.views import Mode
@@ -16,6 +16,8 @@ from numapin.manager.ports import EventKind
 from numapin.placement.eligibility import Pool
 from numapin.policy.capacity import spare_cpus
 from numapin.topology.cpuset import members
+from numapin.tuning.isolation import Way
+from numapin.tuning.partitions import PartitionState
 
 _PREFIX = "numapin_"
 _NOTICE_COUNTERS = {
@@ -45,6 +47,7 @@ class Metrics:
             self._health,
             self._problems,
             self._pools,
+            self._isolation,
             self._activity,
             self._reporting,
             self._balance,
@@ -89,6 +92,18 @@ class Metrics:
         yield _gauge("claims", "Prepared claims.", len(manager.ledger.claims))
         pending = pending_updates(manager)
         yield _gauge("pending_updates", "Containers whose new settings have not reached the runtime.", pending)
+        yield _gauge("deferred_updates", "Those of them that can wait for a small batch.", deferred_updates(manager))
+
+    def _isolation(self) -> Iterator[Metric]:
+        isolation = self._parts.isolation
+        ways = {way.value: way is isolation.way for way in Way}
+        yield _gauges("isolation", "1 for the way in which others are kept off exclusive CPUs.", "way", ways)
+        found = (isolation.partition(entry.container.id) for entry in self._parts.manager.containers())
+        counts = Counter(partition.state for partition in found if partition)
+        yield _gauges(
+            "partitions", "Cpuset partitions.", "state", {each.value: counts[each] for each in PartitionState}
+        )
+        yield CounterMetricFamily(_PREFIX + "partition_failures", "Partitions that failed.", isolation.failures)
 
     def _activity(self) -> Iterator[Metric]:
         yield self._parts.replies.family(_PREFIX + "nri_reply_duration_seconds", "Time taken to answer the runtime.")

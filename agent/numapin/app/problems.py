@@ -16,6 +16,8 @@ from numapin.manager.manager import ResourceManager
 from numapin.manager.ports import EventKind
 from numapin.placement.eligibility import Pool
 from numapin.policy.capacity import headroom
+from numapin.tuning.isolation import Way
+from numapin.tuning.partitions import PartitionState
 from numapin.tuning.pod_quotas import PodQuotas
 from numapin.tuning.problems import ProblemKind
 
@@ -39,12 +41,14 @@ KINDS = {
     "not-restarted": Kind("warning"),
     "drift": Kind("warning", "`numapin doctor` looks for another program that sets cpusets"),
     "monitor": Kind("warning", "the agent's log has the details"),
+    "partition": Kind("warning", "see docs/isolation.md"),
     "host-setting": Kind("warning"),
     "not-restored": Kind("warning"),
     "returning-interrupts": Kind("warning"),
     "late": Kind("info", "restart such a container if it sizes or pins its threads when it starts"),
     "throttled": Kind("info", "`numapin explain` shows the quota"),
     "annotations": Kind("info", "`numapin explain` lists a pod's"),
+    "no-partitions": Kind("info", "see docs/isolation.md"),
     "pod-quota": Kind("info"),
     "not-mounted": Kind("info"),
     "unmovable-interrupts": Kind("info", "`numapin doctor` gives the boot argument that helps"),
@@ -61,7 +65,7 @@ def problems_of(parts: Parts) -> list[Problem]:
         for check in parts.checks()
         if check.trouble
     ]
-    for finder in (_of_agent, _of_host, _of_workloads):
+    for finder in (_of_agent, _of_host, _of_partitions, _of_workloads):
         for name, cases in finder(parts):
             if cases:
                 message = cases[0] + (f" (and {len(cases) - 1} more)" if len(cases) > 1 else "")
@@ -87,6 +91,21 @@ def _of_host(parts: Parts) -> _Found:
     yield "not-restored", [each.message for each in of_kind[ProblemKind.NOT_RESTORED]]
     yield "returning-interrupts", [each.message for each in of_kind[ProblemKind.RETURNING]]
     yield "unmovable-interrupts", [each.message for each in of_kind[ProblemKind.UNMOVABLE]]
+
+
+def _of_partitions(parts: Parts) -> _Found:
+    manager, isolation = parts.manager, parts.isolation
+    if not manager.pinning_enabled or manager.plan.config.isolation.partitions == "off":
+        return
+    fallback = f"the host's processes may use exclusive CPUs: {isolation.cause}"
+    if isolation.way is Way.UPDATES:
+        yield "partition", [f"{fallback}; set the chart's isolation.enabled"]
+    elif isolation.way is Way.CGROUPS:
+        yield "no-partitions", [fallback]  # `auto` allows for a kernel without them
+    else:
+        found = ((entry, isolation.partition(entry.container.id)) for entry in manager.containers())
+        failed = ((entry, each.cause) for entry, each in found if each and each.state is PartitionState.FAILED)
+        yield "partition", [f"the host's processes may use the CPUs of {_name(entry)}: {why}" for entry, why in failed]
 
 
 def _of_workloads(parts: Parts) -> _Found:

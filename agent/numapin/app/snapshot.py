@@ -60,7 +60,7 @@ class SavedContainer(View):
         return cls(
             name=container.name,
             demand=SavedDemand.of(container.resources),
-            settings=Settings(*entry.last_sent),
+            settings=Settings(*entry.delivery.effective),
             claim_uids=tuple(claim.uid for claim in entry.allocation.claims),
             announced_cpus=container.announced_cpus,
             has_devices=container.has_devices,

@@ -73,6 +73,14 @@ class Noise(View):
 
 
 @dataclass(frozen=True)
+class PartitionView(View):
+    state: str
+    """Requested, valid, failed or impossible."""
+    kind: str
+    cause: str
+
+
+@dataclass(frozen=True)
 class NoiseSource(View):
     name: str
     message: str
@@ -101,6 +109,8 @@ class ContainerView(View):
     pending: bool
     """The two differ. In observe mode this is what would change."""
     reasoning: Reasoning
+    deferred: bool = False
+    """Its pending update harms nobody, so it waits for a small batch."""
 
     @property
     def name(self) -> str:
@@ -167,6 +177,10 @@ class Summary(View):
     pending_updates: int
     imbalance: float | None
     findings: tuple[Problem, ...] = ()
+    deferred_updates: int = 0
+    """Of the pending ones."""
+    isolation: str = ""
+    """How others are kept off exclusive CPUs: by "partitions", by writing their "cgroups", or by "updates"."""
 
 
 @dataclass(frozen=True)
@@ -219,6 +233,8 @@ class Explanation(View):
     """Of the pod's own cgroup, which limits its containers together; -1 for none, None if it cannot be read."""
     host_problems: tuple[str, ...] = ()
     """Host settings that the pod lacks, and interrupts that stay on its CPUs."""
+    partitions: dict[str, PartitionView] = field(default_factory=dict)
+    """By container, on a node that makes cpuset partitions."""
 
 
 @dataclass(frozen=True)

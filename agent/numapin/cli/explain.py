@@ -101,11 +101,16 @@ def _container_fields(container: ContainerView, explanation: Explanation) -> Ite
         yield "Claims", ", ".join(container.claims)
     yield from _reasoning_fields(container.reasoning)
     yield "Intended", _describe_settings(container.intended)
+    if partition := explanation.partitions.get(container.container):
+        words = printable(f"{partition.state}: {partition.cause or partition.kind}")
+        yield "Partition", Text(words, "yellow" if partition.cause else "")
     if container.actual is None:
         yield "Actual", "unknown: its cgroup cannot be read" if container.running else "it is not running"
         return
     yield "Actual", _describe_settings(container.actual, _no_own_quota(explanation.pod_quota))
-    if container.pending:
+    if container.pending and container.deferred:
+        yield "Follows", f"{describe_change(container.actual, container.intended)}, in the background"
+    elif container.pending:
         label = "Would change" if explanation.mode == "observe" else "Differs"
         yield label, Text(describe_change(container.actual, container.intended), "yellow")
 

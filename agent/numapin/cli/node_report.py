@@ -20,6 +20,8 @@ def describe_node(status: Status) -> Iterator[Part]:
     state = Text(MODE_WORDS[summary.mode], "green" if summary.mode == "enforce" else "yellow")
     facts = [Text(printable(summary.node), "bold"), state if summary.ready else Text("not ready", "red")]
     versions = (Text(printable(text), "dim") for text in (f"numapin {summary.version}", status.runtime) if text)
+    if summary.mode == "enforce" and summary.isolation == "partitions":
+        facts.append(Text("cpuset partitions", "green"))
     yield Text("   ").join([*facts, *versions])
     for problem in summary.problems:
         yield Text.assemble(("problem: ", "red"), printable(problem))
@@ -97,12 +99,14 @@ def _pooled_rows(containers: Iterable[ContainerView]) -> Iterator[list[str | Tex
 def _describe_pending(status: Status) -> Iterator[Part]:
     groups = defaultdict(list)
     for container in status.containers:
-        if container.pending:
+        if container.pending and not container.deferred:
             groups[describe_change(container.actual, container.intended)].append(container.name)
     if groups:
         title = "Would change" if status.summary.mode == "observe" else "Waiting for the runtime"
         yield from ("", Text(f"{title}: {counted(sum(map(len, groups.values())), 'container')}", "bold"))
         yield table(("CHANGE", "CONTAINERS"), ((change, _first_of(names)) for change, names in groups.items()))
+    if deferred := status.summary.deferred_updates:
+        yield from ("", Text(f"Being updated in the background: {counted(deferred, 'container')}", "dim"))
 
 
 def _first_of(names: Sequence[str]) -> str:

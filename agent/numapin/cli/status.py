@@ -95,7 +95,7 @@ def _summary_cells(answer: Summary | NumapinError) -> list[str | Text]:
         else Text("not ready", "red"),
         *(str(cpus.bit_count()) for cpus in (pools.exclusive, pools.shared, pools.isolated)),
         str(len(answer.claims)),
-        str(answer.pending_updates),
+        str(answer.pending_updates - answer.deferred_updates),
         "-" if answer.imbalance is None else f"{answer.imbalance:.2f}",
         printable(answer.version),
     ]

@@ -51,7 +51,7 @@ def node_loads(
     usable = plan.ordinary
     for entry in entries:
         usable |= entry.own_cpus & plan.isolated
-        cpusets = [entry.last_sent.cpus or entry.desired.cpus or machine.online]
+        cpusets = [entry.delivery.effective.cpus or entry.desired.cpus or machine.online]
         if placement := moving.get(entry.container.id):
             cpusets = [machine.cpus_of(1 << node_id(zone)) & ~plan.reserved for zone in placement.zones]
         for cpus in filter(None, cpusets):

@@ -10,6 +10,7 @@ from numapin.app.parts import Parts
 from numapin.app.reply_times import ReplyTimes
 from numapin.host.kubelet import KubeletSettings
 from numapin.manager.ports import EventKind
+from numapin.tuning.isolation import Way
 from tests.support.builders import Node
 from tests.support.shared import CHECKOUT
 
@@ -31,6 +32,7 @@ def parts_of(node, cpu_manager="none"):
             failures={},
         ),
         tuning=SimpleNamespace(problems=[], overwritten={}),
+        isolation=SimpleNamespace(way=Way.UPDATES, cause="", partition=lambda _: None, failures=0),
         journal=Journal(),
         replies=ReplyTimes(),
         config_trouble=lambda: None,

@@ -13,6 +13,8 @@ from numapin.app.problems import KINDS, RECENT_SECONDS, problems_of
 from numapin.errors import Refusal
 from numapin.policy.workloads import Pinning
 from numapin.topology.cpuset import parse_cpulist
+from numapin.tuning.isolation import Way
+from numapin.tuning.partitions import Partition, PartitionState
 from numapin.tuning.problems import Problem, ProblemKind
 from tests.support.builders import Node, demand
 from tests.support.shared import CHECKOUT
@@ -148,6 +150,29 @@ def test_the_guard_s_table_and_late_starts_that_stay_show():
     assert shown(parts) == {"store": "no table", "not-restarted": "left running"}
 
 
+@pytest.mark.parametrize(
+    ("setting", "way", "state", "kinds"),
+    [
+        ("off", Way.UPDATES, None, []),
+        ("auto", Way.UPDATES, None, ["partition"]),
+        ("auto", Way.CGROUPS, None, ["no-partitions"]),
+        ("auto", Way.PARTITIONS, PartitionState.VALID, []),
+        ("auto", Way.PARTITIONS, PartitionState.IMPOSSIBLE, []),
+        ("auto", Way.PARTITIONS, PartitionState.FAILED, ["partition"]),
+    ],
+)
+def test_partitions_that_were_asked_for_and_are_missing_show(setting, way, state, kinds):
+    node = Node(isolation={"partitions": setting})
+    node.guaranteed(2)
+    parts = healthy_parts(node)
+    vars(parts.isolation).update(way=way, cause="why", partition=lambda _: state and Partition(state, "root", 2, "why"))
+    found = shown(parts)
+    assert list(found) == kinds
+    assert all(": why" in message for message in found.values())
+    assert f'numapin_isolation{{way="{way}"}} 1.0' in scraped(parts)
+    assert not state or f'numapin_partitions{{state="{state}"}} 1.0' in scraped(parts)
+
+
 def alerts_for(**labels):
     """Those whose selector of numapin_problems matches the labels."""
     [group] = yaml.safe_load((CHECKOUT / "deploy/helm/numapin/files/alerts.yaml").read_text())["groups"]
@@ -164,7 +189,13 @@ def alerts_for(**labels):
 
 def test_every_kind_has_an_alert_unless_a_healthy_node_has_it():
     silent = {name for name, kind in KINDS.items() if not alerts_for(kind=name, severity=kind.severity)}
-    assert silent == {"pod-quota", "not-mounted", "unmovable-interrupts", "refused"}  # NumapinRefusing counts refusals
+    assert silent == {
+        "pod-quota",
+        "no-partitions",
+        "not-mounted",
+        "unmovable-interrupts",
+        "refused",
+    }  # NumapinRefusing counts refusals
     assert (
         alerts_for(kind="dra", severity="warning") == alerts_for(kind="pods", severity="warning") == ["NumapinProblem"]
     )

@@ -65,7 +65,7 @@ groups:
           summary: The scheduler sees an old {{ $labels.object }} report of {{ $labels.node }}.
           description: The agent's log has the API server's answer.
       - alert: NumapinUpdatesPending
-        expr: numapin_pending_updates > 0
+        expr: numapin_pending_updates - numapin_deferred_updates > 0
         for: 10m
         labels: {severity: warning}
         annotations:
