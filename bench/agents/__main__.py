@@ -5,7 +5,7 @@ import re
 import tempfile
 from pathlib import Path
 
-from bench.agents import footprint, latency, reporting, scaling, startup
+from bench.agents import footprint, guard, latency, reporting, scaling, startup
 from bench.agents.figures import HEADER, Row
 from bench.agents.nodes import NUMAPIN, Bench
 from tests.support import nri_driver
@@ -21,6 +21,7 @@ MEASURES = {
     "start": startup.start,
     "claims": reporting.claims,
     "writes": reporting.writes,
+    "guard": guard.cost,
     "idle": footprint.idle,
     "memory": footprint.memory,
 }

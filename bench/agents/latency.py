@@ -48,7 +48,7 @@ class Samples:
 
 def against_others(bench: Bench) -> Iterator[Row]:
     with contextlib.ExitStack() as stack:
-        nodes = stack.enter_context(_numapin_and_baseline(bench, 250))
+        nodes = stack.enter_context(numapin_and_baseline(bench, 250))
         for name, command in bench.peers.items():
             nodes[name] = stack.enter_context(bench.node(command))
             nodes[name].start()
@@ -78,7 +78,7 @@ def against_others(bench: Bench) -> Iterator[Row]:
 
 def at_scale(bench: Bench) -> Iterator[Row]:
     big_machine = synthetic(sockets=8, nodes_per_socket=2, cores_per_node=32, threads=2, memory_per_node=128 << 30)
-    with _numapin_and_baseline(bench, 250) as small, _numapin_and_baseline(bench, 2500, big_machine) as big:
+    with numapin_and_baseline(bench, 250) as small, numapin_and_baseline(bench, 2500, big_machine) as big:
         nodes = {"small": small["numapin"], "big": big["numapin"], BASELINE: big[BASELINE]}
         taken = _alternate(nodes, bench.samples(30))
         memory = nodes["big"].resident_bytes()
@@ -99,7 +99,7 @@ def at_scale(bench: Bench) -> Iterator[Row]:
 
 def while_busy(bench: Bench) -> Iterator[Row]:
     """The load also takes CPU time from the driver. The baseline, which has no watch, shows how much that matters."""
-    with _numapin_and_baseline(bench, 250) as nodes:
+    with numapin_and_baseline(bench, 250) as nodes:
         taken: dict[tuple[str, bool], Samples] = defaultdict(Samples)
         for _, busy in itertools.product(range(ROUNDS // 2), (False, True)):
             with _pods_churning(bench.cluster.kubeconfig, nodes["numapin"]) if busy else contextlib.nullcontext():
@@ -112,7 +112,7 @@ def while_busy(bench: Bench) -> Iterator[Row]:
 
 
 @contextlib.contextmanager
-def _numapin_and_baseline(bench: Bench, containers: int, topology: Topology | None = None) -> Iterator[dict[str, Node]]:
+def numapin_and_baseline(bench: Bench, containers: int, topology: Topology | None = None) -> Iterator[dict[str, Node]]:
     with bench.node(NUMAPIN, topology) as ours, bench.node(bench.baseline, topology) as baseline:
         ours.start()
         ours.populate(workloads.residents(containers))
