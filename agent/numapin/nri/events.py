@@ -9,13 +9,13 @@ from numapin.manager.manager import ResourceManager
 from numapin.manager.updates import Batch
 from numapin.nri import marks, reading, replies, ttrpc
 from numapin.nri.connection import CallFailed
+from numapin.nri.estimates import may_want_own_cpus
+from numapin.nri.session import EventMessage
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.placement.eligibility import is_listed
 from numapin.policy.workloads import Container, Sandbox
 
 log = logging.getLogger(__name__)
-
-EventMessage = wire.EventRequest | wire.StateChangeRequest
 
 _ROOM_FOR_UPDATES = ttrpc.LARGEST_SENT - 128 * 1024  # the rest is for the adjustment
 
@@ -145,6 +145,6 @@ class Events:
         if name not in ("CreateContainer", "UpdateContainer") or not self._manager.pinning_enabled:
             return b""
         is_system = is_listed(event.pod.namespace, self._manager.plan.config.reserved_namespaces)
-        if not is_system and reading.may_want_own_cpus(event.pod, event.container):
+        if not is_system and may_want_own_cpus(event.pod, event.container):
             raise CallFailed(f"numapin could not place the container: {fault}. The agent's log has the details")
         return replies.adjustment(self._manager.fallback_pinning()) if name == "CreateContainer" else b""

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from numapin.errors import InputError
 from numapin.host.devices import DeviceLocator
+from numapin.nri.estimates import MOST_SHARES, qos_of, request_of
 from numapin.nri.marks import has_guards_cpuset
 from numapin.nri.trimming import MOST_VARIABLES, VARIABLE_PREFIX, Wanted
 from numapin.nri.wire import nri_pb2 as wire
@@ -28,8 +29,6 @@ WANTED = Wanted(
     rule_annotations=RULE_ANNOTATIONS,
 )
 
-_FEWEST_SHARES = 2  # stands for a request of 0 to 2 millicores
-_MOST_SHARES = 262144  # stands for 256 CPUs or more
 _LONGEST_TOKEN = 64
 _LONGEST_VARIABLE = 2048  # room for every second CPU of 1,000
 _DEFAULT_PERIOD = 100_000
@@ -40,7 +39,7 @@ _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 def read_sandbox(pod: wire.PodSandbox) -> Sandbox:
     linux, annotations = pod.linux, pod.annotations
     cpu = linux.pod_resources.cpu
-    qos = _qos(linux.cgroup_parent)
+    qos = qos_of(linux.cgroup_parent)
     quota = max(cpu.quota.value, 0)
     return Sandbox(
         id=pod.id,
@@ -80,9 +79,9 @@ def read_container(container: wire.Container, qos: Qos, locator: DeviceLocator) 
 def read_demand(resources: wire.LinuxResources, qos: Qos) -> Resources:
     cpu = resources.cpu
     shares = cpu.shares.value
-    request = -(-shares * 1000 // 1024) if shares > _FEWEST_SHARES else 0  # rounding up undoes the kubelet's floor
+    request = request_of(shares)
     limit = -(-max(cpu.quota.value, 0) * 1000 // (cpu.period.value or _DEFAULT_PERIOD))
-    if shares >= _MOST_SHARES and qos is Qos.GUARANTEED:
+    if shares >= MOST_SHARES and qos is Qos.GUARANTEED:
         request = max(request, limit)
     return Resources(request, limit, max(resources.memory.limit.value, 0), _hugepages(resources.hugepage_limits))
 
@@ -105,23 +104,9 @@ def changes_nothing(requested: wire.LinuxResources) -> bool:
     return not (requested.cpu.shares.value or requested.memory.limit.value or any(read_pinning(requested)))
 
 
-def may_want_own_cpus(pod: wire.PodSandbox, container: wire.Container) -> bool:
-    """A rough answer that needs no state, for when the manager has failed."""
-    if any(variable.startswith(CLAIM_VARIABLE.encode()) for variable in container.env):
-        return True
-    shares = container.linux.resources.cpu.shares.value
-    return _qos(pod.linux.cgroup_parent) is Qos.GUARANTEED and shares >= 1024 and shares % 1024 == 0
-
-
 def _cut(annotation: str, value: str) -> str:
     """A value that is too long stays too long, so that the pod is told."""
     return value[: (LONGEST_IRQ_AFFINITY if "irq-affinity" in annotation else LONGEST_VALUE) + 1]
-
-
-def _qos(cgroup_parent: str) -> Qos:
-    if "besteffort" in cgroup_parent or "kubepods" not in cgroup_parent:
-        return Qos.BEST_EFFORT
-    return Qos.BURSTABLE if "burstable" in cgroup_parent else Qos.GUARANTEED
 
 
 def _read_environment(environment: Iterable[bytes]) -> tuple[tuple[str, ...], int]:

@@ -19,8 +19,6 @@ from numapin.topology.cpuset import format_cpulist
 IN_CREATE_REPLY = wire.CreateContainerResponse.UPDATE_FIELD_NUMBER
 IN_OTHERS = wire.ContainerUpdates.UPDATE_FIELD_NUMBER
 
-SEND_MORE = wire.SynchronizeResponse(more=True).SerializeToString()
-
 _ID, _PINNING = itemgetter(0), itemgetter(1)
 
 
