@@ -140,3 +140,10 @@ def test_observe_mode_takes_back_everything(node):
     node.wait_for((None, None, None))
     after = node.node()
     assert (after["status"], after["metadata"].get("annotations")) == (before["status"], None)
+
+
+def test_kubectl_shows_each_zones_free_cpus(node, control_plane):
+    node.start().run("db", cpu=2, annotations=on_node(1))
+    node.wait_for((6, 12, 6))
+    header, row = control_plane.run("kubectl", "get", "nrt", node.name).splitlines()
+    assert row[header.index("FREE CPUS") :].split()[0] == "6,6"

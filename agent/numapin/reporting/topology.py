@@ -27,10 +27,13 @@ def render(snapshot: Snapshot, node_name: str) -> Json:
 
 def _render(snapshot: Snapshot, node_name: str, placement: str | None) -> Json:
     plan = snapshot.plan
+    zones = _zones(snapshot)
     attributes = {
         "topologyManagerPolicy": "single-numa-node" if _should_filter(plan) else "best-effort",
         "topologyManagerScope": "container",
         "topologyManagerMaxNUMANodes": str(max(len(plan.machine.nodes), 8)),
+        # For `kubectl get nrt`, whose columns cannot gather a value from each zone.
+        "numapin.dev/free-cpus": ",".join(str(zone.cpus.available) for zone in zones),
     }
     if snapshot.pods is not None:
         attributes["nodeTopologyPodsFingerprint"] = fingerprint.fingerprint(snapshot.pods.values())
@@ -42,13 +45,13 @@ def _render(snapshot: Snapshot, node_name: str, placement: str | None) -> Json:
         "kind": "NodeResourceTopology",
         "metadata": {"name": node_name},
         "attributes": _pairs(attributes),
-        "zones": _zones(snapshot),
+        "zones": list(map(_zone, zones)),
     }
 
 
-def _zones(snapshot: Snapshot) -> list[Json]:
+def _zones(snapshot: Snapshot) -> list[capacity.Zone]:
     left = snapshot.node.free_memory().left
-    return [_zone(zone) for zone in capacity.zones(snapshot.plan, snapshot.ledger, snapshot.shared_requests, left)]
+    return list(capacity.zones(snapshot.plan, snapshot.ledger, snapshot.shared_requests, left))
 
 
 def _should_filter(plan: Plan) -> bool:

@@ -24,6 +24,10 @@ spec:
         - name: Policy
           type: string
           jsonPath: .attributes[?(@.name=="topologyManagerPolicy")].value
+        - name: Free CPUs
+          description: Of each zone, in order.
+          type: string
+          jsonPath: .attributes[?(@.name=="numapin.dev/free-cpus")].value
         - name: Age
           type: date
           jsonPath: .metadata.creationTimestamp
