@@ -32,6 +32,7 @@ CONFIG_KEYS = {
     "sharedMemory": ["local"],
     "preferSharedCPUs": [True],
     "liftQuota": [False],
+    "rules": [[{"name": "r", "type": "apart", "selector": {}}]],
 }
 ANNOTATIONS = {
     "pool": ["shared", "exclusive", "reserved", "untouched", "exclusiv"],

@@ -15,6 +15,7 @@ from numapin.topology.cpuset import format_cpulist
 log = logging.getLogger(__name__)
 
 _PASS_SECONDS = 1
+_BREATH_SECONDS = 0.01  # for the replies that have waited
 _PASSES_PER_TICK = 5
 _PASSES_PER_SURVEY = 60
 
@@ -39,6 +40,8 @@ class Housekeeping:
     async def _pass(self, number: int) -> None:
         await self._follow_machine(survey=number % _PASSES_PER_SURVEY == 0)
         self._configs.apply(self._manager)
+        while self._manager.catch_up():
+            await asyncio.sleep(_BREATH_SECONDS)
         if number % _PASSES_PER_TICK == 0:
             self._configs.read_kubelet()
             self._manager.tick()

@@ -13,6 +13,7 @@ import secrets
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ from numapin.placement import NodeState, Refused, Trigger, Why, allocate, alloca
 from numapin.placement.allocate import is_outdated
 from numapin.placement.hints import EVERY_NODE
 from numapin.placement.moves import movable_from
-from numapin.placement.node import Measured, UnassignAll
+from numapin.placement.node import Measured, NewRules, UnassignAll
 from numapin.placement.replanning import replan
 from numapin.placement.shared import present_decision
 from numapin.policy.affinity import Advice, PodRules
@@ -297,8 +298,24 @@ class ResourceManager:
     def reconfigure(self, config: Config) -> None:
         """Raises InputError for a configuration that does not suit the machine or would evict a grant."""
         plan, ledger = replan(self.node, config)
-        self._state.apply(plan, ledger, must_be_stored=True)
-        self._follow_plan()
+        present = self.plan.config
+        with_new_rules = replace(self.plan, config=present.model_copy(update={"rules": config.rules}))
+        if config.rules != present.rules and (plan, ledger) == (with_new_rules, self.ledger):
+            # No CPU changes hands, so the containers can follow a few at a time while replies go on.
+            self._state.apply(NewRules(plan), must_be_stored=True)
+            self._reconciler.read_rules()
+            self._reconciler.follow_rules()
+            self._reconciler.catch_up()
+            self.update_node_resources()
+        else:
+            self._state.apply(plan, ledger, must_be_stored=True)
+            self._follow_plan()
+
+    def catch_up(self) -> bool:
+        """Call after `reconfigure`, until it gives False."""
+        if placed := self._reconciler.catch_up():
+            self.update_node_resources()
+        return placed
 
     def machine_changed(self, machine: Machine) -> None:
         self._state.apply(make_plan(machine, self.plan.config, self.ledger.exclusive))

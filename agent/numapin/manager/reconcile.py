@@ -5,6 +5,7 @@ whenever CPUs may have become free.
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import islice
 
 from numapin.errors import StoreError
 from numapin.manager.cache import Cache, ContainerEntry, PodEntry
@@ -25,6 +26,7 @@ from numapin.topology.cpuset import format_cpulist
 REPLACEMENT_SECONDS = 30
 """For so long after a pod ends, its CPUs are kept from waiting pods of lower priority, as a replacement may come."""
 _MOST_CONTENDERS = 8
+_PLACED_AT_ONCE = 100
 
 
 class Reconciler:
@@ -38,6 +40,8 @@ class Reconciler:
         self._clock = clock
         self._degraded: dict[str, None] = {}
         """Container ids, in the order in which they have waited."""
+        self._outdated: dict[str, None] = {}
+        """The containers that have not been placed under the present rules."""
         self._ended: dict[str, tuple[float, Contender]] = {}
         """The pods that have lately given up CPUs, by uid, with the time."""
 
@@ -106,6 +110,17 @@ class Reconciler:
         for allocation in change.allocations:
             if not allocation.request.is_agent:  # it always starts before there is an agent, which needs no Event
                 self._report(before, allocation, newcomers, change.adopted)
+
+    def follow_rules(self) -> None:
+        self._outdated = dict.fromkeys(name for name, each in self._cache.containers.items() if each.allocation.member)
+
+    def catch_up(self) -> bool:
+        """Places the next few outdated containers. False if there was none."""
+        due = list(islice(self._outdated, _PLACED_AT_ONCE))
+        for container_id in due:
+            del self._outdated[container_id]
+        self.retry(filter(None, map(self._cache.containers.get, due)))
+        return bool(due)
 
     def regrow(self) -> bool:
         """Whether a grant that had lost CPUs could have some again."""

@@ -58,6 +58,12 @@ class WiderMemory(NamedTuple):
     mems: int
 
 
+class NewRules(NamedTuple):
+    """A plan that differs from the present one only in its affinity rules, so that the pools stay as they are."""
+
+    plan: Plan
+
+
 class Reallocation(NamedTuple):
     """Every running container placed again, and the state that this leads to from the present one."""
 
@@ -66,7 +72,19 @@ class Reallocation(NamedTuple):
     adopted: Collection[Owner]
 
 
-Change = Allocation | Reallocation | WiderMemory | Unassign | UnassignAll | Ledger | Plan | RuleBook | Mode | Measured
+Change = (
+    Allocation
+    | Reallocation
+    | NewRules
+    | WiderMemory
+    | Unassign
+    | UnassignAll
+    | Ledger
+    | Plan
+    | RuleBook
+    | Mode
+    | Measured
+)
 """The last five replace their part of the state. A new plan empties the pools, so place every container again."""
 
 
@@ -142,6 +160,8 @@ class NodeState(NamedTuple):
         match change:
             case Allocation():
                 return self._assigned(change)
+            case NewRules():
+                return self._replace(plan=change.plan)
             case Reallocation():
                 return change.node
             case WiderMemory():

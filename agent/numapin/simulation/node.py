@@ -77,6 +77,8 @@ class SimulatedNode:
         """Returns the containers that this changes. In observe mode nothing would, so the mode is passed over."""
         config = self._kubelet.as_default_for(config, self.manager.plan.machine)
         self.manager.reconfigure(config.model_copy(update={"mode": "enforce"}))
+        while self.manager.catch_up():
+            pass
         changed = [view for view in containers_of(self.manager) if view.pending]
         self.manager.take_updates()
         return changed

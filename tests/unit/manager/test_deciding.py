@@ -90,3 +90,16 @@ def test_a_displaced_container_keeps_its_pool_when_its_memory_is_widened():
     node.manager.memory_pressed(0b01)
     node.deliver()
     assert (shared.cpus, shared.mems) == ("4-7,12-15", "0-1")
+
+
+def test_new_rules_reach_the_containers_a_few_at_a_time():
+    node = Node()
+    running = [node.burstable(0.01) for _ in range(150)]
+    node.reconfigure(rules=[{"name": "all", "type": "zones", "zones": "1", "selector": {}}])
+    assert sum(each.cpus == "4-7,12-15" for each in running) == 100
+    assert node.manager.node.pools.requests == 1500
+
+    node.stop(running.pop())
+    assert [node.manager.catch_up(), node.manager.catch_up()] == [True, False]
+    node.deliver()
+    assert {each.cpus for each in running} == {"4-7,12-15"}
