@@ -84,7 +84,7 @@ def test_an_unchanged_object_is_not_written():
     reporting = published(HELD)
     before = len(reporting.api.applied)
     same = snapshot(HELD)
-    reporting.publish(same._replace(node=same.node.after(Measured({0: 1.5}, {0: 1 << 30}))))
+    reporting.publish(same._replace(node=same.node.after(Measured(cores={0: 1.5}))))
     reporting.settle()
     assert len(reporting.api.applied) == before
     assert {writer.version for writer in reporting.writers.values()} == {reporting.queue.newest.version}
@@ -92,9 +92,9 @@ def test_an_unchanged_object_is_not_written():
 
 def test_a_snapshot_with_the_same_parts_takes_no_step():
     reporting = published(HELD)
-    newest, pools = reporting.queue.newest, snapshot(HELD, shared_requests=100).node.pools
-    reporting.publish(newest._replace(version=newest.version + 1, node=newest.node._replace(pools=pools)))
-    assert [reporting.writers[kind].is_current() for kind in (TOPOLOGY, NODE, SLICE)] == [False, True, False]
+    newest, measured = reporting.queue.newest, Measured(memory={0: 1 << 30})
+    reporting.publish(newest._replace(version=newest.version + 1, node=newest.node.after(measured)))
+    assert [reporting.writers[kind].is_current() for kind in (TOPOLOGY, NODE, SLICE)] == [False, True, True]
     assert reporting.writers[NODE].version == newest.version + 1
 
 
