@@ -46,6 +46,7 @@ class FakeContainer:
         self.id = self.spec.id
         self.starting = False
         self.updates = 0
+        self.on_applied = None
         self.apply_spec()
 
     @property
@@ -55,6 +56,8 @@ class FakeContainer:
     def apply_spec(self):
         cpu = self.spec.linux.resources.cpu
         self.cpus, self.mems, self.quota = parse_cpulist(cpu.cpus), parse_cpulist(cpu.mems), cpu.quota.value
+        if self.on_applied:
+            self.on_applied(self)
 
     def change(self, resources):
         self.spec.linux.resources.MergeFrom(resources)
@@ -69,6 +72,7 @@ class FakeRuntime:
         self.pods, self.containers = {}, {}  # by id
         self.plugin = None
         self.connections = self.synchronizations = self.unsolicited = self.prompts = 0
+        self.batches = []  # how many updates each reply or unsolicited call has carried, if any
         self.sync_parts = 1
         self.before_synchronize = None
         self.stated_sync_timeouts = []  # seconds, for the next Synchronize requests, whose answers then count as late
@@ -188,8 +192,9 @@ class FakeRuntime:
         """`requested` is what `cgroup_values.resources` returns, or a part of it."""
         with self.lock:
             reply = wire.ContainerUpdates.FromString(self.send("UpdateContainer", container.pod, container, requested))
-            container.change(ParseDict(requested, wire.LinuxResources()))
-            self._apply(reply.update)
+            merged = ParseDict(requested, wire.LinuxResources())  # its own update goes into the request, and comes last
+            self._apply(reply.update, into={container.id: merged})
+            container.change(merged)
             self.send("PostUpdateContainer", container.pod, container)
 
     def resize(self, container, cpu):
@@ -224,12 +229,14 @@ class FakeRuntime:
                     self._drop_plugin()
         return b""
 
-    def _apply(self, updates):
+    def _apply(self, updates, into=()):
+        self.batches += [len(updates)] if updates else []
         assert len({update.container_id for update in updates}) == len(updates), "a container is listed twice"
         for update in updates:
             assert update.ignore_failure
             if container := self.containers.get(update.container_id):
-                container.change(update.linux.resources)
+                take = into[container.id].MergeFrom if container.id in into else container.change
+                take(update.linux.resources)
                 container.updates += 1
 
     def _drop_plugin(self):

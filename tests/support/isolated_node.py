@@ -1,0 +1,122 @@
+"""The agent's NRI handlers, manager and isolation in this process, on a made-up kernel. Nothing runs by itself."""
+
+from numapin.errors import StoreError
+from numapin.host.devices import DeviceLocator
+from numapin.manager import ResourceManager
+from numapin.manager.updates import SMALL_BATCH
+from numapin.nri import replies
+from numapin.nri.connection import CallFailed
+from numapin.nri.events import Events, take_updates
+from numapin.nri.wire import nri_pb2 as wire
+from numapin.nri.wire.ttrpc_pb2 import Status
+from numapin.policy.config_file import read_config
+from numapin.policy.guarantees import Constraints
+from numapin.policy.plan import make_plan
+from numapin.policy.workloads import CLAIM_VARIABLE, Claim, ClaimPart
+from numapin.topology.example import two_socket
+from numapin.tuning.isolation import Isolation
+from numapin.tuning.reconciler import Reconciler
+from tests.support.builders import MemoryStore, Snapshots
+from tests.support.cpuset_kernel import CpusetKernel, KernelRuntime
+from tests.support.plugin_socket import PluginGone, Refused
+
+
+class Killed(BaseException):
+    pass
+
+
+class IsolatedNode(MemoryStore):
+    """It is also the agent's store, and the runtime's connection to the agent."""
+
+    def __init__(self, root, monkeypatch, topology=None, has_partitions=True, **config):
+        super().__init__()
+        self.machine = (topology or two_socket()).layout()
+        self.kernel = CpusetKernel(root, self.machine.online, self.machine.isolated, has_partitions)
+        self.kernel.refresh = self.kernel._show  # every write comes through `write_file`
+        self.runtime = KernelRuntime(root, self.kernel)
+        self.config = self.read_config(**config)
+        self.originals, self.notices, self.now, self.pushes = {}, [], 0.0, True
+        monkeypatch.setattr("numapin.host.cpusets.write_file", self.write_file)
+        self.restart()
+
+    def read_config(self, partitions="auto", namespaces=(), **more):
+        isolation = {"partitions": partitions, "namespaces": list(namespaces)}
+        return read_config({"reservedCPUs": "0,8", "isolation": isolation} | more)
+
+    def write_file(self, file, line):
+        self.kernel.write_file(file, line)
+
+    def load_originals(self):
+        return self.originals
+
+    def save_originals(self, originals):
+        if self.failing:
+            raise StoreError("the disk is full")
+        self.originals = originals
+
+    def restart(self):
+        self.config = self.config or self.read_config()
+        plan, notify = make_plan(self.machine, self.config, self.ledger.exclusive), self.notices.append
+        self.manager = ResourceManager(plan, self.load(), self, Snapshots(), notify, clock=lambda: self.now)
+        tuning = Reconciler([], self, notify)
+        self.isolation = Isolation(self.manager, self.kernel.root, tuning, notify, lambda: self.now)
+        self.events, self.in_flight = Events(self.manager, DeviceLocator(self.runtime.paths.sys)), None
+        self.runtime.plugin = None
+        try:
+            with self.runtime.lock:
+                self.runtime._activate(self)
+        except PluginGone:
+            return
+        self.manager.updates.set_pushed(self.pushes)
+
+    def call(self, method, payload, *_timeouts):
+        try:
+            if method == "Configure":
+                return wire.ConfigureResponse(events=0x7FF).SerializeToString()
+            if method == "Synchronize":
+                request = wire.SynchronizeRequest.FromString(payload)
+                return self.events.synchronize(request.pods, request.containers)
+            is_handled = method in self.events.handlers
+            return self.events.handle(method, wire.EventRequest.FromString(payload)) if is_handled else b""
+        except CallFailed as error:
+            raise Refused(Status(code=2, message=str(error))) from None
+        except Killed:
+            raise PluginGone from None
+
+    def close(self):
+        pass
+
+    def send(self):
+        """An unsolicited update, which the runtime has yet to apply."""
+        if not self.in_flight and self.manager.has_pending:
+            deferred = 0 if self.manager.updates.has_urgent else SMALL_BATCH
+            self.in_flight = take_updates(self.manager, replies.IN_OTHERS, deferred, unsolicited=True)
+
+    def land(self):
+        if self.in_flight:
+            (batch, payload), self.in_flight = self.in_flight, None
+            self.runtime._apply(wire.ContainerUpdates.FromString(payload).update)
+            self.manager.updates.landed(unsolicited=True)
+            self.manager.updates_settled(batch, applied=True)
+
+    def push(self):
+        self.land()
+        while self.manager.has_pending:
+            self.send()
+            self.land()
+
+    def settle(self, seconds=0):
+        """Lets the pusher and the isolation's checks run until they have nothing left to do."""
+        self.now += seconds
+        for _ in range(3):
+            self.push()
+            self.isolation.check()
+
+    def claim(self, name, count, **constraints):
+        """Gives the environment that lets a container use it."""
+        part = ClaimPart("cpus", "numa-1", count, self.machine.node[1].cpus, False, Constraints(**constraints))
+        grant = self.manager.claim_allocated(Claim(name, "default", name, (part,)))
+        return [f"{CLAIM_VARIABLE}{name}={grant.token}"]
+
+    def causes(self):
+        return [each.message for each in self.notices if "no cpuset partition" in each.message]
