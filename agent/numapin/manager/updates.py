@@ -42,6 +42,7 @@ OVERDUE_SECONDS = 60
 LONGEST_START_SECONDS = 30
 """A container that has not started by then is no longer waited for."""
 
+_LANDING_SECONDS = 30  # a reply has been applied by then, even if no event has shown it
 _NOTHING = Pinning()
 
 
@@ -97,6 +98,7 @@ class Updates:
         self._sorted_for = (0, 0)
         self._deferred_since = 0.0
         self._in_reply: Batch = []
+        self._replied_at = 0.0
         self._unsolicited: Batch = []
         self._pushed = False
         self.partitioned: dict[str, str] = {}
@@ -135,7 +137,8 @@ class Updates:
 
         An update in flight could land after that write, and undo it.
         """
-        in_flight = {container_id for container_id, _ in chain(self._in_reply, self._unsolicited)}
+        in_reply = self._in_reply if self._clock() - self._replied_at < _LANDING_SECONDS else ()
+        in_flight = {container_id for container_id, _ in chain(in_reply, self._unsolicited)}
         exclusive = self._sorted_for[0]
         return [
             each
@@ -237,7 +240,7 @@ class Updates:
         if unsolicited:
             self._unsolicited = batch
         else:
-            self._in_reply = batch
+            self._in_reply, self._replied_at = batch, self._clock()
         return batch
 
     def landed(self, *, unsolicited: bool = False) -> None:

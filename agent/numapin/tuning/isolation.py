@@ -121,17 +121,20 @@ class Isolation:
         return self._write_ancestors()
 
     async def run(self) -> None:
+        checked_all = 0.0
         while True:
             awaited = any(each.partition.state is _REQUESTED for each in self._tracked.values())
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._woken.wait(), _BUSY_CHECK_SECONDS if awaited else _CHECK_SECONDS)
             self._woken.clear()
+            if everything := self._clock() - checked_all >= _CHECK_SECONDS:
+                checked_all = self._clock()
             try:
-                self.check()
+                self.check(everything=everything)
             except Exception:
                 log.exception("cannot check the partitions; trying again")
 
-    def check(self) -> None:
+    def check(self, *, everything: bool = True) -> None:
         """All that no reply has to wait for: reading back, retries, and restoring the ancestors."""
         manager = self._manager
         if not (manager.synchronized or manager.released):
@@ -139,10 +142,11 @@ class Isolation:
         changed = False
         if manager.pinning_enabled:
             for tracked in self._tracked.values():
-                changed |= self._is_due(tracked) or (tracked.entry.started and self._read_back(tracked))
+                is_read = tracked.entry.started and (everything or tracked.partition.state is _REQUESTED)
+                changed |= self._is_due(tracked) or (is_read and self._read_back(tracked))
         if changed:
             manager.update_node_resources()
-        if self._ancestors_lag:
+        if self._ancestors_lag or (everything and self._tuning.has_originals(self._driver)):
             self._write_ancestors()
         if manager.has_pending and not (self._updates.pushed or self._not_writable or self._updates.has_urgent):
             # No event may ever come to carry these updates.
@@ -175,6 +179,9 @@ class Isolation:
         if standing := [each for each in ended if each.is_standing]:
             self._keep_others_off()
             stuck = {each.entry: cause for each in standing if (cause := self._end(each))}
+        for container_id, tracked in self._tracked.items():
+            if tracked.is_standing and tracked.partition.cause != wanted[container_id].cause:
+                tracked.partition = tracked.partition._replace(cause=wanted[container_id].cause)
         self._request(wanted, {each.entry: each for each in ended}, stuck)
         self._keep_others_off()
 
@@ -322,17 +329,22 @@ class Isolation:
         self._tracked = {}
         self._probe()
         self._lag()
+        if not self._not_writable and self._manager.pinning_enabled:
+            # That run may have been killed before it told the runtime of a direct write.
+            listed = [each for each in self._manager.containers() if each.started and each.last_sent.cpus]
+            found = ((each, self._cpusets.cpus(each.container.cgroups_path)) for each in listed if each.desired.cpus)
+            self._updates.written((each.delivery, cpus) for each, cpus in found if cpus and cpus != each.last_sent.cpus)
         if self._no_partitions or (self._not_writable and not self._tuning.has_originals(self._driver)):
             return
         for entry in self._manager.containers():
             path = entry.container.cgroups_path
             if (text := self._cpusets.partition(path)) and text != MEMBER:
-                found = Partition(_REQUESTED, text.split()[0], self._cpusets.cpus(path) or 0)
-                checked = read_back(self._cpusets, path, found)
+                seen = Partition(_REQUESTED, text.split()[0], self._cpusets.cpus(path) or 0)
+                checked = read_back(self._cpusets, path, seen)
                 # With no CPUs it matches nothing that is wanted, so it is ended and requested again.
-                partition = checked if checked and checked.state is _VALID else found._replace(cpus=0)
+                partition = checked if checked and checked.state is _VALID else seen._replace(cpus=0)
                 self._tracked[entry.container.id] = _Tracked(entry, partition, self._clock())
-                self._updates.has_partition(entry.delivery, found.kind)
+                self._updates.has_partition(entry.delivery, seen.kind)
 
     def _probe(self) -> None:
         self._cpusets = Cpusets(self._root)

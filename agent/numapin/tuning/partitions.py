@@ -6,7 +6,7 @@ from typing import NamedTuple
 from numapin.host.cpusets import ISOLATED, MEMBER, ROOT, Cpusets
 from numapin.placement import NodeState
 from numapin.placement.eligibility import is_listed
-from numapin.topology.cpuset import format_cpulist
+from numapin.topology.cpuset import format_cpulist, union
 
 
 class PartitionState(StrEnum):
@@ -21,32 +21,34 @@ class Partition(NamedTuple):
     kind: str
     cpus: int
     cause: str = ""
+    """Why there is none, or what it leaves out."""
 
 
 def wanted_partitions(node: NodeState) -> tuple[dict[str, Partition], int]:
     """By container id, for each one with CPUs of its own. Also the granted CPUs that no container uses yet."""
     owners = [each for of_pod in node.allocations.values() for each in of_pod.values() if each.own_cpus]
-    used = used_twice = held = 0
+    used = used_twice = 0
     for each in owners:
         used_twice |= used & each.own_cpus
         used |= each.own_cpus
-        # This includes the idle threads of its cores. A partition would run the container on those too.
-        for grant in filter(None, (each.grant, *each.claims)):
-            held |= grant.cpus
     wanted = {}
     for each in owners:
         request, cpus = each.request, each.own_cpus
         may_ask = is_listed(request.sandbox.namespace, node.plan.config.isolation.namespaces)
         # The kernel allows the CPUs of `isolcpus` only in an isolated partition.
         unbalanced = cpus & node.plan.machine.isolated or (may_ask and not request.options.load_balancing)
-        cause = ""
+        state = PartitionState.IMPOSSIBLE
+        idle = union(grant.cpus for grant in (each.grant, *each.claims) if grant) & ~cpus
+        used |= idle
         if each.member:
             cause = "it also runs on shared CPUs, which the tasks of a partition cannot"
         elif cpus & used_twice:
             cause = "another container uses the same claim, and a partition holds only one"
-        state = PartitionState.IMPOSSIBLE if cause else PartitionState.REQUESTED
+        else:  # a partition with the idle threads of its cores would run the container on those too
+            state = PartitionState.REQUESTED
+            cause = f"the host's processes may use its idle threads {format_cpulist(idle)}" if idle else ""
         wanted[request.container.id] = Partition(state, ISOLATED if unbalanced else ROOT, cpus, cause)
-    return wanted, node.ledger.exclusive & ~(held | used)
+    return wanted, node.ledger.exclusive & ~used
 
 
 def read_back(cpusets: Cpusets, path: str, wanted: Partition) -> Partition | None:

@@ -101,7 +101,7 @@ def test_a_move_takes_the_partition_along(node):
 
 def test_a_shared_container_of_the_same_pod_is_narrowed_first(node):
     pod = node.runtime.run_pod("db", GUARANTEED, cpu=2.5)
-    sidecar = node.runtime.run_container(pod, "sidecar", cpu=0.5)
+    sidecar = node.runtime.run_container(pod, "sidecar", cpu=0.5, limit=0)
     db = node.runtime.run_container(pod, cpu=2)
     assert (is_isolated(node, db), sidecar.updates, node.runtime.batches) == (True, 1, [1])
 
@@ -130,6 +130,7 @@ def test_idle_threads_are_kept_free_without_being_in_the_partition(node):
     db = node.runtime.run("db", cpu=4, annotations={"numapin.dev/one-thread-per-core": "true"})
     granted = node.manager.ledger.exclusive
     assert (granted & ~db.cpus != 0, is_isolated(node, db), others(node)) == (True, True, POOL & ~granted)
+    assert "idle threads 9-10" in node.isolation.partition(db.id).cause
 
 
 def test_a_claim_is_a_partition_only_while_one_container_uses_it(node):
@@ -266,6 +267,15 @@ def test_cpus_go_back_where_nothing_can_prompt_a_reply(build):
 
     node.shared += [node.runtime.run(f"more-{number}", BURSTABLE, cpu=0.1) for number in range(3)]
     assert node.runtime.batches[-2:] == [4, 2]
+
+
+def test_a_cgroup_that_a_killed_run_has_widened_is_narrowed_again(build):
+    node = build(partitions="off")
+    db = node.runtime.run("db", cpu=2)
+    node.push()
+    node.kernel.set(path_of(node.shared[0]), CPUS, "1-7,9-15")
+    node.restart()
+    assert others(node) == POOL & ~db.cpus
 
 
 def test_overdue_updates_all_go_with_the_next_reply(node):

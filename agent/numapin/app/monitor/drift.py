@@ -38,12 +38,9 @@ class _Expectation:
         wanted = self.wanted._replace(cpus=self.sent.cpus)
         return wanted.is_met_by(wanted.updated(actual))
 
-    def is_ours(self, actual: Pinning) -> bool:
-        """The runtime has undone a direct write that it was not told of, or a run that was killed has left one."""
-        if not self.is_met_by(actual._replace(cpus=0)):
-            return False
-        is_as_listed = self.sent is self.entry.container.current and self.patience > 0
-        return self.entry.delivery.untold or (is_as_listed and not actual.cpus & ~self.sent.cpus)
+    def is_undone_write(self, actual: Pinning) -> bool:
+        """Until the runtime is told of a direct write, a reload of systemd undoes it."""
+        return self.entry.delivery.untold and self.is_met_by(actual._replace(cpus=0))
 
 
 class DriftWatch:
@@ -65,7 +62,7 @@ class DriftWatch:
                 continue
             if expectation.is_met_by(actual):
                 expectation.patience = 0
-            elif expectation.is_current and expectation.is_ours(actual) and self._manager.pinning_enabled:
+            elif expectation.is_current and expectation.is_undone_write(actual):
                 del self._expected[expectation.entry]
                 self._manager.updates.written([(expectation.entry.delivery, actual.cpus)])
                 self._manager.update_node_resources()
