@@ -18,16 +18,20 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
+from numapin.errors import Refusal
 from numapin.host.cpusets import MEMBER, Cpusets, ancestors
 from numapin.manager.cache import ContainerEntry
 from numapin.manager.manager import ResourceManager
 from numapin.manager.ports import Event, EventKind
 from numapin.manager.updates import Delivery
+from numapin.placement import Allocation, NodeState
+from numapin.policy.guarantees import Level
+from numapin.policy.ledger import Owner
 from numapin.text import printable
 from numapin.topology.cpuset import format_cpulist, parse_cpulist, union
 from numapin.tuning.driver import NodeView
 from numapin.tuning.exclusive_cpus import ExclusiveCpus
-from numapin.tuning.partitions import Partition, PartitionState, read_back, wanted_partitions
+from numapin.tuning.partitions import Partition, PartitionState, kind_of, read_back, wanted_partitions
 from numapin.tuning.reconciler import Reconciler
 
 log = logging.getLogger(__name__)
@@ -84,6 +88,8 @@ class Isolation:
         self._clock = clock
         self._driver = ExclusiveCpus(cgroup_root, self._standing)
         self._tracked: dict[str, _Tracked] = {}
+        self._restarting: dict[Owner, tuple[str, int]] = {}
+        """The cgroup and CPUs of stopped containers. Their ancestors stay written, for the guard to restart them."""
         self._unused = 0
         """Granted CPUs with no container on them. Others can stay there until one comes."""
         self._listings = -1
@@ -108,6 +114,13 @@ class Isolation:
     def partition(self, container_id: str) -> Partition | None:
         tracked = self._tracked.get(container_id)
         return tracked.partition if tracked else None
+
+    def kind_for(self, node: NodeState, allocation: Allocation) -> str:
+        """The type of partition that the guard should restart the container as; empty for none."""
+        is_possible = node.plan.config.isolation.partitions == "auto" and not (
+            self._not_writable or self._no_partitions
+        )
+        return kind_of(node, allocation) if is_possible and not allocation.member else ""
 
     def follow(self) -> None:
         try:
@@ -158,17 +171,14 @@ class Isolation:
             self._listings = self._updates.listings
             self._discover()
         wants_partitions = node.offering and not self.cause
-        if not (wants_partitions or self._tracked):
+        if not (wants_partitions or self._tracked or self._restarting):
             self._unused = 0
             self._keep_others_off()
             return
-        for container_id, tracked in list(self._tracked.items()):
-            if self._manager.container(container_id) is not tracked.entry:
-                del self._tracked[container_id]
-                self._lag()
+        wanted, self._unused = wanted_partitions(node) if wants_partitions else ({}, 0)
+        self._forget_stopped()
         if node.observing:  # partitions stay, like the grants
             return
-        wanted, self._unused = wanted_partitions(node) if wants_partitions else ({}, 0)
         for tracked in self._tracked.values():
             if tracked.trusted and tracked.entry.started:
                 self._read_back(tracked)
@@ -184,6 +194,17 @@ class Isolation:
                 tracked.partition = tracked.partition._replace(cause=wanted[container_id].cause)
         self._request(wanted, {each.entry: each for each in ended}, stuck)
         self._keep_others_off()
+
+    def _forget_stopped(self) -> None:
+        for container_id, tracked in list(self._tracked.items()):
+            if self._manager.container(container_id) is not tracked.entry:
+                del self._tracked[container_id]
+                if tracked.is_standing:
+                    self._restarting[tracked.entry.owner] = tracked.path, tracked.partition.cpus
+        for owner, (_, cpus) in list(self._restarting.items()):
+            if cpus & ~self._unused or owner not in self._manager.ledger.containers:
+                del self._restarting[owner]
+                self._lag()
 
     def _request(
         self, wanted: dict[str, Partition], ended: dict[ContainerEntry, _Tracked], stuck: dict[ContainerEntry, str]
@@ -234,12 +255,20 @@ class Isolation:
             return False
 
     def _before_start(self, container_id: str) -> None:
-        """The runtime has built the cgroup, and the workload waits for the reply."""
+        """The runtime has built the cgroup, and the workload waits for the reply. Raises Refusal."""
         tracked = self._tracked.get(container_id)
-        if tracked and tracked.trusted:
+        if tracked is None:
+            return
+        if tracked.trusted:
             self._read_back(tracked)
-            if tracked.partition.state is not _VALID:
-                self._manager.update_node_resources()
+        if tracked.partition.state is not _VALID:
+            self._manager.update_node_resources()
+            options = tracked.entry.options
+            if options.tuning is Level.REQUIRE and not options.load_balancing:
+                cause = tracked.partition.cause if not tracked.is_standing else "the runtime did not make it"
+                message = printable(f"requires no load balancing, but has no isolated cpuset partition: {cause}")
+                self._tell(tracked, EventKind.REFUSED, message)
+                raise Refusal(message)
 
     def _read_back(self, tracked: _Tracked) -> bool:
         """Whether its state has changed."""
@@ -302,7 +331,8 @@ class Isolation:
         )
 
     def _standing(self) -> Iterator[tuple[str, int]]:
-        return ((each.path, each.partition.cpus) for each in self._tracked.values() if each.is_standing)
+        yield from self._restarting.values()
+        yield from ((each.path, each.partition.cpus) for each in self._tracked.values() if each.is_standing)
 
     def _keep_others_off(self) -> None:
         updates, manager = self._updates, self._manager
@@ -356,11 +386,14 @@ class Isolation:
         self._woken.set()
 
     def _report(self, tracked: _Tracked) -> None:
-        sandbox, partition = tracked.entry.sandbox, tracked.partition
+        partition = tracked.partition
         tracked.reported = partition.cause
         message = printable(
             f"no cpuset partition for CPUs {format_cpulist(partition.cpus)}: {partition.cause}. "
             "Other containers stay off them, but the host's processes may use them"
         )
-        name = tracked.entry.container.name
-        self._notify(Event(EventKind.COMPROMISE, message, sandbox.namespace, sandbox.name, sandbox.uid, name))
+        self._tell(tracked, EventKind.COMPROMISE, message)
+
+    def _tell(self, tracked: _Tracked, kind: EventKind, message: str) -> None:
+        sandbox, name = tracked.entry.sandbox, tracked.entry.container.name
+        self._notify(Event(kind, message, sandbox.namespace, sandbox.name, sandbox.uid, name))

@@ -4,7 +4,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from numapin.host.cpusets import ISOLATED, MEMBER, ROOT, Cpusets
-from numapin.placement import NodeState
+from numapin.placement import Allocation, NodeState
 from numapin.placement.eligibility import is_listed
 from numapin.topology.cpuset import format_cpulist, union
 
@@ -24,6 +24,13 @@ class Partition(NamedTuple):
     """Why there is none, or what it leaves out."""
 
 
+def kind_of(node: NodeState, allocation: Allocation) -> str:
+    request, namespaces = allocation.request, node.plan.config.isolation.namespaces
+    asks = not request.options.load_balancing and is_listed(request.sandbox.namespace, namespaces)
+    # The kernel allows the CPUs of `isolcpus` only in an isolated partition.
+    return ISOLATED if asks or allocation.own_cpus & node.plan.machine.isolated else ROOT
+
+
 def wanted_partitions(node: NodeState) -> tuple[dict[str, Partition], int]:
     """By container id, for each one with CPUs of its own. Also the granted CPUs that no container uses yet."""
     owners = [each for of_pod in node.allocations.values() for each in of_pod.values() if each.own_cpus]
@@ -34,9 +41,6 @@ def wanted_partitions(node: NodeState) -> tuple[dict[str, Partition], int]:
     wanted = {}
     for each in owners:
         request, cpus = each.request, each.own_cpus
-        may_ask = is_listed(request.sandbox.namespace, node.plan.config.isolation.namespaces)
-        # The kernel allows the CPUs of `isolcpus` only in an isolated partition.
-        unbalanced = cpus & node.plan.machine.isolated or (may_ask and not request.options.load_balancing)
         state = PartitionState.IMPOSSIBLE
         idle = union(grant.cpus for grant in (each.grant, *each.claims) if grant) & ~cpus
         used |= idle
@@ -47,7 +51,7 @@ def wanted_partitions(node: NodeState) -> tuple[dict[str, Partition], int]:
         else:  # a partition with the idle threads of its cores would run the container on those too
             state = PartitionState.REQUESTED
             cause = f"the host's processes may use its idle threads {format_cpulist(idle)}" if idle else ""
-        wanted[request.container.id] = Partition(state, ISOLATED if unbalanced else ROOT, cpus, cause)
+        wanted[request.container.id] = Partition(state, kind_of(node, each), cpus, cause)
     return wanted, node.ledger.exclusive & ~used
 
 

@@ -14,7 +14,7 @@ from numapin.topology.example import two_socket
 from numapin.tuning.isolation import PATIENCE_SECONDS, RETRY_SECONDS, Way
 from tests.support.cpuset_kernel import CPUS, EXCLUSIVE, PARTITION, path_of
 from tests.support.isolated_node import IsolatedNode
-from tests.support.runtime import BURSTABLE, GUARANTEED
+from tests.support.runtime import BURSTABLE, GUARANTEED, Refused
 
 POOL = parse_cpulist("1-7,9-15")
 
@@ -65,6 +65,7 @@ async def test_a_grant_a_restart_and_the_end_update_nobody(node):
     db = node.runtime.run("db", cpu=2)
     node.runtime.stop_container(db)
     node.settle()
+    assert set(node.kernel.listed().values()) == {db.cpus}
     again = node.runtime.run_container(db.pod, cpu=2)
     assert (again.cpus, is_isolated(node, again), state(node, again)) == (db.cpus, True, "valid")
     assert node.manager.container(node.shared[0].id).delivery.effective.cpus == POOL & ~db.cpus
@@ -117,6 +118,15 @@ def test_only_listed_namespaces_can_turn_load_balancing_off(build, namespace, ki
     node = build(namespaces=["telco"])
     db = node.runtime.run("db", cpu=2, namespace=namespace, annotations={"numapin.dev/load-balancing": "false"})
     assert node.runtime.partition(db) == kind
+
+
+def test_a_required_isolated_partition_that_fails_refuses_the_start(build):
+    node = build(namespaces=["default"])
+    annotations = {"numapin.dev/load-balancing": "false", "numapin.dev/tuning": "require"}
+    node.runtime.run("first", cpu=2, annotations=annotations)
+    node.kernel.refuses_partitions = "No cpu available"
+    with pytest.raises(Refused, match=r"requires no load balancing.*isolated invalid \(No cpu available\)"):
+        node.runtime.run("second", cpu=2, annotations=annotations)
 
 
 def test_a_mixed_container_s_neighbours_are_narrowed_directly(node):

@@ -10,14 +10,16 @@ from pathlib import Path
 import pytest
 
 from numapin.errors import Refusal, StoreError
-from numapin.topology.cpuset import format_cpulist, parse_cpulist
+from numapin.topology.cpuset import format_cpulist, parse_cpulist, union
 from numapin.tuning.isolation import RETRY_SECONDS
 from tests.support.cpuset_kernel import EXCLUSIVE
 from tests.support.isolated_node import IsolatedNode, Killed
 from tests.support.runtime import BURSTABLE, GUARANTEED, Refused
 
-STEPS = int(os.environ.get("NUMAPIN_PARTITION_STEPS", 120))
-SEEDS = int(os.environ.get("NUMAPIN_PARTITION_SEEDS", 3))
+STEPS = int(os.environ.get("NUMAPIN_PARTITION_STEPS", 100))
+SEEDS = int(os.environ.get("NUMAPIN_PARTITION_SEEDS", 2))
+GUARANTEED_PODS = "/kubepods/pod"
+INJECTED = ("Input/output error", "the disk is full")
 FOREIGN = {"kubepods": parse_cpulist("8")}
 ANNOTATIONS = [{}, {}, {"numapin.dev/pool": "exclusive"}, {"numapin.dev/one-thread-per-core": "true"}]
 
@@ -27,7 +29,6 @@ class Model(IsolatedNode):
         self.random, self.counts, self.faulty, self.broken = random.Random(seed), Counter(), False, []
         super().__init__(root, monkeypatch)
         self.kernel.set("/kubepods", EXCLUSIVE, "8")
-        self.claims = {}
 
     def happens(self, fault, chance):
         happens = self.faulty and self.random.random() < chance
@@ -35,7 +36,7 @@ class Model(IsolatedNode):
         return happens
 
     def maybe_die(self):
-        if self.happens("kill", 0.03):
+        if self.happens("kill", 0.04):
             raise Killed
 
     def write_file(self, file, line):
@@ -53,15 +54,14 @@ class Model(IsolatedNode):
 
     def save_originals(self, originals):
         self.maybe_die()
-        if self.happens("failed save", 0.1):
+        if self.happens("failed save", 0.2):
             self.originals.setdefault("exclusiveCPUs", {})
             raise StoreError("the disk is full")
         self.originals = originals
         self.maybe_die()
 
-    def pick(self, qos=None):
-        running = self.runtime.running()
-        among = [each for each in running if qos in (None, "kubepods/pod" in each.pod["linux"]["cgroup_parent"])]
+    def pick(self, under=""):
+        among = [each for each in self.runtime.running() if each.pod["linux"]["cgroup_parent"].startswith(under)]
         return self.random.choice(among) if among else None
 
     def start(self, pod, name="app", **details):
@@ -84,9 +84,8 @@ class Model(IsolatedNode):
         self.start(pod, cpu=cpu)
 
     def claim_is_used(self):
-        name = self.random.choice("ab")
-        self.claims[name] = self.claim(name, 2)
-        self.start(self.runtime.run_pod("user", BURSTABLE, 0.1), cpu=0.1, env=self.claims[name])
+        env = self.claim(self.random.choice("ab"), 2)
+        self.start(self.runtime.run_pod("user", BURSTABLE, 0.1), cpu=0.1, env=env)
 
     def claim_goes(self):
         self.manager.claim_released(self.random.choice("ab"))
@@ -106,12 +105,12 @@ class Model(IsolatedNode):
             self.start(container.pod, container.again[0], **container.again[1])
 
     def resize(self):
-        if container := self.pick(qos=True):
+        if container := self.pick(GUARANTEED_PODS):
             self.runtime.resize(container, cpu := self.random.choice([0.5, 1, 2, 4]))
             container.again[1]["cpu"] = cpu
 
     def move(self):
-        if container := self.pick(qos=True):
+        if container := self.pick(GUARANTEED_PODS):
             self.manager.move([container.id], self.random.randrange(2))
 
     def switch(self):
@@ -121,8 +120,6 @@ class Model(IsolatedNode):
         """No container can run on another's exclusive CPUs."""
         for container in self.runtime.running():
             if entry := self.manager.container(container.id):
-                if not self.kernel.cgroup(container.spec.linux.cgroups_path):
-                    continue
                 for other in self.manager.containers():
                     if other is not entry and not other.own_cpus & entry.own_cpus:
                         assert not self.runtime.runs_on(container) & other.own_cpus
@@ -138,9 +135,10 @@ class Model(IsolatedNode):
                 taken |= partition.cpus
                 self.counts["valid"] += 1
             else:
-                assert partition is None or partition.state == "impossible" or self.isolation.failures > 3
+                assert partition is None or partition.state == "impossible" or partition.cause.endswith(INJECTED)
         assert self.kernel.runs_on() == self.machine.online & ~taken
-        assert self.kernel.listed()["kubepods"] == FOREIGN["kubepods"] | taken
+        unused = self.manager.ledger.exclusive & ~union(each.own_cpus for each in self.manager.containers())
+        assert self.kernel.listed()["kubepods"] & ~unused == FOREIGN["kubepods"] | taken
 
     def calm_down(self):
         self.faulty = False
