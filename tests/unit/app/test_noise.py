@@ -1,17 +1,19 @@
 from collections import Counter
 from dataclasses import replace
+from itertools import count
 
 import pytest
 
-from numapin.app.monitor.noise import Figures, Tally
+from numapin.app.monitor import noise
+from numapin.app.monitor.noise import Figures, NoiseWatch, Tally
 from numapin.app.noise_sources import noise_sources
 from numapin.errors import NumapinError
 from numapin.host.noise import CpuAccounts, read_interrupts, read_task_seconds
 from numapin.host.paths import HostPaths
-from numapin.topology.cpuset import parse_cpulist
+from numapin.topology.cpuset import members, parse_cpulist
 from tests.support.builders import Node
 from tests.support.cgroups import CgroupTree
-from tests.support.noise import write_interrupts
+from tests.support.noise import write_interrupts, write_stat
 from tests.support.sysfs import write_file
 
 
@@ -45,7 +47,7 @@ def test_throttling_is_read_from_both_versions_of_cgroups(tmp_path, version, lin
 
 
 def tally_of(*readings):
-    first, *rest = (Figures(time, Counter({"24": count}), taken, 0.0) for time, count, taken in readings)
+    first, *rest = (Figures(time, Counter({"24": fired}), taken, 0.0) for time, fired, taken in readings)
     tally = Tally(first)
     for reading in rest:
         tally.add(reading)
@@ -116,3 +118,33 @@ def test_the_advised_boot_arguments_keep_what_isolcpus_does_now(tmp_path):
     found = sources(tmp_path, {"proc/cmdline": "isolcpus=4-7", "sys/devices/system/cpu/nohz_full": ""}, "4-7")
     assert found["managed-interrupts"].endswith("isolcpus=managed_irq,domain,4-7")
     assert found["rcu"].endswith("rcu_nocbs=4-7")
+
+
+async def test_the_users_of_a_claim_are_no_strangers_to_each_other_and_a_mixed_container_s_are_unknown(tmp_path):
+    node, tree = Node(), CgroupTree(tmp_path)
+    claim = node.claim("fast", {1: 2})
+    users = [node.burstable(claim_tokens=(claim.token,), cgroups_path=f"/pods/{name}") for name in "ab"]
+    mixed = node.guaranteed(1.5, cgroups_path="/pods/mixed")
+    watch = NoiseWatch(node.manager, HostPaths.under(tmp_path))
+    for step in (1, 2):
+        write_stat(tmp_path, dict.fromkeys(members(claim.cpus), 3 * step))
+        for each in (*users, mixed):
+            tree.set_cpu_seconds(each.container.cgroups_path, 2.5 * step)
+        await watch.measure()
+    assert [watch.tally_of(each.id).total.stranger_seconds for each in (*users, mixed)] == [1, 1, None]
+    assert "also runs on shared CPUs" in watch.tally_of(mixed.id).total.unknown["strangers"]
+
+    node.delete(mixed)
+    await watch.measure()
+    assert [group.cpus for group in watch.tallies] == [claim.cpus]
+
+
+async def test_a_costly_reading_puts_off_the_next(tmp_path, monkeypatch):
+    node, now, cpu_time = Node(), [0], count(0, 0.1)
+    monkeypatch.setattr(noise, "monotonic", lambda: now[0])
+    monkeypatch.setattr(noise, "thread_time", lambda: next(cpu_time))
+    database, watch, measured = node.guaranteed(2), NoiseWatch(node.manager, HostPaths.under(tmp_path)), []
+    for now[0] in (0, 99, 101):
+        await watch.measure_if_due()
+        measured.append(watch.tally_of(database.id).total.seconds)
+    assert measured == [0, 0, 101]
