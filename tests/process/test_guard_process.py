@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from numapin.guard.table import Row, boot_id, encode, table_path
+from numapin.guard.table import Row, boot_id, encode, encode_owner, owner_key, table_path
 from numapin.topology.cpuset import parse_cpulist
 from tests.support.agent import eventually, host_root
 from tests.support.guard import Guard
@@ -19,6 +19,15 @@ def test_the_guard_imports_nothing_heavy():
     imported = set(subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split())
     assert "numapin.guard.plugin" in imported
     assert not imported & {"grpc", "kubernetes", "numapin.manager", "pydantic", "rich", "sqlite3", "yaml"}
+
+
+def test_an_owner_gets_its_partition_again():
+    with host_root() as root, FakeRuntime(root) as runtime, Guard(root):
+        row = Row("4,12", "1", -1, {}, 2000, {"cpuset.cpus.partition": "root"})
+        table = encode(boot_id(runtime.paths), Row("1-3", "0", 0, {}), (), [encode_owner(owner_key("uid", "app"), row)])
+        write_file(table_path(runtime.paths), table.decode())
+        runtime.wait_for_plugin()
+        assert runtime.run("db", cpu=2, uid="uid").spec.linux.resources.unified == row.unified
 
 
 def test_it_is_ready_only_after_a_synchronize_whose_answer_came_in_time():

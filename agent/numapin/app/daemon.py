@@ -144,6 +144,7 @@ class _Daemon:
             tell_guard=self._table.save,
         )
         self._table.is_pending = lambda container_id: bool((entry := manager.container(container_id)) and entry.pending)
+        self._table.partitions = manager.updates.partitioned
         manager.check_host_with(partial(obstacles, self._settings.paths))
         manager.store_all()
         if self._client:

@@ -90,6 +90,7 @@ def _adjustment(row: Row, container: wire.Container) -> bytes:
         cpu.mems = row.mems
     if row.quota:
         cpu.quota.value = row.quota
+    reply.adjust.linux.resources.unified.update(row.unified or {})
     for name, value in row.env.items():
         reply.adjust.env.add(key=name, value=value)
     return reply.SerializeToString()

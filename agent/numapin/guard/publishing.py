@@ -7,12 +7,13 @@ been told to leave it. The table is written only when its content changes, which
 import asyncio
 import errno
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
 from numapin.errors import StoreError
 from numapin.guard.table import Row, boot_id, encode, encode_owner, owner_key, table_path
+from numapin.host.cpusets import MEMBER, PARTITION
 from numapin.host.paths import HostPaths
 from numapin.manager.ports import Snapshot
 from numapin.nri.reading import CPUS_VARIABLE, MEMS_VARIABLE
@@ -30,6 +31,7 @@ _ALWAYS_STARTS = "kube-system"  # the agent may need its pods, such as the netwo
 class _Entry(NamedTuple):
     allocation: Allocation
     pinning: Pinning
+    partition: str
     encoded: str
 
 
@@ -48,6 +50,9 @@ class TableWriter:
         self._has_no_guard = False
         self.is_pending: Callable[[str], bool] = lambda _container_id: False
         """Whether a container has yet to be sent its pinning."""
+        self.partitions: Mapping[str, str] = {}
+        """A live view of the type of each container's cpuset partition, by its id."""
+        self._saved_partitions: Mapping[str, str] = {}
         self.trouble: str | None = None
 
     def save(self, node: NodeState) -> None:
@@ -62,12 +67,13 @@ class TableWriter:
                     leaving[container_id] = leaving.get(container_id, 0) | lost
         self._write(self._content(node, entries, union(leaving.values())) if node.offering else b"")
         self._node, self._entries, self._leaving = node, entries, leaving
+        self._saved_partitions = dict(self.partitions)
         self._unlisted = [owner for owner in node.ledger.containers if owner not in entries]
 
     def publish(self, snapshot: Snapshot) -> None:
         node, last = snapshot.node, self._node
         is_same = last and node.ledger is last.ledger and node.plan is last.plan and node.mode == last.mode
-        if not is_same or any(map(node.allocation_of, self._unlisted)):
+        if not is_same or self.partitions != self._saved_partitions or any(map(node.allocation_of, self._unlisted)):
             self._save_or_withdraw(node)
 
     async def run(self) -> None:
@@ -99,11 +105,14 @@ class TableWriter:
         for owner, grant in ledger.containers.items():
             old = self._entries.get(owner)
             if allocation := node.allocation_of(owner):
-                if old and old.allocation is allocation and not allocation.member:
+                partition = self.partitions.get(allocation.request.container.id, MEMBER)
+                if old and old.allocation is allocation and old.partition == partition and not allocation.member:
                     entries[owner] = old
                 elif allocation.own_cpus:
-                    entries[owner] = _entry(allocation, node.pinning_of(allocation), grant.request)
-            elif old and old.allocation.grant == grant:  # the container has stopped, and may restart
+                    entries[owner] = _entry(allocation, node.pinning_of(allocation), grant.request, partition)
+            elif old and old.allocation.grant == grant and old.partition == MEMBER:
+                # The container has stopped, and may restart. If it had a partition, only the agent can start it again:
+                # its neighbours still list its CPUs, and its ancestors are no longer ready for a partition.
                 was, pools = old.allocation, node.pools
                 if all(ledger.claims.get(claim.uid) == claim for claim in was.claims):
                     cpus = was.own_cpus | old.pinning.cpus & pools.cpus(pools.layout.machine)
@@ -149,8 +158,9 @@ class TableWriter:
         return not self._has_no_guard
 
 
-def _entry(allocation: Allocation, pinning: Pinning, request: int) -> _Entry:
+def _entry(allocation: Allocation, pinning: Pinning, request: int, partition: str = MEMBER) -> _Entry:
     mems = format_cpulist(pinning.mems)
     env = {CPUS_VARIABLE: format_cpulist(allocation.own_cpus)} | ({MEMS_VARIABLE: mems} if mems else {})
-    row = Row(format_cpulist(pinning.cpus), mems, pinning.quota, env, request)
-    return _Entry(allocation, pinning, encode_owner(owner_key(*allocation.request.owner), row))
+    unified = None if partition == MEMBER else {PARTITION: partition}
+    row = Row(format_cpulist(pinning.cpus), mems, pinning.quota, env, request, unified)
+    return _Entry(allocation, pinning, partition, encode_owner(owner_key(*allocation.request.owner), row))

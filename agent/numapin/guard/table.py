@@ -24,6 +24,8 @@ class Row(NamedTuple):
     env: Mapping[str, str]
     request: int = 0
     """The millicores that an owner's CPUs were granted for."""
+    unified: Mapping[str, str] | None = None
+    """Files of cgroup v2, with their values."""
 
 
 class Table(NamedTuple):
@@ -75,6 +77,8 @@ def decode(content: bytes) -> Table:
 
 
 def _row(record: Any) -> Row:
-    env = {str(name): str(value) for name, value in record.get("env", {}).items()}
+    env, unified = (
+        {str(name): str(value) for name, value in (record.get(key) or {}).items()} for key in ("env", "unified")
+    )
     quota, request = int(record.get("quota", 0)), int(record.get("request", 0))
-    return Row(str(record["cpus"]), str(record.get("mems", "")), quota, env, request)
+    return Row(str(record["cpus"]), str(record.get("mems", "")), quota, env, request, unified)

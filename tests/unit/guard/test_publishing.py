@@ -123,6 +123,17 @@ def test_a_stopped_owner_keeps_its_row_but_not_shared_cpus_that_another_is_grant
     assert parse_cpulist(node.row(mixed).cpus) == mixed.cgroup.cpus & ~other.cgroup.cpus != mixed.cgroup.cpus
 
 
+def test_a_partition_is_made_again_unless_the_agent_has_seen_it_end(node):
+    node.writer.partitions = node.manager.updates.partitioned
+    owner = node.guaranteed(2)
+    assert not node.row(owner).unified
+    node.manager.updates.partition(node.manager.container(owner.id).delivery, "root")
+    node.manager.update_node_resources()
+    assert node.row(owner).unified == {"cpuset.cpus.partition": "root"}
+    node.stop(owner)
+    assert node.row(owner) is None
+
+
 def test_a_stopped_containers_row_ends_with_its_claim(node):
     claim = node.claim("db", {0: 2})
     user = node.burstable(claim_tokens=(claim.token,))
