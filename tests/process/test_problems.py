@@ -36,6 +36,7 @@ def test_a_release_through_the_port_takes_the_token_and_is_logged_and_shown(root
         assert post_release(agent, "token=s3cret")[0] == 200
         assert database.cpus == parse_cpulist("0-15")
         assert "the node has been released" in agent.log
+        assert "[!]released" in agent.get("/readyz")[1]
         assert "s3cr" not in agent.log
         assert "problem: released: " in run("status", "--host-root", root).stdout
         assert agent.metric("problems", kind="released", severity="critical") == 1

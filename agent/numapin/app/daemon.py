@@ -200,6 +200,8 @@ class _Daemon:
             node_labels=lambda: configs.labels,
             guard_trouble=lambda: self._table.trouble,
             late_start_trouble=lambda: late_starts.trouble,
+            devices_trouble=lambda: pod_resources.trouble if client else None,  # a standalone node may have no kubelet
+            topology_trouble=lambda: housekeeping.trouble,
         )
         runners: list[_Runner | None] = [
             parts.nri,

@@ -25,7 +25,7 @@ class Housekeeping:
         self._manager = manager
         self._configs = configs
         self._paths = paths
-        self._trouble: str | None = None
+        self.trouble: str | None = None
         self._presence: tuple[int | None, ...] | None = None
         self.topology = topology
 
@@ -55,11 +55,11 @@ class Housekeeping:
             topology = await asyncio.to_thread(read_topology, self._paths.sys)
             self._presence = presence
         except NumapinError as error:
-            if str(error) != self._trouble:
+            if str(error) != self.trouble:
                 log.error("keeping the last known topology", extra={"cause": str(error)})
-            self._trouble = str(error)
+            self.trouble = str(error)
             return
-        self._trouble = None
+        self.trouble = None
         if topology != self.topology:
             self.topology, machine = topology, topology.layout()
             log.warning("the machine has changed", extra={"online": format_cpulist(machine.online)})

@@ -66,7 +66,8 @@ class Metrics:
         yield _gauge("store_healthy", "0 while the ledger cannot be written.", not parts.store_trouble())
 
     def _problems(self) -> Iterator[Metric]:
-        counts = {(check.name, "critical" if check.is_vital else "warning"): 0 for check in self._parts.checks()}
+        checks = (check for check in self._parts.checks() if check.name not in KINDS)
+        counts = {(check.name, "critical" if check.is_vital else "warning"): 0 for check in checks}
         counts |= {(name, kind.severity): 0 for name, kind in KINDS.items()}
         counts |= {(problem.kind, problem.severity): problem.count for problem in problems_of(self._parts)}
         family = GaugeMetricFamily(_PREFIX + "problems", "Cases of each kind of problem.", labels=["kind", "severity"])

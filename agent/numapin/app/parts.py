@@ -47,6 +47,8 @@ class Parts:
     node_labels: Callable[[], Mapping[str, str]]
     guard_trouble: Callable[[], str | None] = lambda: None
     late_start_trouble: Callable[[], str | None] = lambda: None
+    devices_trouble: Callable[[], str | None] = lambda: None
+    topology_trouble: Callable[[], str | None] = lambda: None
 
     def checks(self) -> list[Check]:
         unregistered = None if self.dra.registered else "the kubelet has not registered the driver"
@@ -59,6 +61,7 @@ class Parts:
             Check("dra", self.dra.trouble or (unregistered if self.reporter else None)),
             *([Check("pods", self.pod_watch.trouble)] if self.pod_watch else ()),
             *(Check(lane.name, lane.trouble) for lane in (self.reporter.lanes if self.reporter else ())),
+            *([Check("released", "the node has been released")] if self.manager.released else ()),
         ]
 
     @property

@@ -40,6 +40,8 @@ KINDS = {
     ),
     "not-restarted": Kind("warning"),
     "drift": Kind("warning", "`numapin doctor` looks for another program that sets cpusets"),
+    "devices": Kind("warning"),
+    "topology": Kind("warning"),
     "monitor": Kind("warning", "the agent's log has the details"),
     "partition": Kind("warning", "see docs/isolation.md"),
     "host-setting": Kind("warning"),
@@ -63,7 +65,7 @@ def problems_of(parts: Parts) -> list[Problem]:
     problems = [
         Problem(check.name, "critical" if check.is_vital else "warning", check.trouble)
         for check in parts.checks()
-        if check.trouble
+        if check.trouble and check.name not in KINDS
     ]
     for finder in (_of_agent, _of_host, _of_partitions, _of_workloads):
         for name, cases in finder(parts):
@@ -78,6 +80,10 @@ def _of_agent(parts: Parts) -> _Found:
         yield "released", ["the node has been released, so the agent pins nothing"]
     if trouble := parts.late_start_trouble():
         yield "not-restarted", [trouble]
+    if trouble := parts.devices_trouble():
+        yield "devices", [trouble]
+    if trouble := parts.topology_trouble():
+        yield "topology", [f"the agent keeps the last known topology: {trouble}"]
     yield "monitor", [f"{part} failed: {error}" for part, error in parts.monitor.failures.items()]
 
 
@@ -116,7 +122,9 @@ def _of_workloads(parts: Parts) -> _Found:
     yield "refused", list(_refusals(parts))
     yield "waiting", [f"{_name(entry)}: {_shortfall(entry)}" for entry, allocation in placed if allocation.degraded]
     if cause := _starvation(manager):
-        yield "starved", [f"{_name(entry)} {cause}" for entry, allocation in placed if allocation.pool is Pool.SHARED]
+        system = manager.node.pools.members(manager.node.pools.layout.system)  # they are meant to use reserved CPUs
+        shared = (entry for entry, allocation in placed if allocation.pool is Pool.SHARED)
+        yield "starved", [f"{_name(entry)} {cause}" for entry in shared if entry.container.id not in system]
     late = (entry for entry, allocation in placed if allocation.own_cpus and _started_unpinned(entry))
     yield "late", [f"{_name(entry)} started before it had CPUs of its own" for entry in late]
     yield "drift", [_describe(entry) for entry in _recent(parts, EventKind.DRIFT)]

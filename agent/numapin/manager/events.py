@@ -14,6 +14,7 @@ from numapin.text import quoted, suggestion
 from numapin.topology.cpuset import format_cpulist
 
 _OPENINGS = {EventKind.LATE: "started without its CPUs, and now has ", EventKind.MOVED: "moved to "}
+_STARVED = "runs on the reserved CPUs, since no shared CPU is left"
 
 
 class EventRecorder:
@@ -31,10 +32,12 @@ class EventRecorder:
     def placed(self, entry: ContainerEntry, kind: EventKind = EventKind.PLACED) -> None:
         """An ordinary shared container gets no Event."""
         allocation = entry.allocation
-        unmet = allocation.decision.unmet
-        if shortfall := limit_above_cpuset(self._state.node.pools, allocation.member):
+        unmet, pools = tuple(map(str, allocation.decision.unmet)), self._state.node.pools
+        if shortfall := limit_above_cpuset(pools, allocation.member):
             entry.told_of_limit = True
-            unmet += (shortfall,)
+            unmet += (str(shortfall),)
+        if _is_starved(pools) and allocation.member and pools.pool_of(allocation.member) is pools.layout.machine:
+            unmet += (_STARVED,)
         if kind is EventKind.PLACED and unmet:
             kind = EventKind.COMPROMISE
         elif kind is EventKind.PLACED and not allocation.own_cpus:
@@ -45,7 +48,7 @@ class EventRecorder:
             message += f", of which {format_cpulist(allocation.own_cpus)} its own"
         if mems:
             message += f", memory nodes {format_cpulist(mems)}"
-        self.record(kind, entry, "; ".join((message, *map(str, unmet))))
+        self.record(kind, entry, "; ".join((message, *unmet)))
 
     def pools_resized(self, before: SharedPools) -> None:
         """Tells the shared containers that grants have left worse off."""
@@ -54,6 +57,9 @@ class EventRecorder:
             if not member.accepts(pools.pool_of(member)) and member.id in entries:
                 message = "has left the NUMA nodes that it requires, since grants took all their shared CPUs"
                 self.record(EventKind.COMPROMISE, entries[member.id], message)
+        if _is_starved(pools) and not _is_starved(before):
+            for starved in filter(None, map(entries.get, pools.members(pools.layout.machine))):
+                self.record(EventKind.COMPROMISE, starved, _STARVED)
         for pool in pools.resized_since(before):
             size = pools.size(pool)
             for member in [each for each in pools.members(pool).values() if each.limit > size]:
@@ -79,3 +85,8 @@ class EventRecorder:
 
     def _mistyped(self, pod: PodEntry, complaint: str) -> None:
         self._notify(Event(EventKind.MISTYPED, complaint, pod.sandbox.namespace, pod.sandbox.name, pod.sandbox.uid))
+
+
+def _is_starved(pools: SharedPools) -> bool:
+    """No shared CPU is left, and no part of the reserved CPUs is meant for shared containers."""
+    return not (pools.size(pools.layout.machine) or pools.layout.plan.shared_on_reserved)

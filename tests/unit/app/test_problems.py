@@ -100,16 +100,23 @@ def test_what_observe_mode_would_refuse_is_no_problem():
     assert problems(node) == {}
 
 
+def told_of_starving(node):
+    return [notice.name for notice in node.notices if "no shared CPU is left" in notice.message]
+
+
 def test_shared_containers_on_the_reserved_cpus_show():
     node = Node()
-    node.guaranteed(14), node.burstable(0), node.burstable(0)
+    earlier = node.burstable(0)
+    node.burstable(0, namespace="kube-system"), node.guaranteed(14)
+    later = node.burstable(0)
+    assert told_of_starving(node) == [earlier.sandbox.name, later.sandbox.name]
     assert problems(node)["starved"].endswith("since no shared CPU is left (and 1 more)")
 
 
 def test_the_part_of_the_reserved_cpus_that_the_kubelet_hands_out_starves_nobody_until_it_is_full():
     node = Node(sharedOnReserved="910m")
     node.burstable(0.1), node.guaranteed(14)
-    assert problems(node) == {}
+    assert (problems(node), told_of_starving(node)) == ({}, [])
     node.burstable(1)
     assert "request 190m more than there is" in problems(node)["starved"]
 
@@ -171,6 +178,11 @@ def test_partitions_that_were_asked_for_and_are_missing_show(setting, way, state
     assert all(": why" in message for message in found.values())
     assert f'numapin_isolation{{way="{way}"}} 1.0' in scraped(parts)
     assert not state or f'numapin_partitions{{state="{state}"}} 1.0' in scraped(parts)
+
+
+def test_a_silent_kubelet_and_an_unreadable_sysfs_show():
+    parts = replace(healthy_parts(Node()), devices_trouble=lambda: "too slow", topology_trouble=lambda: "no sysfs")
+    assert shown(parts) == {"devices": "too slow", "topology": "the agent keeps the last known topology: no sysfs"}
 
 
 def alerts_for(**labels):
