@@ -1,7 +1,7 @@
 """Following a collection of API objects: list it, watch it, and list it again when the watch has expired.
 
 When etcd is restored from a snapshot, the server's resourceVersion goes back. A watch from a later one gets no error,
-only silence. So a watch is short, and is resumed only if the server has reached its position.
+only silence. So a watch is short, and each time that it is resumed the server is asked where it is.
 """
 
 import asyncio
@@ -71,9 +71,10 @@ class Watch(Generic[T]):
             started = time.monotonic()
             retry_after = 0.0
             try:
-                if self._position is None or self._watches >= _WATCHES_PER_LIST or self._is_ahead(self._position):
+                resumed = self._position is not None and self._watches < _WATCHES_PER_LIST
+                if not resumed:
                     self._list(loop)
-                self._watch(loop)
+                self._watch(loop, self._check_position if resumed else self._opened)
             except ApiError as error:
                 retry_after = error.retry_after
                 self._failed(error)
@@ -86,12 +87,14 @@ class Watch(Generic[T]):
                     self._watches += 1
             self._stopped.wait(retry_after + backoff.delay())
 
-    def _is_ahead(self, position: str) -> bool:
+    def _check_position(self) -> None:
+        """Asks once the watch is open, so that a server that is down or hangs costs no second request."""
         page = next(self._client.pages(self._path, 1, self._unread, fieldSelector=self._selector))
-        reached = page["metadata"]["resourceVersion"]
-        if is_ahead := reached.isdecimal() and position.isdecimal() and int(reached) < int(position):
+        reached, position = page["metadata"]["resourceVersion"], self._position or ""
+        if reached.isdecimal() and position.isdecimal() and int(reached) < int(position):
             log.warning("the API server has gone back to an earlier state; listing again", extra={"path": self._path})
-        return bool(is_ahead)
+            raise ApiError("the watch is ahead of the server", HTTPStatus.GONE)
+        self._opened()
 
     def _list(self, loop: asyncio.AbstractEventLoop) -> None:
         items: list[T] = []
@@ -102,11 +105,11 @@ class Watch(Generic[T]):
         if not self._stopped.is_set():
             loop.call_soon_threadsafe(self._on_list, items)
 
-    def _watch(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _watch(self, loop: asyncio.AbstractEventLoop, on_open: Callable[[], None]) -> None:
         events = self._client.watch(
             self._path,
             random.randint(*_WATCH_SECONDS),
-            self._opened,
+            on_open,
             self._unread,
             fieldSelector=self._selector,
             resourceVersion=self._position or "",

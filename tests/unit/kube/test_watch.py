@@ -21,6 +21,7 @@ class ScriptedClient:
         return iter([page(self.reached)]) if page_size == 1 else self._next("list")
 
     def watch(self, path, seconds, on_open, unread, **query):
+        on_open()
         return self._next(f"watch from {query['resourceVersion']}")
 
     def _next(self, call):
