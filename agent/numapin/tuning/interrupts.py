@@ -148,7 +148,7 @@ class Interrupts(Driver):
         defaults = default.ours if default else ()
         defaults, self._earlier_defaults = (*defaults, *self._earlier_defaults), defaults
         left = {_irq_of(key).number: key for key in originals.keys() - present.keys() - {_DEFAULT}}
-        for key in present.keys() - originals.keys():
+        for key in (key for key in present if key not in originals):
             irq = present[key]
             if irq.number in left and _is_same_device(_irq_of(left[irq.number]), irq):
                 earlier = originals[left[irq.number]]
@@ -195,7 +195,9 @@ class Interrupts(Driver):
         except OSError:
             effective = avoid
         cpus = claimed if claimed and effective & ~claimed else effective & avoid & ~claimed
-        if kind is ProblemKind.RETURNING:
+        if kind is ProblemKind.FAILED:  # always reported, so that it is tried again soon
+            cpus = cpus or claimed or avoid
+        elif kind is ProblemKind.RETURNING:
             cpus = 0
         elif not cpus:
             return None

@@ -40,6 +40,7 @@ class Model(OriginalsInMemory):
         super().__init__()
         self.random, self.serials, self.counts = random.Random(seed), itertools.count(17), Counter()
         self.faulty, self.broken = False, []
+        self.seems_unmovable = False  # EIO says so, and then only a whole pass tries again
         self.node = TunedNode(root, kept=self)
         self.workqueue = root / "sys/devices/virtual/workqueue/cpumask"
         self.workqueue.parent.mkdir(parents=True)
@@ -59,7 +60,9 @@ class Model(OriginalsInMemory):
         def faulty_write(*arguments):
             self.maybe_die()
             if self.happens("failed write", 0.15):
-                raise OSError(self.random.choice([errno.ENOSPC, errno.EIO, errno.EBUSY]), "refused")
+                number = self.random.choice([errno.ENOSPC, errno.EIO, errno.EBUSY])
+                self.seems_unmovable |= number == errno.EIO
+                raise OSError(number, "refused")
             write(*arguments)
             self.maybe_die()
 
@@ -146,9 +149,10 @@ class Model(OriginalsInMemory):
         weights |= {self.someone_sets_a_latency: 1, self.irqbalance_acts: 5, self.irqbalance_restarts: 1}
         self.random.choices(list(weights), list(weights.values()))[0]()
         self.faulty = self.random.random() < 0.6
+        may_skip, self.seems_unmovable = not self.seems_unmovable, False
         try:
             self.node.tuning.publish(self.node.snapshots[-1])
-            not_restored = await self.node.tuning.reconcile(may_skip=True)
+            not_restored = await self.node.tuning.reconcile(may_skip=may_skip)
         except Killed:
             self.node.restart()
         else:
