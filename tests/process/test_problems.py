@@ -6,6 +6,7 @@ from http.client import HTTPConnection
 from numapin.topology.cpuset import parse_cpulist
 from tests.support.agent import Agent, eventually
 from tests.support.cli import run, run_json
+from tests.support.cpuset_kernel import CpusetKernel, KernelRuntime
 from tests.support.runtime import BURSTABLE, OLD_NRI, FakeRuntime
 
 
@@ -75,3 +76,16 @@ def test_deferred_updates_do_not_look_like_a_bad_state(root):
         assert f"Being updated in the background: {deferred:.0f} containers" in shown
         assert "Waiting" not in shown
         assert "problem" not in shown
+
+
+def test_a_partition_shows_and_its_neighbours_do_not_look_out_of_step(root):
+    config = {"reservedCPUs": "0,8", "liftQuota": False, "isolation": {"partitions": "auto"}}
+    with KernelRuntime(root, CpusetKernel(root)) as runtime, Agent(root, config) as agent:
+        agent.wait_ready()
+        runtime.run("web", BURSTABLE), runtime.run("db", cpu=2)
+        eventually(lambda: agent.metric("partitions", state="valid") == 1)
+        assert "Partition: valid: root" in " ".join(run("explain", "db", "--host-root", root).stdout.split())
+        [web] = run_json("explain", "web", "--host-root", root)["containers"]
+        assert (web["actual"]["cpus"], web["pending"]) == ("2-7,10-15", False)
+        summary = run_json("status", "--host-root", root)["summary"]
+        assert (summary["isolation"], summary["problems"], summary["pendingUpdates"]) == ("partitions", [], 0)
