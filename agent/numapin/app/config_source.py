@@ -62,7 +62,8 @@ class ConfigSource:
         """For a node with no last good configuration. Raises InputError, as there is nothing to fall back on."""
         if self._awaits_node():
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._node_listed.wait(), _FIRST_NODE_SECONDS)
+                async with asyncio.timeout(_FIRST_NODE_SECONDS):
+                    await self._node_listed.wait()
         config = self._wanted(machine)
         check_config(machine, config)
         return config

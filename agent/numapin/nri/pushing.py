@@ -78,7 +78,8 @@ class Pusher:
                 continue
             if not updates.has_urgent and (seconds := self._seconds_to_wait()) > 0:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._woken.wait(), seconds)
+                    async with asyncio.timeout(seconds):
+                        await self._woken.wait()
                 continue
             began, self._held_since = time.monotonic(), None
             try:

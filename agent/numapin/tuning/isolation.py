@@ -138,7 +138,8 @@ class Isolation:
         while True:
             awaited = any(each.partition.state is _REQUESTED for each in self._tracked.values())
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._woken.wait(), _BUSY_CHECK_SECONDS if awaited else _CHECK_SECONDS)
+                async with asyncio.timeout(_BUSY_CHECK_SECONDS if awaited else _CHECK_SECONDS):
+                    await self._woken.wait()
             self._woken.clear()
             if everything := self._clock() - checked_all >= _CHECK_SECONDS:
                 checked_all = self._clock()

@@ -69,7 +69,8 @@ class Reconciler:
             await self.reconcile(may_skip=True)
             interval = min(self._snapshot.plan.config.rebalance.interval_seconds, _LONGEST_CHECK_SECONDS)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._published.wait(), interval)
+                async with asyncio.timeout(interval):
+                    await self._published.wait()
                 await asyncio.sleep(min(interval, _GATHER_SECONDS))
 
     async def reconcile(self, *, may_skip: bool = False) -> list[str]:
