@@ -4,9 +4,12 @@ import time
 
 import pytest
 from click.testing import CliRunner
+from google.protobuf.json_format import ParseDict
 
 from numapin.cli.main import numapin
+from numapin.guard.answers import Answers
 from numapin.manager.updates import SMALL_BATCH
+from numapin.nri.wire import nri_pb2 as wire
 from numapin.topology.cpuset import parse_cpulist
 from tests.support.agent import OWN_POD_UID, Agent, eventually
 from tests.support.cpuset_kernel import CpusetKernel, KernelRuntime
@@ -28,6 +31,17 @@ def is_isolated(runtime, container):
     return runtime.runs_on(container) == cpus and runtime.kernel.runs_on() == EVERY_CPU & ~cpus
 
 
+def restarted_by_the_guard(runtime, pod):
+    container = runtime.create_container(pod, cpu=2)
+    event = wire.EventRequest(pod=ParseDict(pod, wire.PodSandbox()), container=container.spec)
+    reply = wire.CreateContainerResponse.FromString(
+        Answers(runtime.paths, refuse=True).handle("CreateContainer", event)
+    )
+    container.change(reply.adjust.linux.resources)
+    runtime.start_container(container)
+    return container
+
+
 def test_a_partition_from_its_start_to_the_release(root):
     kernel = CpusetKernel(root)
     with KernelRuntime(root, kernel) as runtime, Agent(root, config("auto")) as agent:
@@ -42,6 +56,9 @@ def test_a_partition_from_its_start_to_the_release(root):
         assert ({runtime.runs_on(each) for each in shared}, runtime.batches) == ({POOL & ~db.cpus}, [])
 
         agent.kill()
+        runtime.stop_container(db)
+        db = restarted_by_the_guard(runtime, db.pod)
+        assert is_isolated(runtime, db)
         agent.start()
         eventually(lambda: runtime.synchronizations == 2)
         assert (is_isolated(runtime, db), runtime.batches) == (True, [])

@@ -180,16 +180,17 @@ class Updates:
 
     def desire(self, pinnings: Iterable[tuple[str, Pinning]]) -> None:
         """A container that is being created is not known yet. Its pinning goes into the answer."""
+        containers, urgent = self._containers, self._urgent
         for container_id, pinning in pinnings:
-            if delivery := self._containers.get(container_id):
+            if delivery := containers.get(container_id):
                 delivery.desired = pinning
                 if delivery.deferred or delivery.fenced:
                     self._stop_waiting(delivery)
                 # The first test nearly always decides, and is several times quicker than the second.
-                if (pinning.cpus and pinning.cpus != delivery.last_sent.cpus) or delivery.pending:
-                    self._urgent[container_id] = delivery
+                if 0 != pinning.cpus != delivery.last_sent.cpus or delivery.pending:
+                    urgent[container_id] = delivery
                 else:
-                    self._urgent.pop(container_id, None)
+                    urgent.pop(container_id, None)
 
     def sort(self, exclusive: int, fenced: int = 0) -> None:
         """`fenced` are the exclusive CPUs that no container has to be told to leave."""
@@ -199,12 +200,19 @@ class Updates:
             for delivery in [*self._deferred.values(), *self._fenced.values()]:
                 self._stop_waiting(delivery)
                 self._urgent[delivery.id] = delivery
-        for delivery in [each for each in self._urgent.values() if not _leaves(each, open_cpus)]:
-            cpus, present = delivery.desired.cpus, delivery.last_sent.cpus
-            if cpus & ~present & exclusive or not delivery.differs_only_in_cpus:
+        desired = sent = None
+        can_wait = is_fenced = False
+        for delivery in list(self._urgent.values()):
+            # The containers of a pool come in a run with the same two pinnings, which is judged once.
+            if delivery.desired is not desired or delivery.last_sent is not sent:
+                desired, sent = delivery.desired, delivery.last_sent
+                leaves, gains = sent.cpus & ~desired.cpus, desired.cpus & ~sent.cpus
+                can_wait = delivery.differs_only_in_cpus and not (leaves & open_cpus or gains & exclusive)
+                is_fenced = desired.cpus == sent.cpus & ~fenced
+            if not can_wait:
                 continue
             del self._urgent[delivery.id]
-            if cpus == present & ~fenced and not delivery.untold:
+            if is_fenced and not delivery.untold:
                 delivery.fenced, self._fenced[delivery.id] = True, delivery
             else:
                 delivery.deferred, self._deferred[delivery.id] = True, delivery
@@ -289,7 +297,3 @@ class Updates:
         delivery.deferred = delivery.fenced = False
         self._deferred.pop(delivery.id, None)
         self._fenced.pop(delivery.id, None)
-
-
-def _leaves(delivery: Delivery, cpus: int) -> int:
-    return delivery.last_sent.cpus & cpus & ~delivery.desired.cpus

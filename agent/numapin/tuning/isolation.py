@@ -24,14 +24,12 @@ from numapin.manager.cache import ContainerEntry
 from numapin.manager.manager import ResourceManager
 from numapin.manager.ports import Event, EventKind
 from numapin.manager.updates import Delivery
-from numapin.placement import Allocation, NodeState
 from numapin.policy.guarantees import Level
-from numapin.policy.ledger import Owner
 from numapin.text import printable
 from numapin.topology.cpuset import format_cpulist, parse_cpulist, union
 from numapin.tuning.driver import NodeView
 from numapin.tuning.exclusive_cpus import ExclusiveCpus
-from numapin.tuning.partitions import Partition, PartitionState, kind_of, read_back, wanted_partitions
+from numapin.tuning.partitions import Partition, PartitionState, read_back, wanted_partitions
 from numapin.tuning.reconciler import Reconciler
 
 log = logging.getLogger(__name__)
@@ -88,8 +86,6 @@ class Isolation:
         self._clock = clock
         self._driver = ExclusiveCpus(cgroup_root, self._standing)
         self._tracked: dict[str, _Tracked] = {}
-        self._restarting: dict[Owner, tuple[str, int]] = {}
-        """The cgroup and CPUs of stopped containers. Their ancestors stay written, for the guard to restart them."""
         self._unused = 0
         """Granted CPUs with no container on them. Others can stay there until one comes."""
         self._listings = -1
@@ -114,13 +110,6 @@ class Isolation:
     def partition(self, container_id: str) -> Partition | None:
         tracked = self._tracked.get(container_id)
         return tracked.partition if tracked else None
-
-    def kind_for(self, node: NodeState, allocation: Allocation) -> str:
-        """The type of partition that the guard should restart the container as; empty for none."""
-        is_possible = node.plan.config.isolation.partitions == "auto" and not (
-            self._not_writable or self._no_partitions
-        )
-        return kind_of(node, allocation) if is_possible and not allocation.member else ""
 
     def follow(self) -> None:
         try:
@@ -172,7 +161,7 @@ class Isolation:
             self._listings = self._updates.listings
             self._discover()
         wants_partitions = node.offering and not self.cause
-        if not (wants_partitions or self._tracked or self._restarting):
+        if not (wants_partitions or self._tracked):
             self._unused = 0
             self._keep_others_off()
             return
@@ -200,11 +189,6 @@ class Isolation:
         for container_id, tracked in list(self._tracked.items()):
             if self._manager.container(container_id) is not tracked.entry:
                 del self._tracked[container_id]
-                if tracked.is_standing:
-                    self._restarting[tracked.entry.owner] = tracked.path, tracked.partition.cpus
-        for owner, (_, cpus) in list(self._restarting.items()):
-            if cpus & ~self._unused or owner not in self._manager.ledger.containers:
-                del self._restarting[owner]
                 self._lag()
 
     def _request(
@@ -332,8 +316,7 @@ class Isolation:
         )
 
     def _standing(self) -> Iterator[tuple[str, int]]:
-        yield from self._restarting.values()
-        yield from ((each.path, each.partition.cpus) for each in self._tracked.values() if each.is_standing)
+        return ((each.path, each.partition.cpus) for each in self._tracked.values() if each.is_standing)
 
     def _keep_others_off(self) -> None:
         updates, manager = self._updates, self._manager

@@ -24,7 +24,7 @@ class Partition(NamedTuple):
     """Why there is none, or what it leaves out."""
 
 
-def kind_of(node: NodeState, allocation: Allocation) -> str:
+def _kind_of(node: NodeState, allocation: Allocation) -> str:
     request, namespaces = allocation.request, node.plan.config.isolation.namespaces
     asks = not request.options.load_balancing and is_listed(request.sandbox.namespace, namespaces)
     # The kernel allows the CPUs of `isolcpus` only in an isolated partition.
@@ -51,7 +51,7 @@ def wanted_partitions(node: NodeState) -> tuple[dict[str, Partition], int]:
         else:  # a partition with the idle threads of its cores would run the container on those too
             state = PartitionState.REQUESTED
             cause = f"the host's processes may use its idle threads {format_cpulist(idle)}" if idle else ""
-        wanted[request.container.id] = Partition(state, kind_of(node, each), cpus, cause)
+        wanted[request.container.id] = Partition(state, _kind_of(node, each), cpus, cause)
     return wanted, node.ledger.exclusive & ~used
 
 

@@ -65,7 +65,6 @@ async def test_a_grant_a_restart_and_the_end_update_nobody(node):
     db = node.runtime.run("db", cpu=2)
     node.runtime.stop_container(db)
     node.settle()
-    assert set(node.kernel.listed().values()) == {db.cpus}
     again = node.runtime.run_container(db.pod, cpu=2)
     assert (again.cpus, is_isolated(node, again), state(node, again)) == (db.cpus, True, "valid")
     assert node.manager.container(node.shared[0].id).delivery.effective.cpus == POOL & ~db.cpus
@@ -240,6 +239,20 @@ def test_a_cgroup_that_cannot_be_written_is_updated_in_the_reply(build, monkeypa
     monkeypatch.setattr("numapin.host.cpusets.write_file", write_file)
     db = node.runtime.run("db", cpu=2)
     assert (others(node), node.runtime.batches) == (POOL & ~db.cpus, [1])
+
+
+def test_an_update_in_flight_does_not_undo_a_narrowing(build):
+    node = build(partitions="off")
+    first = node.runtime.run("first", cpu=2)
+    node.push()
+    node.runtime.delete(first)
+    node.send()
+    widened = {container_id for container_id, _ in node.in_flight[0]}
+    node.runtime.batches.clear()
+    db = node.runtime.run("db", cpu=2)
+    assert node.runtime.batches == [len(widened)]
+    node.push()
+    assert others(node) == POOL & ~db.cpus
 
 
 def test_a_resize_of_a_neighbour_does_not_undo_its_narrowing(build):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from numapin.errors import Refusal, StoreError
-from numapin.topology.cpuset import format_cpulist, parse_cpulist, union
+from numapin.topology.cpuset import format_cpulist, parse_cpulist
 from numapin.tuning.isolation import RETRY_SECONDS
 from tests.support.cpuset_kernel import EXCLUSIVE
 from tests.support.isolated_node import IsolatedNode, Killed
@@ -137,8 +137,7 @@ class Model(IsolatedNode):
             else:
                 assert partition is None or partition.state == "impossible" or partition.cause.endswith(INJECTED)
         assert self.kernel.runs_on() == self.machine.online & ~taken
-        unused = self.manager.ledger.exclusive & ~union(each.own_cpus for each in self.manager.containers())
-        assert self.kernel.listed()["kubepods"] & ~unused == FOREIGN["kubepods"] | taken
+        assert self.kernel.listed()["kubepods"] == FOREIGN["kubepods"] | taken
 
     def calm_down(self):
         self.faulty = False
