@@ -26,7 +26,8 @@ class Cpusets(Cgroups):
         mount = self._root if self._unified else f"{self._root}/cpuset"
         if not os.path.isdir(mount):
             return f"there are no cgroups at {self._root}"
-        return "" if os.access(mount, os.W_OK) else f"{self._root} is mounted read-only"
+        # The root's own mode is 0555, and the agent has no capability, so only the mount's flag tells.
+        return f"{self._root} is mounted read-only" if os.statvfs(mount).f_flag & os.ST_RDONLY else ""
 
     def why_no_partitions(self) -> str:
         if not self._unified:

@@ -160,12 +160,12 @@ class Isolation:
         if self._listings != self._updates.listings:
             self._listings = self._updates.listings
             self._discover()
-        wants_partitions = node.offering and not self.cause
+        wants_partitions = node.offering and node.plan.config.isolation.partitions == "auto"
         if not (wants_partitions or self._tracked):
             self._unused = 0
             self._keep_others_off()
             return
-        wanted, self._unused = wanted_partitions(node) if wants_partitions else ({}, 0)
+        wanted, self._unused = wanted_partitions(node, self.cause) if wants_partitions else ({}, 0)
         self._forget_stopped()
         if node.observing:  # partitions stay, like the grants
             return

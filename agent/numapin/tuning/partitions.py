@@ -31,8 +31,11 @@ def _kind_of(node: NodeState, allocation: Allocation) -> str:
     return ISOLATED if asks or allocation.own_cpus & node.plan.machine.isolated else ROOT
 
 
-def wanted_partitions(node: NodeState) -> tuple[dict[str, Partition], int]:
-    """By container id, for each one with CPUs of its own. Also the granted CPUs that no container uses yet."""
+def wanted_partitions(node: NodeState, obstacle: str) -> tuple[dict[str, Partition], int]:
+    """By container id, for each one with CPUs of its own. Also the granted CPUs that others may stay on for now.
+
+    `obstacle` is why the node can have no partitions, if so.
+    """
     owners = [each for of_pod in node.allocations.values() for each in of_pod.values() if each.own_cpus]
     used = used_twice = 0
     for each in owners:
@@ -44,7 +47,9 @@ def wanted_partitions(node: NodeState) -> tuple[dict[str, Partition], int]:
         state = PartitionState.IMPOSSIBLE
         idle = union(grant.cpus for grant in (each.grant, *each.claims) if grant) & ~cpus
         used |= idle
-        if each.member:
+        if obstacle:
+            cause = obstacle
+        elif each.member:
             cause = "it also runs on shared CPUs, which the tasks of a partition cannot"
         elif cpus & used_twice:
             cause = "another container uses the same claim, and a partition holds only one"
@@ -52,7 +57,7 @@ def wanted_partitions(node: NodeState) -> tuple[dict[str, Partition], int]:
             state = PartitionState.REQUESTED
             cause = f"the host's processes may use its idle threads {format_cpulist(idle)}" if idle else ""
         wanted[request.container.id] = Partition(state, _kind_of(node, each), cpus, cause)
-    return wanted, node.ledger.exclusive & ~used
+    return wanted, 0 if obstacle else node.ledger.exclusive & ~used
 
 
 def read_back(cpusets: Cpusets, path: str, wanted: Partition) -> Partition | None:

@@ -1,7 +1,9 @@
 """Partitions, their traps, and what stands in for them."""
 
 import errno
+import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -221,9 +223,14 @@ def test_the_way_and_its_cause(build, monkeypatch):
     node = build(has_partitions=False)
     assert (node.isolation.way, "Linux 6.7" in node.isolation.cause) == (Way.CGROUPS, True)
     db = node.runtime.run("db", cpu=2)
-    assert (others(node), node.runtime.batches, node.isolation.partition(db.id)) == (POOL & ~db.cpus, [], None)
+    assert (others(node), node.runtime.batches, state(node, db)) == (POOL & ~db.cpus, [], "impossible")
+    assert "Linux 6.7" in node.causes()[0]
 
-    monkeypatch.setattr("os.access", lambda *_: False)
+    monkeypatch.setattr("os.access", lambda *_: False)  # as the kernel answers an agent with no capability
+    node.restart()
+    assert node.isolation.way is Way.CGROUPS
+
+    monkeypatch.setattr("os.statvfs", lambda _path: SimpleNamespace(f_flag=os.ST_RDONLY))
     node.restart()
     assert (node.isolation.way, node.isolation.cause.endswith("read-only")) == (Way.UPDATES, True)
 
@@ -312,6 +319,6 @@ def test_overdue_updates_all_go_with_the_next_reply(node):
 
 
 def test_a_fault_in_isolating_leaves_the_updates_in_the_reply(node, monkeypatch):
-    monkeypatch.setattr("numapin.tuning.isolation.wanted_partitions", lambda _node: 1 / 0)
+    monkeypatch.setattr("numapin.tuning.isolation.wanted_partitions", lambda *_: 1 / 0)
     db = node.runtime.run("db", cpu=2)
     assert (others(node), node.runtime.batches) == (POOL & ~db.cpus, [6])
