@@ -56,7 +56,7 @@ class _Guard:
             await asyncio.sleep(backoff.delay())
 
     def _session(self) -> Session:
-        return Session(self._answers, lambda _name, _seconds: None)
+        return Session(self._answers, lambda _name, _seconds: None, reads_listing=False)
 
     async def _serve(self, session: Session, closed: asyncio.Future[str]) -> str:
         """The port is open only meanwhile, so a rolling update ends the old guard only once this one is in place."""

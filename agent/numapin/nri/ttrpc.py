@@ -51,7 +51,7 @@ class Reader:
             if len(buffer) < end:
                 break
             try:
-                messages.append((stream, body_type.FromString(bytes(buffer[_HEADER.size : end]))))
+                messages.append((stream, body_type.FromString(bytes(memoryview(buffer)[_HEADER.size : end]))))
             except DecodeError as error:
                 raise ProtocolError(f"a ttrpc message cannot be decoded: {error}") from error
             del buffer[:end]
