@@ -208,6 +208,7 @@ class Updates:
                 desired, sent = delivery.desired, delivery.last_sent
                 leaves, gains = sent.cpus & ~desired.cpus, desired.cpus & ~sent.cpus
                 can_wait = delivery.differs_only_in_cpus and not (leaves & open_cpus or gains & exclusive)
+                can_wait &= bool(sent.cpus & ~fenced)  # with no CPU left, a cgroup gets all of its parent's
                 is_fenced = desired.cpus == sent.cpus & ~fenced
             if not can_wait:
                 continue

@@ -9,8 +9,9 @@ import pytest
 
 from numapin.app.monitor.drift import CHECKS_FOR_AN_UPDATE, DriftWatch
 from numapin.manager.ports import EventKind
-from numapin.manager.updates import OVERDUE_SECONDS
+from numapin.manager.updates import OVERDUE_SECONDS, Delivery, Updates
 from numapin.policy.ledger import Ledger
+from numapin.policy.workloads import Container, Pinning
 from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.example import two_socket
 from numapin.tuning.isolation import PATIENCE_SECONDS, RETRY_SECONDS, Way
@@ -106,6 +107,14 @@ def test_a_shared_container_of_the_same_pod_is_narrowed_first(node):
     sidecar = node.runtime.run_container(pod, "sidecar", cpu=0.5, limit=0)
     db = node.runtime.run_container(pod, cpu=2)
     assert (is_isolated(node, db), sidecar.updates, node.runtime.batches) == (True, 1, [1])
+
+
+def test_a_container_whose_cpus_all_go_into_partitions_cannot_wait():
+    updates, delivery = Updates(), Delivery(Container("web", "pod", "app", current=Pinning(0b0011)))
+    updates.add(delivery)
+    updates.desire([("web", Pinning(0b1100))])
+    updates.sort(exclusive=0b0011, fenced=0b0011)
+    assert updates.take(deferred=0) == [("web", Pinning(0b1100))]
 
 
 def test_isolcpus_get_an_isolated_partition(build):
