@@ -14,7 +14,7 @@ from numapin.policy.ledger import Ledger
 from numapin.policy.options import OFF, Isolation
 from numapin.policy.plan import Plan
 from numapin.policy.reasons import Reason, Refused, Why, all_of
-from numapin.topology.cpuset import members, union
+from numapin.topology.cpuset import lowest, mask_of, members, union
 from numapin.topology.machine import Machine
 
 _TOO_FEW = (Why.HAS_TOO_FEW, Why.HAS_TOO_FEW_WHOLE)
@@ -76,6 +76,8 @@ def find_cpus(plan: Plan, ledger: Ledger, search: CpuSearch) -> Found:
             unmet.append(Why.NOT_ISOLATED(cause=cause))
     try:
         choice = _shaped(machine, free & plan.ordinary, request, search)
+        if machine.with_siblings(choice.cpus) & ~(free & plan.ordinary | search.held):
+            choice = _on_idle_cores(plan, ledger, choice, request, search) or choice
     except Refused as refusal:
         raise Refused(_explained(refusal.reason, machine, ledger, search)) from None
     _check_shared_headroom(plan, ledger.exclusive | search.held, choice.cpus & ~search.held, search.shared_requests)
@@ -117,6 +119,33 @@ def _of_kind(machine: Machine, kind: CoreKind | None) -> int:
     if kind is None:
         return machine.online
     return machine.kinds[0 if kind is CoreKind.PERFORMANCE else -1]
+
+
+def is_mostly_idle(plan: Plan, ledger: Ledger) -> bool:
+    """While more than half of the ordinary CPUs are in cores with no grant, tight packing would gain little."""
+    return 2 * plan.machine.whole_cores_in(plan.shared(ledger.exclusive)).bit_count() > plan.ordinary.bit_count()
+
+
+def _on_idle_cores(plan: Plan, ledger: Ledger, tight: Choice, request: CpuRequest, search: CpuSearch) -> Choice | None:
+    """Instead of a choice that shares a core with another grant or the system, if it is no worse in anything else."""
+    machine, rank = plan.machine, search.hints.rank
+    if search.held or search.spread or search.inherited or not is_mostly_idle(plan, ledger):
+        return None
+    nodes = machine.nodes_of(tight.cpus)
+    if nodes.bit_count() > 1:
+        return None
+    as_good = mask_of(node.id for node in machine.cpu_nodes if rank.get(node.id) == rank.get(lowest(nodes)))
+    kinds = union(kind for kind in machine.kinds if kind & tight.cpus)
+    allowed = search.among & machine.cpus_of(as_good & search.hints.allowed) & kinds
+    idle = machine.whole_cores_in(plan.shared(ledger.exclusive)) & allowed
+    try:
+        choice = choose_cpus(machine, idle, replace(request, spread=1))
+    except Refused:
+        return None
+    if len(machine.caches_of(choice.cpus)) > len(machine.caches_of(tight.cpus)):
+        return None
+    passed_over = {node: tight.passed_over.get(node) or Why.NO_IDLE_CORE() for node in choice.passed_over}
+    return Choice(choice.cpus, passed_over)
 
 
 def _shaped(machine: Machine, free: int, request: CpuRequest, search: CpuSearch) -> Choice:

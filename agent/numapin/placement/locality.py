@@ -1,7 +1,7 @@
 """Works out a container's topology hints: from its devices, its pod, affinity rules, its memory and the load."""
 
 from numapin.placement.eligibility import is_listed, isolation
-from numapin.placement.exclusive import required
+from numapin.placement.exclusive import is_mostly_idle, required
 from numapin.placement.hints import EVERY_NODE, NumaHint, TopologyHint, nearest_cpu_nodes
 from numapin.placement.memory import FreeMemory, amounts, capacity
 from numapin.placement.model import ContainerRequest, Trigger
@@ -57,14 +57,21 @@ def memory_hints(node: NodeState, request: ContainerRequest) -> list[TopologyHin
 
 
 def mixing_hint(node: NodeState, request: ContainerRequest, needed: int) -> TopologyHint:
-    """A mixed container takes `needed` millicores out of one NUMA node's shared pool."""
+    """A mixed container takes `needed` millicores out of one NUMA node's shared pool.
+
+    On a machine that is mostly idle, it takes the pool with the least requested.
+    """
     pools = node.pools
     nodes = mask_of(
         number
         for number, pool in pools.layout.of_node.items()
         if pools.size(pool) >= pools.loads[pool].requested + needed
     )
-    return NumaHint.only(node.plan.machine, nodes, requires_one_node(node, request), Why.REST_NEEDS_SHARED())
+    hint = NumaHint.only(node.plan.machine, nodes, requires_one_node(node, request), Why.REST_NEEDS_SHARED())
+    if not is_mostly_idle(node.plan, node.ledger) or node.plan.config.zone_choice == "spread":
+        return hint
+    requested = {number: pools.loads[pool].requested for number, pool in pools.layout.of_node.items()}
+    return hint._replace(rank={number: (*rank, requested[number]) for number, rank in hint.rank.items()})
 
 
 def spreading_hint(node: NodeState, resources: Resources) -> TopologyHint:

@@ -109,6 +109,7 @@ class Why(Enum):
     NOT_FULLER = "also fits, but is not fuller, and emptier nodes are kept for larger pods"
     WOULD_SPLIT_CORE = "would split a core"
     WOULD_TAKE_CACHE = "would take an extra last-level cache"
+    NO_IDLE_CORE = "would share a core with others, while the machine has many idle ones"
     WOULD_BREAK_CORE = "would break into a free core"
     NOT_AMONG_CLOSEST = "is not among the fewest and closest nodes that have room together"
     NOT_AMONG_SPREAD = "is not among the best {count} nodes with room for an even share"
