@@ -95,6 +95,8 @@ class Promises:
             if entry.pool in ("shared", "mixed"):
                 entitled = eligibility(entry.sandbox, request, entry.options, manager.plan.config).pool == "exclusive"
                 rest = manager.ledger.containers[entry.owner].request % 1000 if entry.pool == "mixed" else request
+                if entry.allocation.decision.rule.kind in (Why.POD_REQUEST_USED, Why.AWAITS_POD_OBJECT):
+                    rest = entry.allocation.member.request  # the runtime shows its pod's request, not its own
                 is_system = entry.allocation.member.preferred_pool is manager.node.pools.layout.system
                 assert not is_system or entry.sandbox.namespace == "kube-system"
                 found[entry.container.id] = rest, entitled, is_system

@@ -10,7 +10,9 @@ from numapin.placement.claims import claims_of
 from numapin.placement.eligibility import Pool
 from numapin.placement.model import Allocation, ContainerRequest
 from numapin.placement.node import NodeState, Reallocation
-from numapin.policy.ledger import Ledger
+from numapin.placement.shared import allocate_anywhere
+from numapin.policy.ledger import Decision, Ledger
+from numapin.policy.reasons import Why
 
 
 class _Turn(IntEnum):
@@ -41,6 +43,7 @@ def reallocate(node: NodeState, requests: Sequence[ContainerRequest]) -> Realloc
     allocations: list[Allocation] = []
     for turn, its_requests in by_turn.items():
         if turn is _Turn.GROWING:
+            node = _with_those_that_shared(node, by_turn[_Turn.GROWING] + by_turn[_Turn.UNGRANTED])
             node = node.after(repair.regrown(node))
         if turn >= _Turn.GROWING:
             its_requests.sort(key=lambda each: -each.pod_object.priority if each.pod_object else 0)
@@ -48,6 +51,20 @@ def reallocate(node: NodeState, requests: Sequence[ContainerRequest]) -> Realloc
             allocations.append(allocate(node, request))
             node = node.after(allocations[-1])
     return Reallocation(node, allocations, adopted)
+
+
+def _with_those_that_shared(node: NodeState, entitled: Sequence[ContainerRequest]) -> NodeState:
+    """Puts back in the pools those that ran there. Until each has CPUs of its own, no grant may take its room."""
+    for request in entitled:
+        held = node.held_by(request.owner)
+        if held.allocation:
+            was_sharing = held.allocation.pool is Pool.SHARED
+        else:
+            was_sharing = bool(request.current.cpus) and not held.cpus and not claims_of(node, request)
+        if was_sharing:
+            waiting = allocate_anywhere(node.without(request.owner), request, held, Decision(Why.NOT_PLACED()))
+            node = node.after(waiting._replace(grant=held.grant))
+    return node
 
 
 def _turn(node: NodeState, request: ContainerRequest) -> _Turn:

@@ -180,3 +180,13 @@ def test_a_shared_request_above_256_cpus_is_kept_from_grants():
     node.create(pod, "main", Resources(256_000))
     with pytest.raises(Refusal, match="only 2 of"):
         node.guaranteed(4)
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_container_that_waits_on_shared_cpus_keeps_its_room_when_all_are_placed_again(restart):
+    node = Node(preferSharedCPUs=True)
+    small, large = node.guaranteed(2), node.guaranteed(15)
+    node.reconfigure()
+    if restart:
+        node.restart()
+    assert (small.cpus, large.cpus) == ("1-7,9-15", "1-7,9-15")
