@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test integration e2e lint format proto fuzz bench clean
+.PHONY: demo test integration e2e lint format proto fuzz bench bench-runtime clean
 .DEFAULT_GOAL := demo
 
 demo: .venv/installed
@@ -37,6 +37,9 @@ fuzz: .venv/installed-fuzz
 
 bench: .venv/installed-test
 	$(BIN)/python -m bench.agents $(ARGS)
+
+bench-runtime: .venv/installed-test
+	$(BIN)/python -m bench.runtime $(ARGS)
 
 clean:
 	rm -rf .venv .cache
