@@ -129,6 +129,8 @@ def test_the_agent_starts_on_the_ledger_and_keeps_every_cpu_and_record(root, run
         assert pinnings(runtime) == before
         assert agent.stop() == 0
     assert [record for record in agent.records() if record["level"] == "error"] == []
+    # The release booked a Burstable container's memory limit. Only its request is booked now, once the Pod is known.
+    written["on-claim"]["bookings"] = []
     assert_same(by_name(map(to_record, load(root).ledger)), written)
     assert devices(agent.paths.cdi_dir) == devices(DATA / "cdi")
 

@@ -46,7 +46,8 @@ def _in_other_pool(node: NodeState, now: Allocation, member: PoolMember, target:
     if not node.pools.has_room(pool, member):
         raise Refused(Why.TARGET_IS_FULL(node=target, cpus=node.pools.cpus(pool)))
     if fixed.mems not in (0, node.plan.machine.memory_nodes):
-        memory = share_memory(node.free_memory(), request, 1 << target)
+        free = node.after(node.measured.less(bookings)).free_memory()  # its pages move with it
+        memory = share_memory(free, request, 1 << target)
         fixed, bookings = fixed._replace(mems=memory.mems), memory.bookings
     # Hints that rule the target out were worked out for where the pod's partners were then.
     hints = member.hints if member.hints.allowed >> target & 1 else NO_HINTS

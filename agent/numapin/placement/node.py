@@ -40,6 +40,16 @@ class Measured(NamedTuple):
     hugepages: Mapping[tuple[int, int], int] = _NOTHING
     """Bytes by node and page size."""
 
+    def less(self, bookings: Iterable[Booking]) -> "Measured":
+        """Without the pages of the container that has these bookings."""
+        memory, hugepages = dict(self.memory), dict(self.hugepages)
+        for node, page_size, amount in bookings:
+            if page_size == ORDINARY_PAGES and node in memory:
+                memory[node] -= amount
+            elif (node, page_size) in hugepages:
+                hugepages[node, page_size] -= amount
+        return Measured(self.cores, memory, hugepages)
+
 
 class Unassign(NamedTuple):
     """The container has stopped. Its grant stays, for when it restarts."""
@@ -146,15 +156,10 @@ class NodeState(NamedTuple):
         return node.without_grants([grant]) if grant else node
 
     def without_grants(self, grants: Iterable[ContainerGrant]) -> "NodeState":
-        ledger, memory = self.ledger.changed(remove=(grants := list(grants))), dict(self.measured.memory)
-        hugepages = dict(self.measured.hugepages)
-        for node, page_size, amount in (booking for grant in grants for booking in grant.bookings):
-            if page_size == ORDINARY_PAGES and node in memory:
-                memory[node] -= amount
-            elif (node, page_size) in hugepages:
-                hugepages[node, page_size] -= amount
+        ledger = self.ledger.changed(remove=(grants := list(grants)))
         pools = self.pools.resized(ledger.exclusive, refit=False)
-        return self._replace(ledger=ledger, pools=pools, measured=Measured(self.measured.cores, memory, hugepages))
+        measured = self.measured.less(booking for grant in grants for booking in grant.bookings)
+        return self._replace(ledger=ledger, pools=pools, measured=measured)
 
     def after(self, change: Change) -> "NodeState":
         match change:
