@@ -41,8 +41,9 @@ def is_outdated(node: NodeState, allocation: Allocation, request: ContainerReque
     """Whether a Pod object that has just arrived says something that the allocation should have been made with."""
     if request.resources != request.container.resources:
         return True
-    books_memory = allocation.grant or allocation.fixed.mems not in (0, node.plan.machine.memory_nodes)
-    return bool(books_memory) and charged(request) != charged(allocation.request)
+    if not allocation.grant and allocation.fixed.mems in (0, node.plan.machine.memory_nodes):
+        return False  # it books no memory
+    return request.sandbox.qos is not Qos.GUARANTEED or charged(request) != charged(allocation.request)
 
 
 def eligible(node: NodeState, request: ContainerRequest) -> Eligibility:

@@ -23,7 +23,7 @@ from numapin.policy.guarantees import Level
 from numapin.policy.ledger import ContainerGrant, Decision
 from numapin.policy.options import OFF
 from numapin.policy.reasons import ABOUT_MEMORY, Reason, Refused, Why
-from numapin.policy.workloads import Role
+from numapin.policy.workloads import Qos, Role
 from numapin.topology.cpuset import lowest, union
 
 
@@ -212,6 +212,12 @@ def _check_memory_fits(node: NodeState, request: ContainerRequest, grant: Contai
 
 def _is_booked(grant: ContainerGrant, request: ContainerRequest) -> bool:
     """Whether the bookings show that its memory nodes were chosen for these limits."""
+    if (
+        request.trigger is Trigger.RECONCILE
+        and request.pod_object is None
+        and request.sandbox.qos is not Qos.GUARANTEED
+    ):
+        return bool(grant.bookings)  # only the Pod object shows its memory request, so they stand until that is known
     booked: dict[int, int] = {}
     for _, page_size, amount in grant.bookings:
         booked[page_size] = booked.get(page_size, 0) + amount

@@ -150,6 +150,8 @@ def test_a_claims_container_books_its_request_and_not_its_limit(pod_comes_first)
     greedy = node.create(pod, "main", wants, claim_tokens=(node.claim("one", {0: 1}).token,))
     node.manager.pods_listed(pods)
     assert (greedy.mems, offered(node, "memory")) == ("0-1", ["15Gi", "16Gi"])
+    node.restart()
+    assert offered(node, "memory") == ["15Gi", "16Gi"]
     assert node.guaranteed(2, memory=15 * GIB).mems == "0"
 
 
