@@ -74,7 +74,7 @@ class Node:
         self._registry = self.paths.kubelet_dir / "plugins_registry"
         self._registry.mkdir(parents=True)
         self._client = cluster.client
-        self._is_numapin = command.startswith(NUMAPIN)
+        self._is_numapin = "numapin run" in command  # also another release, as a peer
         self._process: subprocess.Popen[bytes] | None = None
         places = {"root": root, "socket": driver.socket, "node": name, "kubeconfig": cluster.kubeconfig}
         self._command = [word.format(**places) for word in shlex.split(command)]

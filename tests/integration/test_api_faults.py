@@ -134,14 +134,15 @@ def test_an_outage_under_churn_stops_no_container_and_the_reports_catch_up(node)
     for how in (HANG_UP, Answer(503), HOLD):
         node.proxy.go_down(how)
         during += churn.run_for(OUTAGE_SECONDS / 3)
-    if 14 - union(container.cpus for container in churn.exclusive).bit_count() == node.figures()[1]:
+    if 13 - union(container.cpus for container in churn.exclusive).bit_count() == node.figures()[1]:
         node.runtime.delete(churn.exclusive.pop())  # or the stale figures would pass for the right ones
     node.proxy.come_back()
     ended = time.monotonic()
 
     held = union(container.cpus for container in churn.exclusive)
     free_on_node_1 = (NODE_1 & ~held).bit_count()
-    expected = free_on_node_1, 14 - held.bit_count(), min(free_on_node_1, 13 - held.bit_count())
+    spare = 13 - held.bit_count()  # of 14 CPUs, one is kept for the shared containers
+    expected = min(free_on_node_1, spare), spare, min(free_on_node_1, spare)
     node.wait_for(expected)
     eventually(lambda: "degraded" not in node.agent.get("/readyz")[1])
     print(f"\nbefore: {summary(before)}\nduring: {summary(during)}\nright after {time.monotonic() - ended:.1f} s")

@@ -104,12 +104,12 @@ def test_a_full_disk_fails_claims_without_changing_them_and_stops_no_shared_cont
         with pytest.raises(ClaimFailed, match="cannot write"):
             call(claim)
     assert node.run("web", BURSTABLE, cpu=0.1).cpus == parse_cpulist("1-3,5-7,9-11,13-15")
-    node.wait_for((6, 12, 8))
+    node.wait_for((6, 11, 8))  # one CPU is kept for what web requests
 
     resource.prlimit(node.agent.process.pid, resource.RLIMIT_FSIZE, room)
     assert node.kubelet.prepare(held) == variables
     node.kubelet.prepare(refused)
-    node.wait_for((4, 10, 8))
+    node.wait_for((4, 9, 8))
 
 
 def test_a_restarted_kubelet_of_either_version_finds_the_driver_and_the_slice_again(node):

@@ -28,7 +28,7 @@ def test_a_claim_shows_in_the_reports_and_its_release_restores_them(node):
     web = node.start().run("web", BURSTABLE, cpu=0.1)
     everything, claim = web.cpus, node.claim("db", {"numa-1": 2})
     db = node.run("db", BURSTABLE, env=node.kubelet.prepare(claim))
-    node.wait_for((6, 12, 8))
+    node.wait_for((6, 11, 8))  # one CPU is kept for what web requests
     zone = zone_of(node.topology(), 1)
     assert (zone["exclusive cpuset"], zone["shared cpuset"], format_cpulist(db.cpus)) == ("4,12", "5-7,13-15", "4,12")
     (shown,) = eventually(lambda: node.stored_claim("db")["status"].get("devices"))
@@ -36,7 +36,7 @@ def test_a_claim_shows_in_the_reports_and_its_release_restores_them(node):
 
     node.runtime.delete(db)
     node.kubelet.unprepare(claim)
-    node.wait_for(UNTOUCHED)
+    node.wait_for((8, 13, 8))
     eventually(lambda: web.cpus == everything)
     owners = [stored["metadata"]["ownerReferences"][0]["uid"] for stored in (node.topology(), *node.slices())]
     assert owners == [node.node()["metadata"]["uid"]] * 2
