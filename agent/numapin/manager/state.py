@@ -87,11 +87,13 @@ class State:
         is_resized = node.ledger.exclusive != before.ledger.exclusive or pools.overflows != before.pools.overflows
         if is_resized and pools.layout is before.pools.layout:
             for pool in pools.resized_since(before.pools):
-                self._updates.desire(pools.pinnings_in(pool))
-            self._updates.desire((member.id, pools.pinning_of(member)) for member in pools.moved_since(before.pools))
+                for container_ids, pinning in pools.pinnings_in(pool):
+                    self._updates.desire(container_ids, pinning)
+            for member in pools.moved_since(before.pools):
+                self._updates.desire([member.id], pools.pinning_of(member))
             self._on_resize(before.pools)
         for allocation in filter(None, map(node.allocation_of, owners)):
-            self._updates.desire([(allocation.request.container.id, node.pinning_of(allocation))])
+            self._updates.desire([allocation.request.container.id], node.pinning_of(allocation))
 
     def _note_failure(self, error: StoreError) -> None:
         if not self._store_lags:

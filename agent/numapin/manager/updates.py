@@ -178,19 +178,18 @@ class Updates:
         self._urgent.pop(container_id, None)
         return self.partitioned.get(container_id, "")
 
-    def desire(self, pinnings: Iterable[tuple[str, Pinning]]) -> None:
+    def desire(self, container_ids: Iterable[str], pinning: Pinning) -> None:
         """A container that is being created is not known yet. Its pinning goes into the answer."""
-        containers, urgent = self._containers, self._urgent
-        for container_id, pinning in pinnings:
-            if delivery := containers.get(container_id):
-                delivery.desired = pinning
-                if delivery.deferred or delivery.fenced:
-                    self._stop_waiting(delivery)
-                # The first test nearly always decides, and is several times quicker than the second.
-                if 0 != pinning.cpus != delivery.last_sent.cpus or delivery.pending:
-                    urgent[container_id] = delivery
-                else:
-                    urgent.pop(container_id, None)
+        urgent, cpus = self._urgent, pinning.cpus
+        for delivery in filter(None, map(self._containers.get, container_ids)):
+            delivery.desired = pinning
+            if delivery.deferred or delivery.fenced:
+                self._stop_waiting(delivery)
+            # The first test nearly always decides, and is several times quicker than the second.
+            if 0 != cpus != delivery.last_sent.cpus or delivery.pending:
+                urgent[delivery.id] = delivery
+            else:
+                urgent.pop(delivery.id, None)
 
     def sort(self, exclusive: int, fenced: int = 0) -> None:
         """`fenced` are the exclusive CPUs that no container has to be told to leave."""
@@ -239,9 +238,9 @@ class Updates:
         for delivery in waited:
             self._stop_waiting(delivery)
         for delivery in chain(self._urgent.values(), waited):
-            delivery.last_sent, delivery._sent_before_start = delivery.desired, not delivery.started
-            delivery.untold = False
-            batch.append((delivery.id, delivery.desired))
+            delivery.last_sent = pinning = delivery.desired
+            delivery._sent_before_start, delivery.untold = not delivery.started, False
+            batch.append((delivery.id, pinning))
         self._urgent.clear()
         self.batches += 1
         if created:
@@ -281,7 +280,7 @@ class Updates:
 
     def overwritten(self, delivery: Delivery, now: Pinning) -> None:
         delivery.last_sent = now
-        self.desire([(delivery.id, delivery.desired)])
+        self.desire([delivery.id], delivery.desired)
 
     def force_resend(self, delivery: Delivery) -> None:
         self.overwritten(delivery, _NOTHING)

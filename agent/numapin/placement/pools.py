@@ -8,6 +8,8 @@ Two more pools stand beside these: the reserved CPUs, and the system pool, which
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from numapin.placement.hints import EVERY_NODE, NO_HINTS, Hints
@@ -155,13 +157,11 @@ class SharedPools:
     def pinning_of(self, member: PoolMember) -> Pinning:
         return member.pinned_to(self.cpus(self.pool_of(member)))
 
-    def pinnings_in(self, pool: SharedPool) -> Iterator[tuple[str, Pinning]]:
-        """By container id. Nearly all members get the same one, which is made once."""
-        cpus, fixed, pinning = self.cpus(pool), None, Pinning()
-        for container_id, member in self._members[pool].items():
-            if member.fixed != fixed:
-                fixed, pinning = member.fixed, member.pinned_to(cpus)
-            yield container_id, pinning
+    def pinnings_in(self, pool: SharedPool) -> Iterator[tuple[Iterator[str], Pinning]]:
+        """Runs of container ids, each with its pinning. Nearly all members of a pool get the same one."""
+        cpus = self.cpus(pool)
+        for (own, mems, quota), run in groupby(self._members[pool].values(), attrgetter("fixed")):
+            yield map(attrgetter("id"), run), Pinning(own | cpus, mems, quota)
 
     def has_room(self, pool: SharedPool, member: PoolMember) -> bool:
         """A NUMA node has none while the containers that are confined to its socket need its CPUs."""

@@ -112,7 +112,7 @@ def test_a_shared_container_of_the_same_pod_is_narrowed_first(node):
 def test_a_container_whose_cpus_all_go_into_partitions_cannot_wait():
     updates, delivery = Updates(), Delivery(Container("web", "pod", "app", current=Pinning(0b0011)))
     updates.add(delivery)
-    updates.desire([("web", Pinning(0b1100))])
+    updates.desire(["web"], Pinning(0b1100))
     updates.sort(exclusive=0b0011, fenced=0b0011)
     assert updates.take(deferred=0) == [("web", Pinning(0b1100))]
 
