@@ -75,7 +75,8 @@ class Promises:
             return
         shared_before, requests_before = before
         # CPUs are gone if they are offline, or replace a reserved one that is. Adopted ones were its own already.
-        gone = ~plan.machine.online | (plan.reserved if self.hotplugged else 0) | self._adopted()
+        replacing = self.hotplugged or plan.machine.online != self.world.whole_topology.online
+        gone = ~plan.machine.online | (plan.reserved if replacing else 0) | self._adopted()
         self.hotplugged = False
         if shared.bit_count() < (shared_before & ~gone).bit_count():
             # One that is entitled to CPUs of its own, and finds too few, comes to the pool after the grants before it.
