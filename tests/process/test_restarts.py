@@ -119,3 +119,12 @@ def test_a_memory_node_that_goes_offline_is_noticed_within_seconds(root, runtime
     write_file(nodes / "node1/meminfo", "Node 1 MemTotal: 0 kB")
     write_file(nodes / "has_memory", "0")
     eventually(lambda: web.mems == 0b01)
+
+
+def test_containers_that_ran_before_the_install_are_not_late(root, runtime):
+    runtime.run("db", cpu=2)
+    runtime.run("web", BURSTABLE, cpu=0.1)
+    with Agent(root) as agent:
+        runtime.wait_for_plugin()
+        reasons = eventually(lambda: [record["reason"] for record in agent.records() if "reason" in record])
+    assert reasons == ["Pinned"]

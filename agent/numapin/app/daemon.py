@@ -147,6 +147,8 @@ class _Daemon:
         self._table.partitions = manager.updates.partitioned
         manager.check_host_with(partial(obstacles, self._settings.paths))
         manager.store_all()
+        if stored.config is None:  # a release deletes it too
+            manager.note_first_install()
         if self._client:
             manager.expect_pods()
         configs.apply(manager)

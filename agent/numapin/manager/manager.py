@@ -232,6 +232,7 @@ class ResourceManager:
         if over := [grant for grant in self.ledger.containers.values() if self._is_over(grant)]:
             self._state.apply(self.ledger.changed(remove=over))
         self._reconciler.reconcile(newcomers=True)
+        self._reconciler.is_first_install = False
         self.update_node_resources()
 
     def take_updates(self, created: str = "", deferred: int | None = None, *, unsolicited: bool = False) -> Batch:
@@ -294,6 +295,9 @@ class ResourceManager:
             self._read_pod_objects({other: pod for other, pod in self.pods.items() if other != uid}, changed=[])
 
     # The operator
+
+    def note_first_install(self) -> None:
+        self._reconciler.is_first_install = True
 
     def reconfigure(self, config: Config) -> None:
         """Raises InputError for a configuration that does not suit the machine or would evict a grant."""

@@ -40,6 +40,8 @@ class Reconciler:
         self._clock = clock
         self._degraded: dict[str, None] = {}
         """Container ids, in the order in which they have waited."""
+        self.is_first_install = False
+        """Until the first Synchronize is over. Containers that ran before numapin did are not late."""
         self._outdated: dict[str, None] = {}
         """The containers that have not been placed under the present rules."""
         self._ended: dict[str, tuple[float, Contender]] = {}
@@ -170,6 +172,8 @@ class Reconciler:
                 kind = EventKind.MOVED
             elif own_cpus and set(allocation.decision.unmet) - set(earlier.decision.unmet):
                 kind = EventKind.COMPROMISE
+        if kind is EventKind.LATE and self.is_first_install:
+            kind = EventKind.PLACED
         if kind:
             self._events.placed(self._cache.containers[request.container.id], kind)
 
