@@ -1,5 +1,4 @@
 import contextlib
-import os
 
 import pytest
 
@@ -7,12 +6,9 @@ pytest.register_assert_rewrite("e2e.harness")
 
 from e2e.harness import residents  # noqa: E402
 from e2e.harness.agent import Agent  # noqa: E402
-from e2e.harness.cluster import Cluster  # noqa: E402
-from e2e.harness.images import build_images  # noqa: E402
+from e2e.harness.cluster import running_cluster  # noqa: E402
 from e2e.harness.shell import CommandError  # noqa: E402
 from e2e.harness.workloads import Workloads  # noqa: E402
-
-KEEP = bool(os.environ.get("NUMAPIN_E2E_KEEP"))
 
 
 def pytest_collection_modifyitems(items):
@@ -38,24 +34,8 @@ def pytest_runtest_makereport(item):
 
 @pytest.fixture(scope="session")
 def cluster():
-    if os.geteuid() != 0:
-        pytest.exit("the end-to-end tests need root, for a network namespace and for building images", returncode=1)
-    cluster = Cluster()
-    try:
-        if KEEP and cluster.node.is_up:
-            _refresh_agent(cluster)
-        else:
-            cluster.start()
+    with running_cluster() as cluster:
         yield cluster
-    finally:
-        if not KEEP:
-            cluster.stop()
-
-
-def _refresh_agent(cluster):
-    agent = Agent(cluster)
-    if cluster.node.import_images(build_images()) and agent.is_installed:
-        agent.delete_pod()
 
 
 @pytest.fixture(scope="module")

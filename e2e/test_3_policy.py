@@ -1,25 +1,16 @@
 """What DPDK and database pods need."""
 
 import copy
-import json
-
-import yaml
 
 from e2e.harness import node
-from e2e.harness.cache import CHECKOUT
-from e2e.harness.images import BUSYBOX
-from e2e.harness.manifests import guaranteed
+from e2e.harness.manifests import DPDK_EXAMPLE, dpdk_example, guaranteed
 from e2e.harness.residents import DB_CPUS, SHARED
 from e2e.harness.shell import eventually
-
-DPDK_EXAMPLE = CHECKOUT / "examples" / "dpdk.yaml"
-TAKE_HUGEPAGES = "fallocate -l 67108864 /dev/hugepages/pool; trap 'exit 0' TERM; sleep 1d & wait"
 
 
 def test_the_dpdk_example_is_fully_aligned_or_pending(cluster, agent, pods):
     assert len(DPDK_EXAMPLE.read_text().splitlines()) < 30
-    example = yaml.safe_load(DPDK_EXAMPLE.read_text())
-    example["spec"]["containers"][0] |= {"image": BUSYBOX, "command": ["sh", "-c", TAKE_HUGEPAGES]}
+    example = dpdk_example()
 
     pods.start(example)
 
@@ -41,18 +32,13 @@ def test_the_dpdk_example_is_fully_aligned_or_pending(cluster, agent, pods):
     pods.delete("too-big")
 
 
-def test_a_running_pod_grows_around_its_cpus_and_shrinks_back_to_them(cluster, agent, pods):
-    def resize(cpus):
-        resources = {"requests": {"cpu": cpus}, "limits": {"cpu": cpus}}
-        patch = {"spec": {"containers": [{"name": "main", "resources": resources}]}}
-        cluster.kubectl("patch", "pod", "elastic", "--subresource=resize", "--patch", json.dumps(patch))
-
+def test_a_running_pod_grows_around_its_cpus_and_shrinks_back_to_them(agent, pods):
     pods.start(guaranteed("elastic", 2))
     first = pods.cgroup("elastic").cpus
     whole_zone = node.ZONES[node.zone_of(first)]
 
     for cpus in (whole_zone, first):
-        resize(len(cpus))
+        pods.resize("elastic", len(cpus))
         for attempt in eventually():
             with attempt:
                 elastic = pods.cgroup("elastic")

@@ -5,7 +5,6 @@ import json
 import pytest
 
 from e2e.harness import node
-from e2e.harness.agent import NAMESPACE
 from e2e.harness.manifests import burstable, claimant, cpu_claim, guaranteed
 from e2e.harness.residents import DB_CPUS, SHARED
 from e2e.harness.shell import CommandError, eventually
@@ -58,26 +57,39 @@ def owners(cluster, agent, lasting_pods):
     return Owners(cluster, agent, lasting_pods)
 
 
-def test_deleting_the_agents_pod_moves_nothing_and_loses_no_reasoning(cluster, agent, owners):
+def test_the_guard_stands_in_for_the_agent_which_returns_with_its_reasoning(cluster, agent, owners, pods):
     def reasoning():
         return json.loads(cluster.numapin("explain", owners.plain, "--output=json"))["containers"][0]["reasoning"]
 
+    def first_cpus(pod):
+        return numbers(cluster.kubectl("logs", pod).split()[0])
+
     before = reasoning()
 
-    agent.delete_pod()
+    with agent.away():
+        pods.create(guaranteed("patient", 2, script=WATCH_CPUSET))
+        pods.start(burstable("meanwhile", script=WATCH_CPUSET))
 
+        for attempt in eventually():
+            with attempt:
+                assert "numapin" in pods.container("patient")["state"]["waiting"]["message"]
+        assert first_cpus("meanwhile") == SHARED - owners.cpus
+
+    for attempt in eventually():
+        with attempt:
+            assert first_cpus("patient") in node.CORES
+            assert pods.cgroup("meanwhile").cpus == SHARED - owners.cpus - first_cpus("patient")
+    pods.delete("patient")
+    for attempt in eventually():
+        with attempt:
+            assert pods.cgroup("web").cpus == SHARED - owners.cpus
     owners.assert_unmoved()
     assert reasoning() == before
 
 
-def test_killing_the_agent_moves_nothing(agent, owners, pods):
-    restarts = agent.container()["restartCount"]
+def test_killing_the_agent_moves_nothing(agent, owners):
+    agent.kill()
 
-    pods.signal(agent.pod_name(), "KILL", NAMESPACE)
-
-    for attempt in eventually():
-        with attempt:
-            assert agent.container()["restartCount"] == restarts + 1
     owners.assert_unmoved()
 
 
@@ -150,24 +162,3 @@ def test_the_agents_token_cannot_write_another_nodes_objects(cluster, agent, pod
         theirs = json.loads(json.dumps(own).replace(node.NAME, "node2")) | {"metadata": {"name": "node2"}}
         with pytest.raises(CommandError, match="its own node"):
             write("POST", f"/apis/{own['apiVersion']}/{plural}", theirs)
-
-
-def test_a_claim_has_its_cpus_again_after_a_reboot(cluster, agent, owners, pods):
-    def restarts(pod):
-        return pods.status(pod)["containerStatuses"][0]["restartCount"]
-
-    before = restarts("claimant")
-
-    cluster.node.reboot()
-
-    for attempt in eventually():
-        with attempt:
-            assert restarts("claimant") > before
-            assert pods.cgroup("claimant").cpus == owners.cgroups["claimant"].cpus
-    # Plain pods have new sandboxes, so they may have other CPUs than before.
-    for attempt in eventually():
-        with attempt:
-            exclusive = [pods.cgroup(name).cpus for name in ("claimant", owners.plain, "db")]
-            assert all(cpus in node.CORES for cpus in exclusive)
-            assert len(set.union(*exclusive)) == 6
-            assert pods.cgroup("web").cpus == (SHARED | DB_CPUS).difference(*exclusive)

@@ -8,11 +8,11 @@ from e2e.harness import node
 from e2e.harness.cache import CHECKOUT
 from e2e.harness.images import AGENT
 from e2e.harness.shell import PATIENCE, eventually
-from e2e.harness.workloads import numbers
+from e2e.harness.workloads import Workloads, numbers
 
 CHART = CHECKOUT / "deploy" / "helm" / "numapin"
 NAMESPACE = "numapin"
-CONFIG = {"isolatedNamespaces": ["default"]}
+CONFIG = {"isolatedNamespaces": ["default"], "isolation": {"namespaces": ["default"]}}
 
 
 class Agent:
@@ -23,19 +23,26 @@ class Agent:
     def is_installed(self):
         return bool(self._kubectl("get", "daemonset", "numapin", "--ignore-not-found"))
 
-    def install(self, config=None):
+    def install(self, config=None, **changes):
         repository, tag = AGENT.split(":")
         values = {
             "image": {"repository": repository, "tag": tag, "pullPolicy": "Never"},
             "host": {"writableCgroups": True},
             "config": CONFIG | (config or {}),
         }
-        self._helm("install", "--create-namespace", "numapin", CHART, "-f-", stdin=json.dumps(values))
+        self._helm("install", "--create-namespace", "numapin", CHART, "-f-", stdin=json.dumps(values | changes))
         self.await_ready()
 
+    def values(self):
+        return json.loads(self._helm("get", "values", "numapin", "--output=json"))
+
     def upgrade(self, **changes):
-        values = json.loads(self._helm("get", "values", "numapin", "--output=json")) | changes
-        self._helm("upgrade", "numapin", CHART, "-f-", stdin=json.dumps(values))
+        self._helm("upgrade", "numapin", CHART, "-f-", stdin=json.dumps(self.values() | changes))
+
+    def refresh(self):
+        """Restart on the checkout's chart and the image last imported."""
+        self.upgrade(podAnnotations={"refreshed": str(time.time())})
+        self.await_ready()
 
     def configure(self, **config):
         """Replace the configuration with a different one, and wait until that is in force."""
@@ -64,8 +71,33 @@ class Agent:
         self._kubectl("delete", f"--timeout={PATIENCE}s", "pod", self.pod_name())
         self.await_ready()
 
+    def kill(self):
+        """Returns once the kubelet has started it again."""
+        restarts = self.container()["restartCount"]
+        Workloads(self._cluster).signal(self.pod_name(), "KILL", NAMESPACE)
+        for attempt in eventually():
+            with attempt:
+                assert self.container()["restartCount"] == restarts + 1
+
+    @contextmanager
+    def away(self):
+        """The node has no agent, as in the middle of an upgrade."""
+        pod = self.pod_name()
+        self._select_nodes(nowhere="true")
+        try:
+            self._kubectl("wait", "--for=delete", f"--timeout={PATIENCE}s", "pod", pod)
+            yield
+        finally:
+            self._select_nodes(nowhere=None)
+            self.await_ready()
+
+    def _select_nodes(self, **labels):
+        patch = {"spec": {"template": {"spec": {"nodeSelector": labels}}}}
+        self._kubectl("patch", "daemonset", "numapin", "--patch", json.dumps(patch))
+
     def await_ready(self):
-        self._kubectl("rollout", "status", "daemonset/numapin", f"--timeout={PATIENCE}s")
+        """The guard too."""
+        self._kubectl("rollout", "status", "daemonset", f"--timeout={PATIENCE}s")
         for attempt in eventually():
             with attempt:
                 assert self.container()["ready"]

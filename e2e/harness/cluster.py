@@ -5,13 +5,15 @@ import os
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 from e2e.harness import debian, node
+from e2e.harness.agent import Agent
 from e2e.harness.cache import CACHE
 from e2e.harness.control_plane import ControlPlane
 from e2e.harness.disk import node_disk
 from e2e.harness.images import build_images
-from e2e.harness.network import Network
+from e2e.harness.network import NODE_ADDRESS, Network
 from e2e.harness.shell import eventually
 from tests.support.tools import tool
 
@@ -20,14 +22,15 @@ WORTH_PRIMING = 10 << 20  # bytes of new layers; the base image and the dependen
 
 class Cluster:
     def __init__(self):
-        debian.install_host_packages()
         self.directory = CACHE / "run"
         self._network = Network(self.directory)
         self.control_plane = ControlPlane(self._network)
-        self.node = node.Node(self._network, node_disk())
+        self.node = node.Node(self._network, CACHE / "disk")
 
     def start(self):
+        debian.install_host_packages()
         self.stop()
+        node_disk()  # only here, since a rebuild deletes the disk of a guest that runs
         shutil.rmtree(self.directory, ignore_errors=True)
         self.directory.mkdir(parents=True)
         self._network.create()
@@ -64,6 +67,10 @@ class Cluster:
         self.control_plane.restart(_gates(consumable_capacity=enabled))
         self.restart_kubelet(featureGates={"DRAConsumableCapacity": enabled})
 
+    def ping_flood(self, seconds):
+        """From the control plane's end of the node's link."""
+        self._network.run("busybox", "ping", "-q", "-i", "0.005", "-c", 200 * seconds, NODE_ADDRESS)
+
     def kubectl(self, *arguments, stdin=""):
         return self._run(tool("kubectl"), f"--cache-dir={self.directory / 'kubectl'}", *arguments, stdin=stdin)
 
@@ -83,6 +90,25 @@ class Cluster:
     def _run(self, *command, stdin=""):
         environment = os.environ | {"KUBECONFIG": str(self.control_plane.kubeconfig), "COLUMNS": "200"}
         return self._network.run(*command, stdin=stdin, env=environment)
+
+
+@contextmanager
+def running_cluster():
+    """A new cluster, stopped afterwards. With NUMAPIN_E2E_KEEP, one that runs is used, and it is left running."""
+    if os.geteuid() != 0:
+        raise PermissionError("the test cluster needs root, for a network namespace and for building images")
+    keep = os.environ.get("NUMAPIN_E2E_KEEP")
+    cluster = Cluster()
+    agent = Agent(cluster)
+    try:
+        if not (keep and cluster.node.is_up):
+            cluster.start()
+        elif cluster.node.import_images(build_images()) and agent.is_installed:
+            agent.refresh()
+        yield cluster
+    finally:
+        if not keep:
+            cluster.stop()
 
 
 def _gates(consumable_capacity):

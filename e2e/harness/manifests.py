@@ -1,6 +1,12 @@
 """The objects that scenarios create."""
 
+import yaml
+
+from e2e.harness.cache import CHECKOUT
 from e2e.harness.images import BUSYBOX
+
+DPDK_EXAMPLE = CHECKOUT / "examples" / "dpdk.yaml"
+TAKE_HUGEPAGES = "fallocate -l 67108864 /dev/hugepages/pool; trap 'exit 0' TERM; sleep 1d & wait"
 
 
 def pod(name, resources=None, *, script=None, annotations=None, **container):
@@ -28,6 +34,13 @@ def guaranteed(name, cpus, **options):
 
 def burstable(name, limit=None, **options):
     return pod(name, {"requests": {"cpu": "10m"}, "limits": {"cpu": limit} if limit else {}}, **options)
+
+
+def dpdk_example():
+    """As shipped, but for the image."""
+    example = yaml.safe_load(DPDK_EXAMPLE.read_text())
+    example["spec"]["containers"][0] |= {"image": BUSYBOX, "command": ["sh", "-c", TAKE_HUGEPAGES]}
+    return example
 
 
 def claim(name, zone, **amount):

@@ -5,7 +5,7 @@
 
 import json
 
-from e2e.harness import node
+from e2e.harness import kernel, node
 from e2e.harness.manifests import burstable, guaranteed
 from e2e.harness.workloads import Workloads
 
@@ -29,7 +29,7 @@ KINDS = (
     "validatingadmissionpolicies",
     "validatingadmissionpolicybindings",
 )
-SOCKET_AND_CDI_FILES = "find /var/lib/kubelet/plugins /var/lib/kubelet/plugins_registry /run/cdi ! -type d || true"
+RUNTIME_FILES = "find /var/lib/kubelet/plugins* /run/cdi /run/numapin ! -type d || true"
 
 
 def move_in(cluster):
@@ -48,7 +48,8 @@ def survey(cluster):
     the_node = cluster.get("node", node.NAME)
     return {
         "cgroups": {pod: _describe(Workloads(cluster).cgroup(pod)) for pod in ("web", "db")},
-        "files": sorted(cluster.node.sh(SOCKET_AND_CDI_FILES).split()),
+        "kernel settings": kernel.settings(cluster.node),
+        "files": sorted(cluster.node.sh(RUNTIME_FILES).split()),
         "objects": sorted(f"{o['kind']} {o['metadata'].get('namespace', '')}/{o['metadata']['name']}" for o in objects),
         "node labels": the_node["metadata"]["labels"],
         "node annotations": the_node["metadata"]["annotations"],

@@ -1,5 +1,6 @@
 """Pods in the default namespace, and what the node's kernel says about them."""
 
+import json
 import re
 from dataclasses import dataclass
 
@@ -38,6 +39,11 @@ class Workloads:
         pods = [each["metadata"]["name"] for each in objects if each["kind"] == "Pod"]
         self._cluster.kubectl("wait", "--for=condition=Ready", f"--timeout={PATIENCE}s", "pod", *pods)
 
+    def resize(self, pod, cpus):
+        resources = {"requests": {"cpu": cpus}, "limits": {"cpu": cpus}}
+        patch = {"spec": {"containers": [{"name": "main", "resources": resources}]}}
+        self._cluster.kubectl("patch", "pod", pod, "--subresource=resize", "--patch", json.dumps(patch))
+
     def delete(self, *pods):
         self._cluster.kubectl("delete", f"--timeout={PATIENCE}s", "pod", *pods)
 
@@ -47,6 +53,10 @@ class Workloads:
 
     def status(self, pod):
         return self._cluster.get("pod", pod)["status"]
+
+    def container(self, pod):
+        (status,) = self.status(pod)["containerStatuses"]
+        return status
 
     def await_unschedulable(self, pod):
         """The scheduler's reason."""

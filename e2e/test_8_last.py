@@ -4,8 +4,9 @@ import pytest
 
 from e2e.harness import node, residents
 from e2e.harness.agent import NAMESPACE
-from e2e.harness.manifests import claim, claimant
-from e2e.harness.shell import CommandError, eventually
+from e2e.harness.manifests import claim, claimant, cpu_claim, dpdk_example
+from e2e.harness.shell import PATIENCE, CommandError, eventually
+from e2e.harness.workloads import numbers
 
 
 @pytest.fixture(scope="module")
@@ -15,6 +16,26 @@ def default_gates(cluster, agent):
     for attempt in eventually():
         with attempt:
             assert "core-8" in agent.devices()
+
+
+def test_after_a_reboot_a_claim_has_its_cpus_again_and_the_dpdk_example_knows_its_own(cluster, agent, pods):
+    pods.start(cpu_claim("survivor", zone=2, cpus=2), claimant("survivor"), dpdk_example())
+    claimed = pods.cgroup("survivor").cpus
+
+    cluster.node.reboot()
+
+    # The kubelet starts pods before the agent. A plain pod has a new sandbox, so it may get other CPUs than before.
+    for attempt in eventually(seconds=2 * PATIENCE):
+        with attempt:
+            assert pods.container("survivor")["restartCount"]
+            assert pods.cgroup("survivor").cpus == claimed
+            exclusive = {name: pods.cgroup(name).cpus for name in ("survivor", "dpdk", "db")}
+            assert all(cpus in node.CORES for cpus in exclusive.values())
+            assert len(set.union(*exclusive.values())) == 6
+            assert exclusive["dpdk"] < node.ISOLATED
+            assert numbers(pods.environment("dpdk")["NUMAPIN_CPUS"]) == exclusive["dpdk"]
+            assert pods.cgroup("web").cpus == (residents.SHARED | residents.DB_CPUS).difference(*exclusive.values())
+    agent.await_ready()
 
 
 def test_without_consumable_capacity_a_claim_takes_a_core_and_holds_up_a_release(cluster, agent, default_gates, pods):

@@ -1,0 +1,149 @@
+"""With isolation on, the host's processes and interrupts stay off exclusive CPUs too."""
+
+import json
+
+import pytest
+
+from e2e.harness import kernel, node, residents
+from e2e.harness.manifests import claimant, cpu_claim, guaranteed
+from e2e.harness.shell import eventually
+
+QUIETEST = {"cpu-load-balancing.crio.io": "disable", "cpu-c-states.crio.io": "max_latency:20"}
+IRQBALANCE_SECONDS = 5  # between its rounds
+IRQBALANCE_CPUS = node.ZONES[1] | node.ZONES[2]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def isolation(cluster, agent, lasting_pods):
+    """Isolation stays on afterwards. The daemons may use every CPU for now, as on a node that nobody has tuned."""
+    cluster.node.sh("systemctl set-property --runtime system.slice AllowedCPUs=0-15")
+    if not agent.values().get("isolation"):
+        assert kernel.strangers(cluster.node, lasting_pods, "db") >= {"systemd", "containerd", "kubelet"}
+        agent.upgrade(isolation={"enabled": True})
+        agent.await_ready()
+    yield
+    cluster.node.sh("systemctl set-property --runtime system.slice AllowedCPUs=0-1")
+
+
+@pytest.fixture
+def irqbalance(cluster):
+    """Told to use only the CPUs that a pod can be given."""
+    options = f"IRQBALANCE_BANNED_CPULIST=0-3,12-15\nIRQBALANCE_ARGS=--interval={IRQBALANCE_SECONDS}\n"
+    cluster.node.sh("cat >/etc/default/irqbalance; systemctl start irqbalance", stdin=options)
+    yield
+    cluster.node.sh("systemctl stop irqbalance")
+
+
+def partition(pods, pod):
+    return pods.in_cgroup(pod, "cat cpuset.cpus.partition").strip()
+
+
+def test_a_pod_that_ran_before_isolation_gets_its_cpus_to_itself(cluster, pods):
+    for attempt in eventually():
+        with attempt:
+            assert partition(pods, "db") == "root"
+            assert not kernel.strangers(cluster.node, pods, "db")
+    assert pods.cgroup("db").cpus == residents.DB_CPUS
+
+
+def test_no_stranger_may_use_a_pods_cpus_as_it_grows_and_systemd_reloads(cluster, pods):
+    pods.start(guaranteed("alone", 2))
+
+    # The kernel's workers leave a moment after the start; everything else has left before it.
+    assert partition(pods, "alone") == "root"
+    assert all(name.startswith("kworker/u") for name in kernel.strangers(cluster.node, pods, "alone"))
+    for attempt in eventually():
+        with attempt:
+            assert not kernel.strangers(cluster.node, pods, "alone")
+
+    whole_zone = node.ZONES[pods.zone("alone")]
+    pods.resize("alone", 4)
+
+    for attempt in eventually():
+        with attempt:
+            assert pods.cgroup("alone").cpus == whole_zone
+            assert not kernel.strangers(cluster.node, pods, "alone")
+
+    cluster.node.sh("systemctl daemon-reload")
+
+    assert (pods.cgroup("alone").cpus, partition(pods, "alone")) == (whole_zone, "root")
+    # Linux 6.12 allows a new kernel thread on every CPU, and a reload replaces the one that watches memory pressure.
+    assert kernel.strangers(cluster.node, pods, "alone") <= {"psimon"}
+
+    pods.delete("alone")
+
+    for attempt in eventually():
+        with attempt:
+            assert pods.cgroup("web").cpus == residents.SHARED
+
+
+def test_a_claim_and_annotations_tune_the_host_and_a_release_after_a_kill_undoes_it(cluster, agent, pods):
+    pods.start(cpu_claim("claimed", zone=1, cpus=2), claimant("claimed"), guaranteed("tuned", 2, annotations=QUIETEST))
+
+    assert (partition(pods, "claimed"), partition(pods, "tuned")) == ("root", "isolated")
+    tuned = pods.cgroup("tuned").cpus
+    for attempt in eventually():
+        with attempt:
+            for pod in ("claimed", "tuned"):
+                assert not kernel.strangers(cluster.node, pods, pod)
+            limited = {
+                file for file, value in kernel.settings(cluster.node).items() if "latency" in file and value == "20"
+            }
+            assert limited == {f"system/cpu/cpu{cpu}/power/pm_qos_resume_latency_us" for cpu in tuned}
+    pods.delete("claimed")  # a claim would hold up the release
+
+    agent.kill()
+
+    assert not kernel.strangers(cluster.node, pods, "tuned")
+    agent.await_ready()
+    for attempt in eventually():
+        with attempt:
+            cluster.numapin("release", node.NAME, "--dry-run")
+    cluster.numapin("release", node.NAME)
+
+    try:
+        now, before = residents.survey(cluster), residents.recorded(cluster)
+        assert now["kernel settings"] == before["kernel settings"]
+        assert now["cgroups"] == before["cgroups"]
+    finally:
+        pods.delete("tuned")
+        agent.delete_pod()  # a released agent pins nothing until it restarts
+
+
+def test_the_nics_interrupts_leave_a_pods_cpus_with_irqbalance_running(cluster, irqbalance, pods):
+    def flood(seconds):
+        before = kernel.nic_interrupts(cluster.node)
+        cluster.ping_flood(seconds)
+        counted = kernel.nic_interrupts(cluster.node) - before
+        assert counted.total() > 20 * seconds
+        return counted
+
+    # The pod is to get the very CPU on which irqbalance has put the NIC.
+    for attempt in eventually():
+        with attempt:
+            ((busiest, _),) = flood(IRQBALANCE_SECONDS).most_common(1)
+            assert busiest in IRQBALANCE_CPUS
+    zone = node.zone_of({busiest})
+    banned = kernel.irqbalance_ban(cluster.node)
+
+    pods.start(guaranteed("quiet", 4, annotations={"numapin.dev/zones": f"{zone}:strict"}))
+
+    assert pods.cgroup("quiet").cpus == node.ZONES[zone]
+    for attempt in eventually():
+        with attempt:
+            assert kernel.irqbalance_ban(cluster.node) == banned | node.ZONES[zone]
+            assert not flood(1).keys() & node.ZONES[zone]
+    elsewhere = flood(4 * IRQBALANCE_SECONDS)
+    assert not elsewhere.keys() & node.ZONES[zone]
+
+    noise = json.loads(cluster.numapin("explain", "quiet", "--output=json"))["noise"]["main"]
+    assert (noise["unknown"], noise["throttledSeconds"]) == ({}, 0)
+    assert noise["seconds"] > 4 * IRQBALANCE_SECONDS
+    assert noise["deviceInterrupts"] < elsewhere.total() / 2  # some came before the NIC was moved
+    assert noise["strangerSeconds"] < noise["seconds"]
+
+    pods.delete("quiet")
+
+    for attempt in eventually():
+        with attempt:
+            assert kernel.irqbalance_ban(cluster.node) == banned
