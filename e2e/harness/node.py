@@ -23,6 +23,7 @@ RESERVED = {0, 1}
 ISOLATED = ZONES[3]
 CORES = [{cpu, cpu + 1} for cpu in range(0, 16, 2)]
 
+MOST_BOOTS = 3
 KUBELET_CONFIG = CHECKOUT / "e2e" / "kubelet.yaml"
 KERNEL_ARGUMENTS = (
     f"root=/dev/vda rw console=ttyS0 quiet panic=1 net.ifnames=0 systemd.hostname={NAME}",
@@ -72,9 +73,14 @@ class Node:
         )
 
     def await_runtime(self):
+        boots = 1
         for attempt in eventually():
             if not self.is_up:
-                raise RuntimeError(f"QEMU has exited:\n{(self._network.directory / 'qemu.log').read_text()}")
+                # QEMU now and then fails an assertion of its own (in iotlb_to_section) early in a boot.
+                if boots == MOST_BOOTS:
+                    raise RuntimeError(f"QEMU has exited:\n{(self._network.directory / 'qemu.log').read_text()}")
+                boots += 1
+                self.power_on()
             with attempt:
                 self.sh("systemctl is-active containerd")
 
