@@ -2,6 +2,7 @@
 
 The node is the emulated one of the end-to-end tests, so only the ratios within one run mean anything. A sample is the
 time between two lines of containerd's log: the arrival of CreateContainer, and the return of StartContainer.
+The guard is a shared container too. It runs throughout, and is not counted.
 """
 
 import argparse
@@ -104,8 +105,8 @@ class Bench:
         """Until the updates that followed the last sample are through, so that they are not charged to the next."""
         for attempt in eventually():
             with attempt:
-                assert not any(each["pending"] for each in self._agent.status()["containers"])
                 self._cluster.node.sh("for _ in 1 2 3 4; do pgrep -f 'run[c] --root' && exit 1; sleep 0.5; done")
+                assert not any(each["pending"] for each in self._agent.status()["containers"])
 
 
 def describe(samples):
@@ -118,20 +119,17 @@ def main():
     seconds = defaultdict(list)
     with running_cluster() as cluster:
         bench = Bench(cluster)
-        try:
-            # The first mode is measured just before and just after the crowd arrives, which also saves a restart.
-            for mode in reversed(modes):
-                seconds[mode, 0] += bench.measure(mode, 0, arguments.samples)
-            for pod in crowd(shared):
-                bench.pods.start(pod)
-            for mode in modes:
-                seconds[mode, shared] += bench.measure(mode, shared, arguments.samples)
-        finally:
-            bench.pods.delete_all()
+        cluster.kubectl("delete", "pods", "--all")  # a kept cluster has some
+        # The first mode is measured just before and just after the crowd arrives, which also saves a restart.
+        for mode in reversed(modes):
+            seconds[mode, 0] += bench.measure(mode, 0, arguments.samples)
+        for pod in crowd(shared):
+            bench.pods.start(pod)
+        for mode in modes:
+            seconds[mode, shared] += bench.measure(mode, shared, arguments.samples)
 
-    print(
-        f"| Mode | Alone, median (range) | Beside {shared} shared containers | Ratio | Target |\n|---|---|---|---|---|"
-    )
+    print(f"| Mode | Alone, median (range) | Beside {shared} shared containers | Ratio | Target |")
+    print("|---|---|---|---|---|")
     for mode in modes:
         alone, beside = seconds[mode, 0], seconds[mode, shared]
         ratio = median(beside) / median(alone)
