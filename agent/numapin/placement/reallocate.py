@@ -1,6 +1,7 @@
 """Places every running container again: after Synchronize, a new configuration or hotplug."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from enum import IntEnum, auto
 
 from numapin.placement import repair
@@ -10,9 +11,9 @@ from numapin.placement.claims import claims_of
 from numapin.placement.eligibility import Pool
 from numapin.placement.model import Allocation, ContainerRequest
 from numapin.placement.node import NodeState, Reallocation
-from numapin.placement.shared import allocate_anywhere
+from numapin.placement.shared import allocate_anywhere, allocate_shared
 from numapin.policy.ledger import Decision, Ledger
-from numapin.policy.reasons import Why
+from numapin.policy.reasons import Refused, Why
 
 
 class _Turn(IntEnum):
@@ -62,7 +63,11 @@ def _with_those_that_shared(node: NodeState, entitled: Sequence[ContainerRequest
         else:
             was_sharing = bool(request.current.cpus) and not held.cpus and not claims_of(node, request)
         if was_sharing:
-            waiting = allocate_anywhere(node.without(request.owner), request, held, Decision(Why.NOT_PLACED()))
+            others, decision = node.without(request.owner), Decision(Why.NOT_PLACED())
+            waiting = allocate_anywhere(others, request, held, decision)
+            if request.resources.cpu_request % 1000:  # if it cannot be mixed, its rules choose its pool
+                with suppress(Refused):
+                    waiting = allocate_shared(others, request, held, decision)
             node = node.after(waiting._replace(grant=held.grant))
     return node
 
