@@ -80,7 +80,12 @@ class Promises:
         self.hotplugged = False
         if shared.bit_count() < (shared_before & ~gone).bit_count():
             # One that is entitled to CPUs of its own, and finds too few, comes to the pool after the grants before it.
-            counted = [each for entry, each in requests.items() if not each[1] or entry in requests_before]
+            # So does the part of its request that was taken for its pod's until this step.
+            counted = [
+                (min(amount, requests_before[entry][0]) if entitled else amount, entitled, is_system)
+                for entry, (amount, entitled, is_system) in requests.items()
+                if not entitled or entry in requests_before
+            ]
             due, of_system = sum(each[0] for each in counted), sum(each[0] for each in counted if each[2])
             reserved = (plan.reserved & (plan.config.available_cpus or -1)).bit_count() * 1000
             room = shared.bit_count() * 1000 + min(reserved, max(plan.config.shared_on_reserved or 0, of_system))

@@ -301,7 +301,7 @@ class ResourceManager:
 
     def reconfigure(self, config: Config) -> None:
         """Raises InputError for a configuration that does not suit the machine or would evict a grant."""
-        plan, ledger = replan(self.node, config)
+        plan, ledger = replan(self.node, config, map(self._cache.request, self.containers()))
         present = self.plan.config
         with_new_rules = replace(self.plan, config=present.model_copy(update={"rules": config.rules}))
         if config.rules != present.rules and (plan, ledger) == (with_new_rules, self.ledger):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from numapin.errors import Refusal
+from numapin.errors import InputError, Refusal
 from numapin.placement import Why
 from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.example import two_socket
@@ -103,3 +103,12 @@ def test_new_rules_reach_the_containers_a_few_at_a_time():
     assert [node.manager.catch_up(), node.manager.catch_up()] == [True, False]
     node.deliver()
     assert {each.cpus for each in running} == {"4-7,12-15"}
+
+
+def test_a_configuration_is_judged_by_the_requests_that_it_would_send_to_the_shared_cpus():
+    node = Node()
+    node.claim("most", {0: 6, 1: 4})
+    node.burstable(1.5, namespace="kube-system")
+    node.burstable(1)
+    with pytest.raises(InputError, match="would leave 2 shared CPUs, but shared containers request 2500m"):
+        node.reconfigure(availableCPUs="1-6,9-14")
