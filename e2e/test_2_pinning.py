@@ -6,6 +6,8 @@ from e2e.harness.residents import SHARED
 from e2e.harness.shell import eventually
 from e2e.harness.workloads import numbers
 
+SPARE = len(SHARED) - 1  # one CPU is kept for what web requests
+
 
 def test_a_guaranteed_pod_gets_a_whole_core_and_a_burstable_pod_leaves_it(agent, pods):
     for attempt in eventually():
@@ -30,7 +32,7 @@ def test_a_claim_takes_cpus_from_its_zone_and_its_release_gives_them_back(agent,
     for attempt in eventually():
         with attempt:
             assert agent.cpuset(1, "shared") == node.ZONES[1]
-            assert agent.exclusive_cpus() == len(SHARED)
+            assert agent.exclusive_cpus() == SPARE
 
     pods.start(cpu_claim("worker", zone=1, cpus=2), claimant("worker"))
 
@@ -41,7 +43,7 @@ def test_a_claim_takes_cpus_from_its_zone_and_its_release_gives_them_back(agent,
     for attempt in eventually():
         with attempt:
             assert agent.cpuset(1, "shared") == node.ZONES[1] - claimed
-            assert agent.exclusive_cpus() == len(SHARED) - 2
+            assert agent.exclusive_cpus() == SPARE - 2
 
     # The kubelet unprepares a claim after the pod has stopped, and nothing else starts or stops on this node.
     pods.delete("worker")
@@ -49,7 +51,7 @@ def test_a_claim_takes_cpus_from_its_zone_and_its_release_gives_them_back(agent,
     for attempt in eventually():
         with attempt:
             assert agent.cpuset(1, "shared") == node.ZONES[1]
-            assert agent.exclusive_cpus() == len(SHARED)
+            assert agent.exclusive_cpus() == SPARE
             assert pods.cgroup("web").cpus == SHARED
 
 
