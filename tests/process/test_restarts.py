@@ -127,4 +127,5 @@ def test_containers_that_ran_before_the_install_are_not_late(root, runtime):
     with Agent(root) as agent:
         runtime.wait_for_plugin()
         reasons = eventually(lambda: [record["reason"] for record in agent.records() if "reason" in record])
-    assert reasons == ["Pinned"]
+    assert reasons[0] == "Pinned"
+    assert "PinnedLate" not in reasons

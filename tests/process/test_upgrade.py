@@ -130,8 +130,6 @@ def test_the_agent_starts_on_the_ledger_and_keeps_every_cpu_and_record(root, run
         assert agent.stop() == 0
     ours = [record for record in agent.records() if record["logger"].startswith("numapin")]  # gRPC may log at a stop
     assert [record for record in ours if record["level"] == "error"] == []
-    # The release booked a Burstable container's memory limit. Only its request is booked now, once the Pod is known.
-    written["on-claim"]["bookings"] = []
     assert_same(by_name(map(to_record, load(root).ledger)), written)
     assert devices(agent.paths.cdi_dir) == devices(DATA / "cdi")
 
