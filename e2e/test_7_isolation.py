@@ -136,9 +136,11 @@ def test_the_nics_interrupts_leave_a_pods_cpus_with_irqbalance_running(cluster, 
     elsewhere = flood(4 * IRQBALANCE_SECONDS)
     assert not elsewhere.keys() & node.ZONES[zone]
 
-    noise = json.loads(cluster.numapin("explain", "quiet", "--output=json"))["noise"]["main"]
+    for attempt in eventually():  # the agent reads the counters only now and then
+        with attempt:
+            noise = json.loads(cluster.numapin("explain", "quiet", "--output=json"))["noise"]["main"]
+            assert noise["seconds"] > 4 * IRQBALANCE_SECONDS
     assert (noise["unknown"], noise["throttledSeconds"]) == ({}, 0)
-    assert noise["seconds"] > 4 * IRQBALANCE_SECONDS
     assert noise["deviceInterrupts"] < elsewhere.total() / 2  # some came before the NIC was moved
     assert noise["strangerSeconds"] < noise["seconds"]
 
