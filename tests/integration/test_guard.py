@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections import Counter
 from contextlib import ExitStack
 
 import pytest
@@ -203,3 +204,35 @@ def test_the_guard_returns_after_the_runtime_restarts(node):
     node.driver.__exit__()
     node.driver.__enter__().wait_for_plugin()
     assert node.probe() == node.fallback
+
+
+def starts_across_restarts(node, restarts=20):
+    """Pods come every 10 ms from the moment that the runtime listens. Counts how they fare until one is pinned."""
+    outcomes = Counter()
+    for _ in range(restarts):
+        node.driver.__exit__()
+        node.driver.__enter__()
+        for _ in range(3000):
+            pod = cgroup_values.sandbox("web", BURSTABLE, 0.1)
+            container = cgroup_values.container(pod, cpu=0.1)
+            steps = [{"do": "RunPodSandbox", "pod": pod}, {"do": "CreateContainer", "container": container}]
+            _, created, inspected = node.driver.attempt([*steps, {"do": "Inspect"}])
+            if "error" in created:
+                assert "numapin-guard" in created["error"]
+                outcomes["refused"] += 1
+            elif inspected["shown"]["containers"][container["id"]]["cpus"]:
+                outcomes["pinned"] += 1
+                break
+            else:
+                outcomes["unpinned"] += 1
+            node.driver.run([{"do": "Pause", "micros": 10_000}])
+    return outcomes
+
+
+def test_the_validator_lets_nothing_start_unpinned_after_the_runtime_restarts(node):
+    without = starts_across_restarts(node)
+    node.driver.arguments = ["-require=numapin-guard"]
+    validated = starts_across_restarts(node)
+    print(f"without the validator: {dict(without)}; with it: {dict(validated)}")
+    assert without["pinned"] == validated["pinned"] == 20
+    assert validated["unpinned"] == 0

@@ -15,6 +15,9 @@ import (
 
 var ctx = context.Background()
 
+// options come from flags that the oldest library cannot offer.
+var options []adaptation.Option
+
 // runtime keeps pods and containers, and applies what plugins answer. Like containerd, it holds one lock
 // across each call to the plugins and while it applies updates.
 type runtime struct {
@@ -34,8 +37,8 @@ func newRuntime(socket string) (*runtime, error) {
 	}
 	adaptation.SetPluginRequestTimeout(2 * time.Minute) // instead of 2 s: a slow answer is to be measured, not dropped
 	none := filepath.Join(filepath.Dir(socket), "none") // never launch the plugins installed on this machine
-	nri, err := adaptation.New("nri-driver", "1", r.synchronize, r.updateUnasked,
-		adaptation.WithSocketPath(socket), adaptation.WithPluginPath(none), adaptation.WithPluginConfigPath(none))
+	nri, err := adaptation.New("nri-driver", "1", r.synchronize, r.updateUnasked, append(options,
+		adaptation.WithSocketPath(socket), adaptation.WithPluginPath(none), adaptation.WithPluginConfigPath(none))...)
 	if err != nil {
 		return nil, err
 	}

@@ -16,7 +16,7 @@ def build(release="newest"):
         raise RuntimeError("Go is needed to build tests/nri-driver; install it and put it on the PATH")
     programs = CHECKOUT / ".cache/nri-driver" / release
     packages = "./..." if release == "newest" else "."
-    command = ["go", "build", f"-modfile={MODULE_FILES[release]}", "-o", f"{programs}/", packages]
+    command = ["go", "build", f"-modfile={MODULE_FILES[release]}", f"-tags={release}", "-o", f"{programs}/", packages]
     subprocess.run(command, cwd=CHECKOUT / "tests/nri-driver", check=True)
     return programs
 
@@ -47,11 +47,12 @@ class NriDriver:
     def __init__(self, programs, root):
         self.socket = HostPaths.under(root).nri_socket
         self.log_file = root / "nri-driver.log"
+        self.arguments = []
         self._program = programs / "nri-driver"
 
     def __enter__(self):
         with self.log_file.open("w") as log:
-            command = [self._program, f"-socket={self.socket}"]
+            command = [self._program, f"-socket={self.socket}", *self.arguments]
             self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log)
         self.run([])  # it reads steps only once it listens
         return self
