@@ -3,11 +3,13 @@
 import json
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 import yaml
 
 from numapin import __version__
+from numapin.host.paths import HostPaths
 from numapin.policy.config import Config
 from numapin.policy.config_file import ConfigFile, read_config
 from tests.support.shared import CHECKOUT
@@ -146,8 +148,30 @@ def test_a_moved_kubelet_directory_is_mounted_in_parts_and_never_whole():
     assert "--kubelet-dir=/host/data/kubelet/" in agent_pod(**values)["spec"]["containers"][0]["args"]
 
 
-def test_the_cri_socket_can_be_left_out():
-    assert host_mounts().keys() - host_mounts(host={"criSocket": ""}).keys() == {"/run/containerd"}
+@pytest.mark.parametrize(
+    ("value", "reachable"),
+    [
+        ("auto", {"/run/containerd/containerd.sock", "/run/crio/crio.sock", "/run/k3s/containerd/containerd.sock"}),
+        ("/run/containerd/containerd.sock", {"/run/containerd/containerd.sock"}),  # the first release's default
+        ("/var/run/crio/crio.sock", {"/var/run/crio/crio.sock"}),
+        ("/run/k0s/containerd.sock", {"/run/k0s/containerd.sock"}),
+        ("", set()),
+    ],
+)
+def test_the_agent_looks_for_the_cri_socket_in_each_directory_that_is_mounted_for_it(value, reachable):
+    host = {"criSocket": value}
+    without = host_mounts(host={"criSocket": ""})
+    added = {path: mount for path, mount in host_mounts(host=host).items() if path not in without}
+    assert added.keys() == {str(Path(socket).parent) for socket in reachable}
+    assert all(mount["readOnly"] and mount["mountPath"] == f"/host{path}" for path, mount in added.items())
+    flags = dict(each.split("=") for each in agent_pod(host=host)["spec"]["containers"][0]["args"][1:])
+    named = flags.get("--cri-socket")
+    searched = HostPaths.under(Path("/host"), cri_socket=named and Path(named)).cri_sockets
+    assert {Path(f"/host{socket}") for socket in reachable} <= set(searched)
+
+
+def test_the_cri_socket_is_looked_for_by_default():
+    assert agent_pod() == agent_pod(host={"criSocket": "auto"})
 
 
 def test_a_new_configuration_reaches_the_file_and_restarts_no_pod():

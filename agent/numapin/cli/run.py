@@ -45,7 +45,7 @@ def _address(_context: click.Context, _parameter: click.Parameter, text: str) ->
 @click.option("--sys", type=_PATH, metavar="DIR", help="Instead of sys under the host root.")
 @click.option("--proc", type=_PATH, metavar="DIR", help="Instead of proc.")
 @click.option("--nri-socket", type=_PATH, metavar="FILE", help="Instead of var/run/nri/nri.sock.")
-@click.option("--cri-socket", type=_PATH, metavar="FILE", help="Instead of run/containerd/containerd.sock.")
+@click.option("--cri-socket", type=_PATH, metavar="FILE", help="Instead of the usual places of the CRI socket.")
 @click.option("--cdi-dir", type=_PATH, metavar="DIR", help="Instead of var/run/cdi.")
 @click.option("--kubelet-dir", type=_PATH, metavar="DIR", help="Instead of var/lib/kubelet.")
 @click.option("--state-dir", type=_PATH, metavar="DIR", help="Instead of var/lib/numapin.")

@@ -3,6 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+# k3s and RKE2 come before containerd, which on their nodes is Docker's.
+_USUAL_CRI_SOCKETS = (
+    "run/k3s/containerd/containerd.sock",
+    "var/snap/microk8s/common/run/containerd.sock",
+    "run/crio/crio.sock",
+    "var/run/crio/crio.sock",
+    "run/containerd/containerd.sock",
+)
+
 
 @dataclass(frozen=True, slots=True)
 class HostPaths:
@@ -23,11 +32,17 @@ class HostPaths:
             "proc": "proc",
             "nri_socket": "var/run/nri/nri.sock",
             "cdi_dir": "var/run/cdi",
-            "cri_socket": "run/containerd/containerd.sock",
+            "cri_socket": _USUAL_CRI_SOCKETS[-1],
             "kubelet_dir": "var/lib/kubelet",
             "state_dir": "var/lib/numapin",
         }
         return cls(root, **{name: (overrides.get(name) or root / path).absolute() for name, path in defaults.items()})
+
+    @property
+    def cri_sockets(self) -> tuple[Path, ...]:
+        """Where to look for the runtime: the usual places, unless `cri_socket` names another."""
+        usual = tuple(self.root / path for path in _USUAL_CRI_SOCKETS)
+        return usual if self.cri_socket == usual[-1] else (self.cri_socket,)
 
     @property
     def cgroups(self) -> Path:

@@ -41,7 +41,8 @@ class RuntimeConfig:
 def read_runtime_config(root: Path, runtime: str | None = None) -> RuntimeConfig | None:
     """Of the runtime named, or else of the one that is configured. None if there is no file."""
     readers = {CRI_O: _cri_o, CONTAINERD: _containerd}
-    if runtime is None and (root / "run/containerd/containerd.sock").exists() and not (root / "run/crio").exists():
+    has_cri_o = (root / "run/crio/crio.sock").exists()  # the chart makes the directory on every node
+    if runtime is None and (root / "run/containerd/containerd.sock").exists() and not has_cri_o:
         runtime = CONTAINERD
     return next(filter(None, (read(root) for name, read in readers.items() if runtime in (None, name))), None)
 

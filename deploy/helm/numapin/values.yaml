@@ -33,8 +33,9 @@ host:
   cdiDir: /var/run/cdi
   nriSocket: /var/run/nri/nri.sock
   # Lets a runtime older than NRI 0.12.1 apply a change at once, not at the next container event, and lets the
-  # agent restart a container that started without the CPUs that it requires. Empty mounts nothing.
-  criSocket: /run/containerd/containerd.sock
+  # agent restart a container that started without the CPUs that it requires. `auto` finds the socket of containerd,
+  # CRI-O, k3s or RKE2. A path mounts only that socket's directory, and empty mounts nothing.
+  criSocket: auto
   # With isolation.enabled. irqbalance replaces this directory when it restarts, and the agent then cannot reach it until
   # its own pod is replaced. /run avoids that, but shows the agent the host's other sockets.
   irqbalanceDir: /run/irqbalance

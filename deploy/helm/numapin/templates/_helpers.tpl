@@ -91,8 +91,13 @@ guard-table: {path: /var/run/numapin, writable: true}
 state: {path: {{ quote $host.stateDir }}, writable: true}
 cdi: {path: {{ quote $host.cdiDir }}, writable: true}
 nri: {path: {{ dir $host.nriSocket | quote }}}
-{{- with $host.criSocket }}
-cri: {path: {{ dir . | quote }}}
+{{- if eq (toString $host.criSocket) "auto" }}
+{{- /* /run is in memory, so the directories of the runtimes that a node lacks are empty, and gone at its next boot. */}}
+cri: {path: /run/containerd}
+cri-crio: {path: /run/crio}
+cri-k3s: {path: /run/k3s/containerd}
+{{- else if $host.criSocket }}
+cri: {path: {{ dir $host.criSocket | quote }}}
 {{- end }}
 kubelet-registry: {path: "{{ $kubelet }}/plugins_registry", type: Directory, writable: true}
 kubelet-plugin: {path: "{{ $kubelet }}/plugins/cpu.numapin.dev", writable: true}

@@ -41,8 +41,8 @@ spec:
             - --state-dir=/host{{ .Values.host.stateDir }}
             - --cdi-dir=/host{{ .Values.host.cdiDir }}
             - --nri-socket=/host{{ .Values.host.nriSocket }}
-            {{- with .Values.host.criSocket }}
-            - --cri-socket=/host{{ . }}
+            {{- if and .Values.host.criSocket (ne .Values.host.criSocket "auto") }}
+            - --cri-socket=/host{{ .Values.host.criSocket }}
             {{- end }}
           env:
             - name: NODE_NAME
