@@ -12,7 +12,8 @@ def test_a_prepare_waits_for_the_disk_while_replies_go_on_and_a_kill_loses_no_cl
     with ThreadPoolExecutor() as pool:
         with disk.being("blocked"):
             preparing = pool.submit(node.kubelet.prepare, second)
-            eventually(lambda: disk.saw("waiting"))
+            # The sync that waits may be an earlier one. The CDI file shows that the claim has its CPUs.
+            eventually(lambda: disk.saw("waiting") and len(list(node.agent.paths.cdi_dir.glob("*.json"))) == 2)
             assert node.run("web", BURSTABLE, cpu=0.1).cpus.bit_count() == 10
             assert node.run("db", cpu=2).cpus.bit_count() == 2
             assert not preparing.done()
