@@ -94,8 +94,15 @@ def read_pod(document: Json) -> Pod:
     if section(spec, "resources"):
         whole = _read_resources(spec, stored, {name: pod.request(name) for name in _QOS_RESOURCES})
         if whole.requests:
-            pod = replace(pod, own_resources=whole.resources(), qos=_qos([whole]))
+            pod = replace(pod, own_resources=_as_allocated(whole.resources(), status), qos=_qos([whole]))
     return pod
+
+
+def _as_allocated(desired: Resources, status: Json) -> Resources:
+    """A pod-level request that was raised counts only once the kubelet has accepted the resize."""
+    is_pending = any(text(each, "type") == "PodResizePending" for each in sections(status, "conditions"))
+    present = _amounts(status, "requests", stored=True).get("cpu") if is_pending else None
+    return desired._replace(cpu_request=min(present, desired.cpu_request)) if present else desired
 
 
 def _read_resources(owner: Json, stored: bool, default_requests: Mapping[str, int] | None = None) -> _Stated:

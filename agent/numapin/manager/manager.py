@@ -534,6 +534,11 @@ class ResourceManager:
                 entries = pod.containers.values()
                 corrected = [each for each in entries if is_outdated(self.node, each.allocation, cache.request(each))]
                 self._reconciler.retry([*corrected, *_degraded_in(pod)])
+            elif (now := pod_objects[uid]).own_resources and _sizes(now) != _sizes(before[uid]):
+                # The kubelet tells the runtime nothing when only a pod-level request is resized.
+                pod.cpu_request = now.request("cpu")
+                self._reconciler.retry(pod.containers.values())
+                self._reconciler.retry(self._reconciler.degraded())
         self.update_node_resources()
 
     def _is_over(self, grant: ContainerGrant) -> bool:
@@ -551,6 +556,10 @@ class ResourceManager:
         if self.synchronized:
             self._reconciler.reconcile()
         self.update_node_resources()
+
+
+def _sizes(pod: Pod) -> list[Resources | None]:
+    return [pod.own_resources, *(spec.resources for spec in pod.containers.values())]
 
 
 def _degraded_in(pod: PodEntry) -> list[ContainerEntry]:

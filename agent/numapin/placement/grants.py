@@ -1,6 +1,8 @@
 """A container's grant of exclusive CPUs: the same as before, a resized one or a new one."""
 
+from contextlib import suppress
 from dataclasses import replace
+from itertools import dropwhile
 
 from numapin.placement.eligibility import Pool, is_listed, isolated_closed_to, isolation
 from numapin.placement.exclusive import CpuSearch, compromises, find_cpus, shrink, usable_cpus
@@ -37,10 +39,10 @@ def allocate_exclusive(
     """`decision` says why it is entitled. The `reusable` grants end, and their CPUs are tried first."""
     if not node.mode.synchronized:
         raise Refused(Why.NOT_SYNCHRONIZED())
-    if held.grant and request.trigger is Trigger.RESIZE:
-        _check_memory_fits(node, request, held.grant)
-    portions, found = _cpus(node, request, held.grant, decision.rule, reusable)
-    grant = grant_for(_freeing(node, reusable), request, held.grant, portions, found, union(portions))
+    if held.grant and held.cpus and request.trigger is Trigger.CREATION:
+        grant = _grant_on_restart(node, request, held.grant, decision.rule)
+    else:
+        grant = _grant(node, request, held.grant, decision.rule, reusable)
     if unmet := tuple(note for note in decision.unmet if note not in grant.decision.unmet):
         grant = replace(grant, decision=replace(grant.decision, unmet=unmet + grant.decision.unmet))
     return on_grant(node, request, held, grant, reusable)
@@ -104,12 +106,14 @@ def grant_for(
 
 
 def reusable_grants(node: NodeState, request: ContainerRequest) -> tuple[ContainerGrant, ...]:
-    """The grants of its pod's finished init containers."""
+    """The grants of its pod's stopped containers that do not run at the same time as this one."""
     others = node.ledger.of_pod(request.sandbox.uid)
     stopped = [grant for grant in others if grant.owner.container not in request.running]
     if stopped and (pod := request.pod_object):
-        inits = {name for name, spec in pod.containers.items() if spec.role is Role.INIT}
-        return tuple(grant for grant in stopped if grant.owner.container in inits)
+        apart = {name for name, spec in pod.containers.items() if spec.role is Role.INIT}
+        if request.container.name in apart:  # when all containers are restarted, the later ones wait for it again
+            apart.update(dropwhile(lambda name: name != request.container.name, pod.containers))
+        return tuple(grant for grant in stopped if grant.owner.container in apart)
     # Any of them may be an init container, or may restart. The pod's request shows whether all can run together.
     together = sum(grant.cpus.bit_count() for grant in others) + request.resources.cpu_request // 1000
     return () if together * 1000 <= request.pod_cpu_request else tuple(stopped)
@@ -124,6 +128,35 @@ def exceeds_pod(node: NodeState, request: ContainerRequest, reusable: tuple[Cont
     budget = budget and max(budget, cpu_request)  # the sandbox does not show resizes
     kept = sum(grant.cpus.bit_count() for grant in node.ledger.of_pod(request.sandbox.uid) if grant not in reusable)
     return 0 < budget < (kept + cpu_request // 1000) * 1000
+
+
+def _grant(
+    node: NodeState,
+    request: ContainerRequest,
+    old: ContainerGrant | None,
+    rule: Reason,
+    reusable: tuple[ContainerGrant, ...] = (),
+) -> ContainerGrant:
+    if old and request.trigger is Trigger.RESIZE:
+        _check_memory_fits(node, request, old)
+    portions, found = _cpus(node, request, old, rule, reusable)
+    return grant_for(_freeing(node, reusable), request, old, portions, found, union(portions))
+
+
+def _grant_on_restart(node: NodeState, request: ContainerRequest, old: ContainerGrant, rule: Reason) -> ContainerGrant:
+    """The kubelet restarts a container at its new size even if the resize was refused.
+
+    Nothing runs on the old CPUs any more, so they are given up where keeping them would refuse or split the container.
+    """
+    try:
+        _check_memory_fits(node, request, old)
+        kept = _grant(node, request, old, rule)
+    except Refused:
+        return _grant(node, request, None, rule)
+    if old.request < kept.request and kept.decision.unmet:
+        with suppress(Refused):
+            return min(kept, _grant(node, request, None, rule), key=lambda grant: len(grant.decision.unmet))
+    return kept
 
 
 def _cpus(
@@ -202,7 +235,7 @@ def _freeing(node: NodeState, reusable: tuple[ContainerGrant, ...]) -> NodeState
 
 
 def _check_memory_fits(node: NodeState, request: ContainerRequest, grant: ContainerGrant) -> None:
-    """For a resize, which cannot take the container to another NUMA node."""
+    """Whether new memory limits can be met without taking the container to another NUMA node."""
     machine = node.plan.machine
     if not _is_booked(grant, request):
         hints = Hints(memory_hints(node, request))
