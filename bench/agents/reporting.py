@@ -100,7 +100,11 @@ def writes(bench: Bench) -> Iterator[Row]:
         figure = f"{len(arrivals)} in all, at most {most} in a second"
         yield checked(f"Writes of the {kind} in a burst of 500 events", figure, "at most 4 a second", most <= 4)
     yield Row("Events created in that burst", f"{events}; it lasted {lasted:.1f} s")
-    pinned = union(parse_cpulist(each["cpus"]) for each in running if each["quota"] == -1)
+    pinned = union(
+        parse_cpulist(each["cpus"])
+        for each in running
+        if any(variable.startswith("NUMAPIN_CPUS=") for variable in each["env"] or ())
+    )
     is_current = _exclusive_cpus(versions["NodeResourceTopology"][-1][1]) == pinned
     yield checked("The last write shows the last state", "yes" if is_current else "no", "always", is_current)
 

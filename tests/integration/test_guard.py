@@ -104,7 +104,7 @@ def test_the_guard_stands_in_for_a_killed_agent(node):
     assert "not answering" in node.refusal(node.owner_pod, cpu=3)
     successor = node.start_in(node.owner_pod, cpu=2)
     assert node.seen(successor) == before
-    assert before["quota"] == -1
+    assert before["quota"] == 0
 
     database = cgroup_values.sandbox("database", GUARANTEED, 2)
     assert "the numapin agent of this node is not answering" in node.refusal(database, cpu=2)

@@ -56,7 +56,7 @@ def test_an_exclusive_container_takes_its_cpus_from_hundreds_of_shared_ones(driv
     seen = driver.inspect()["containers"][dpdk[1]["id"]]
     exclusive = parse_cpulist(seen["cpus"])
     assert exclusive.bit_count() == 2
-    assert seen["quota"] == -1
+    assert seen["quota"] == 0  # in place of the kubelet's
     assert seen["env"] == [f"NUMAPIN_CPUS={seen['cpus']}", f"NUMAPIN_MEMS={seen['mems']}"]
     assert cpus_of(driver, *shared) == {SHARED_POOL & ~exclusive}
     assert "deprecated" not in driver.log_file.read_text().lower()
@@ -93,7 +93,7 @@ def test_a_resize_grows_the_cpuset_and_lifts_the_quota_again(driver, agent):
 
     [after] = cpus_of(driver, dpdk)
     assert (after.bit_count(), after & before) == (4, before)
-    assert driver.inspect()["containers"][dpdk[1]["id"]]["quota"] == -1
+    assert driver.inspect()["containers"][dpdk[1]["id"]]["quota"] == 800_001  # twice what it can use
     assert cpus_of(driver, web) == {SHARED_POOL & ~after}
 
 

@@ -207,10 +207,13 @@ class KernelRuntime(FakeRuntime):
 
     def begin_start(self, container):
         with self.lock:
-            self.kernel.make(path_of(container))
-            container.on_applied = self.write_cgroup
-            self.write_cgroup(container)
+            self._build(container)
             super().begin_start(container)
+
+    def _build(self, container):
+        self.kernel.make(path_of(container))
+        container.on_applied = self.write_cgroup
+        self.write_cgroup(container)
 
     def stop_container(self, container):
         with self.lock:

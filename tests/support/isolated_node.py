@@ -28,12 +28,12 @@ class Killed(BaseException):
 class IsolatedNode(MemoryStore):
     """It is also the agent's store, and the runtime's connection to the agent."""
 
-    def __init__(self, root, monkeypatch, topology=None, has_partitions=True, **config):
+    def __init__(self, root, monkeypatch, topology=None, has_partitions=True, runtime=KernelRuntime, **config):
         super().__init__()
         self.machine = (topology or two_socket()).layout()
         self.kernel = CpusetKernel(root, self.machine.online, self.machine.isolated, has_partitions)
         self.kernel.refresh = self.kernel._show  # every write comes through `write_file`
-        self.runtime = KernelRuntime(root, self.kernel)
+        self.runtime = runtime(root, self.kernel)
         self.config = self.read_config(**config)
         self.originals, self.notices, self.now, self.pushes = {}, [], 0.0, True
         monkeypatch.setattr("numapin.host.cpusets.write_file", self.write_file)
@@ -60,7 +60,11 @@ class IsolatedNode(MemoryStore):
         self.manager = ResourceManager(plan, self.load(), self, Snapshots(), notify, clock=lambda: self.now)
         tuning = Reconciler([], self, notify)
         self.isolation = Isolation(self.manager, self.kernel.root, tuning, notify, lambda: self.now)
-        self.events, self.in_flight = Events(self.manager, DeviceLocator(self.runtime.paths.sys)), None
+        self.events = Events(self.manager, DeviceLocator(self.runtime.paths.sys), self.kernel.root)
+        self.reconnect()
+
+    def reconnect(self):
+        self.in_flight = None
         self.runtime.plugin = None
         try:
             with self.runtime.lock:
@@ -72,6 +76,7 @@ class IsolatedNode(MemoryStore):
     def call(self, method, payload, *_timeouts):
         try:
             if method == "Configure":
+                self.manager.runtime_connected(self.runtime.name)
                 return wire.ConfigureResponse(events=0x7FF).SerializeToString()
             if method == "Synchronize":
                 request = wire.SynchronizeRequest.FromString(payload)
@@ -90,7 +95,9 @@ class IsolatedNode(MemoryStore):
         """An unsolicited update, which the runtime has yet to apply."""
         if not self.in_flight and self.manager.has_pending:
             deferred = 0 if self.manager.updates.has_urgent else SMALL_BATCH
-            self.in_flight = take_updates(self.manager, replies.IN_OTHERS, deferred, unsolicited=True)
+            self.in_flight = take_updates(
+                self.manager, replies.IN_OTHERS, deferred, unsolicited=True, cgroup_root=self.kernel.root
+            )
 
     def land(self):
         if self.in_flight:

@@ -14,6 +14,7 @@ import contextlib
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import grpc
 from google.protobuf.json_format import ParseDict
@@ -37,7 +38,10 @@ _ANSWERED = ("CreateContainer", "UpdateContainer", "StopContainer")
 
 
 class FakeContainer:
-    """`cpus`, `mems` (masks; 0 if never set) and `quota` are what its cgroup holds."""
+    """`cpus`, `mems` (masks; 0 if never set) and `quota` are what its cgroup holds.
+
+    A quota that has been lifted is -1, in whichever way that was done. `spec` has the value that was sent.
+    """
 
     def __init__(self, pod, described):
         self.pod = pod
@@ -47,6 +51,8 @@ class FakeContainer:
         self.starting = False
         self.updates = 0
         self.on_applied = None
+        self.last_change = wire.LinuxResources()
+        self._had_quota = self.spec.linux.resources.cpu.quota.value > 0
         self.apply_spec()
 
     @property
@@ -56,17 +62,30 @@ class FakeContainer:
     def apply_spec(self):
         cpu = self.spec.linux.resources.cpu
         self.cpus, self.mems, self.quota = parse_cpulist(cpu.cpus), parse_cpulist(cpu.mems), cpu.quota.value
+        is_out_of_reach = self.quota % 100 == 1 and self.quota > self.cpus.bit_count() * cpu.period.value
+        if is_out_of_reach or (self._had_quota and not self.quota):
+            self.quota = -1
         if self.on_applied:
             self.on_applied(self)
 
     def change(self, resources):
+        """An update, in which a 0 changes nothing."""
+        self.last_change = resources
         self.spec.linux.resources.MergeFrom(resources)
         if not self.starting:
             self.apply_spec()
 
 
+def _override(resources, change):
+    """As NRI puts a plugin's answer into the request that it answers. There a 0 counts."""
+    if change.cpu.HasField("quota"):
+        resources.cpu.ClearField("quota")
+    resources.MergeFrom(change)
+
+
 class FakeRuntime:
-    def __init__(self, root, nri_version=NEW_NRI, cri=False, sync_timeout=PATIENCE):
+    def __init__(self, root, nri_version=NEW_NRI, cri=False, sync_timeout=PATIENCE, name="fake", version="1"):
+        self.name, self.version = name, version
         self.paths = HostPaths.under(root)
         self.nri_version = nri_version
         self.pods, self.containers = {}, {}  # by id
@@ -165,7 +184,9 @@ class FakeRuntime:
             reply = wire.CreateContainerResponse.FromString(self.send("CreateContainer", container.pod, container))
             assert container.id not in {update.container_id for update in reply.update}, "it must use `adjust`"
             self._apply(reply.update)
-            container.change(reply.adjust.linux.resources)
+            _override(container.spec.linux.resources, reply.adjust.linux.resources)
+            container.spec.annotations.update(reply.adjust.annotations)
+            container.apply_spec()
             container.spec.env.extend(f"{variable.key}={variable.value}".encode() for variable in reply.adjust.env)
 
     def finish_create(self, container):
@@ -235,7 +256,7 @@ class FakeRuntime:
         for update in updates:
             assert update.ignore_failure
             if container := self.containers.get(update.container_id):
-                take = into[container.id].MergeFrom if container.id in into else container.change
+                take = partial(_override, into[container.id]) if container.id in into else container.change
                 take(update.linux.resources)
                 container.updates += 1
 
@@ -255,7 +276,9 @@ class FakeRuntime:
                     self._activate(plugin)
 
     def _activate(self, plugin):
-        configure = wire.ConfigureRequest(runtime_name="fake", runtime_version="1", nri_version=self.nri_version)
+        configure = wire.ConfigureRequest(
+            runtime_name=self.name, runtime_version=self.version, nri_version=self.nri_version
+        )
         reply = plugin.call("Configure", configure.SerializeToString(), PATIENCE)
         events = wire.ConfigureResponse.FromString(reply).events
         assert 0 < events <= 0x7FF, "only these bits are valid everywhere"

@@ -13,6 +13,7 @@ from numapin.nri.estimates import MOST_SHARES, may_want_own_cpus, request_of
 from numapin.nri.session import EventMessage
 from numapin.nri.trimming import Wanted
 from numapin.nri.wire import nri_pb2 as wire
+from numapin.policy.workloads import NO_QUOTA
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +89,9 @@ def _adjustment(row: Row, container: wire.Container) -> bytes:
     cpu.cpus = row.cpus
     if not container.linux.resources.cpu.mems:  # setting what an earlier plugin has set would fail the creation
         cpu.mems = row.mems
-    if row.quota:
+    if row.quota == NO_QUOTA:
+        marks.lift_quota(reply.adjust)
+    elif row.quota:
         cpu.quota.value = row.quota
     reply.adjust.linux.resources.unified.update(row.unified or {})
     for name, value in row.env.items():

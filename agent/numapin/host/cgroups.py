@@ -1,6 +1,9 @@
 """Containers' and pods' cgroups, v1 or v2, by the paths that the runtime gives.
 
 A cgroup can vanish at any moment, so a read that fails gives None, unless the method says that it raises.
+
+With the systemd driver, crun runs a container's processes in a child of the cgroup that the runtime names. Both then
+have a cpuset and a quota, and both count.
 """
 
 import errno
@@ -9,9 +12,10 @@ import re
 from functools import lru_cache
 from pathlib import Path
 
-from numapin.policy.workloads import NO_QUOTA, Pinning
+from numapin.policy.workloads import DEFAULT_PERIOD, NO_QUOTA, Pinning, is_unreachable_quota, unreachable_quota
 from numapin.topology.cpuset import parse_cpulist
 
+_CRUN_CHILD = "container"
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _LONGEST_FILE = 64 * 1024
 _USAGE_V2 = re.compile(r"^usage_usec (\d+)", re.MULTILINE)
@@ -51,6 +55,25 @@ class Cgroups:
         joint = "cpu,cpuacct" if os.path.isdir(root / "cpu,cpuacct") else None
         self._mounts = {"cpu": joint or "cpu", "cpuacct": joint or "cpuacct", "cpuset": "cpuset", "memory": "memory"}
 
+    @property
+    def is_v1(self) -> bool:
+        return not self._unified and os.path.isdir(f"{self._root}/{self._mounts['cpu']}")
+
+    def levels(self, path: str) -> list[str]:
+        """A container's cgroup, and then crun's child if it has one. The processes are in the last."""
+        directory = cgroup_directory(path)
+        child = f"/{directory}/{_CRUN_CHILD}"
+        mount = self._root if self._unified else f"{self._root}/cpuset"
+        return [path, child] if directory and os.path.isdir(mount + child) else [path]
+
+    def has_children(self, path: str) -> bool:
+        """crun's child can be given another name. A cgroup that cannot be listed may have one too."""
+        try:
+            with os.scandir(os.path.dirname(self._path(path, self._quota_file))) as entries:
+                return any(entry.is_dir() for entry in entries)
+        except OSError:
+            return True
+
     def cpu_seconds(self, path: str) -> float | None:
         """Used since the cgroup was made."""
         if self._unified:
@@ -74,11 +97,16 @@ class Cgroups:
         return self._cpuset(path, "cpuset.cpus")
 
     def pinning(self, path: str, *, with_quota: bool = True) -> Pinning | None:
+        """Of a container. Its quota is the tightest of its levels, and counts as lifted if it is out of reach."""
         cpus = self.cpus(path)
         if cpus is None:
             return None
-        quota = self.quota(path) if with_quota else None
-        return Pinning(cpus, self._cpuset(path, "cpuset.mems") or 0, quota or 0)
+        quota = self._tightest_quota(path, cpus) if with_quota else 0
+        return Pinning(cpus, self._cpuset(path, "cpuset.mems") or 0, quota)
+
+    def quotas(self, path: str) -> list[int]:
+        """Of each level of a container that can be read."""
+        return list(filter(None, map(self.quota, self.levels(path))))
 
     def quota(self, path: str) -> int | None:
         try:
@@ -113,6 +141,16 @@ class Cgroups:
             return below_root and directory.name not in os.listdir(directory.parent)
         except OSError:
             return False
+
+    def _tightest_quota(self, path: str, cpus: int) -> int:
+        quotas = self.quotas(path)
+        if set(quotas) <= {NO_QUOTA}:
+            return NO_QUOTA if quotas else 0
+        quota = min(each for each in quotas if each != NO_QUOTA)
+        listed = (self._read(path, "cpu.max" if self._unified else "cpu.cfs_period_us") or "").rpartition(" ")[2]
+        period = int(listed) if listed.isdecimal() else DEFAULT_PERIOD
+        is_lifted = is_unreachable_quota(quota, period) and quota >= unreachable_quota(cpus.bit_count(), period)
+        return NO_QUOTA if is_lifted else quota
 
     @property
     def _quota_file(self) -> str:

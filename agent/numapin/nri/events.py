@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from numapin.errors import Refusal
 from numapin.host.devices import DeviceLocator
@@ -10,10 +11,11 @@ from numapin.manager.updates import Batch
 from numapin.nri import marks, reading, replies, ttrpc
 from numapin.nri.connection import CallFailed
 from numapin.nri.estimates import may_want_own_cpus
+from numapin.nri.quotas import Quota, quota_to_send
 from numapin.nri.session import EventMessage
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.placement.eligibility import is_listed
-from numapin.policy.workloads import Container, Sandbox
+from numapin.policy.workloads import Container, Pinning, Sandbox
 
 log = logging.getLogger(__name__)
 
@@ -21,11 +23,23 @@ _ROOM_FOR_UPDATES = ttrpc.LARGEST_SENT - 128 * 1024  # the rest is for the adjus
 
 
 def take_updates(
-    manager: ResourceManager, field: int, deferred: int | None, created: str = "", *, unsolicited: bool = False
+    manager: ResourceManager,
+    field: int,
+    deferred: int | None,
+    created: str = "",
+    *,
+    unsolicited: bool = False,
+    cgroup_root: Path | None = None,
 ) -> tuple[Batch, bytes]:
     """The pending updates that fit into one message, and their bytes. Any others stay pending."""
+
+    def quota_of(container_id: str, pinning: Pinning) -> Quota:
+        entry = manager.container(container_id)
+        assert entry, "a container that is removed has no update"
+        return quota_to_send(entry, pinning, cgroup_root)
+
     batch = manager.take_updates(created, deferred, unsolicited=unsolicited)
-    while len(encoded := replies.updates(field, batch, manager.updates.partitioned)) > _ROOM_FOR_UPDATES:
+    while len(encoded := replies.updates(field, batch, manager.updates.partitioned, quota_of)) > _ROOM_FOR_UPDATES:
         half = len(batch) // 2
         manager.updates_settled(batch[half:], applied=False)
         batch = batch[:half]
@@ -33,7 +47,8 @@ def take_updates(
 
 
 class Events:
-    def __init__(self, manager: ResourceManager, devices: DeviceLocator) -> None:
+    def __init__(self, manager: ResourceManager, devices: DeviceLocator, cgroup_root: Path | None = None) -> None:
+        self._cgroup_root = cgroup_root
         self._manager = manager
         self._devices = devices
         self.wanted = reading.WANTED._replace(label_keys=self._label_keys)
@@ -138,7 +153,8 @@ class Events:
     def _updates(self, field: int, created: str = "", *, hurried: bool = False) -> bytes:
         if not self._manager.has_pending:
             return b""
-        return take_updates(self._manager, field, self._manager.updates.room_in_reply(hurried=hurried), created)[1]
+        room = self._manager.updates.room_in_reply(hurried=hurried)
+        return take_updates(self._manager, field, room, created, cgroup_root=self._cgroup_root)[1]
 
     def _after_fault(self, name: str, event: EventMessage, fault: Exception) -> bytes:
         """Only a container that may be counting on CPUs of its own is held back. Any other gets the shared pool."""

@@ -6,6 +6,8 @@ ANSWERED = "numapin.dev/answered"
 """Its value is the container's id. CRI-O copies a pod's annotations to its containers, but no pod knows that id."""
 GUARD_CPUS = "numapin.dev/guard-cpus"
 """The cpuset that the guard gave."""
+QUOTA_LIFTED = "numapin.dev/quota-lifted"
+"""It was created with a quota of 0 in place of the kubelet's."""
 
 
 def answered(container_id: str) -> bytes:
@@ -13,6 +15,12 @@ def answered(container_id: str) -> bytes:
     reply = wire.CreateContainerResponse()
     reply.adjust.annotations[ANSWERED] = container_id
     return reply.SerializeToString()
+
+
+def lift_quota(adjustment: wire.ContainerAdjustment) -> None:
+    """For a container that is being created. `quotas` says why it is not done with -1."""
+    adjustment.linux.resources.cpu.quota.SetInParent()
+    adjustment.annotations[QUOTA_LIFTED] = "true"
 
 
 def is_answered(container: wire.Container) -> bool:

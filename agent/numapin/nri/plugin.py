@@ -41,7 +41,7 @@ class NriPlugin:
         """`on_reply` hears the name of each request and the seconds it took, once the reply is on its way."""
         self._manager = manager
         self._paths = paths
-        self._events = Events(manager, devices)
+        self._events = Events(manager, devices, paths.cgroups)
         self._on_reply = on_reply
         self._active: tuple[Session, Pusher] | None = None
         self.trouble: str | None = "not connected to the container runtime yet"
@@ -77,7 +77,7 @@ class NriPlugin:
             await asyncio.sleep(backoff.delay())
 
     async def _serve(self, session: Session, connection: Connection) -> str:
-        pusher = Pusher(self._manager, connection, session.runtime.nri_version, self._paths.cri_socket)
+        pusher = Pusher(self._manager, connection, session.runtime.nri_version, self._paths)
         self._manager.on_pending = pusher.wake
         self._active, self.trouble = (session, pusher), None
         told = session.runtime

@@ -10,12 +10,12 @@ import re
 import time
 from contextlib import suppress
 from enum import StrEnum
-from pathlib import Path
 
 import grpc
 
 from numapin.backoff import Backoff
 from numapin.host.channel import unix_channel
+from numapin.host.paths import HostPaths
 from numapin.manager.manager import ResourceManager
 from numapin.manager.updates import SMALL_BATCH
 from numapin.nri import replies
@@ -47,11 +47,12 @@ def takes_unsolicited_updates(nri_version: str) -> bool:
 
 
 class Pusher:
-    def __init__(self, manager: ResourceManager, connection: Connection, nri_version: str, cri_socket: Path) -> None:
+    def __init__(self, manager: ResourceManager, connection: Connection, nri_version: str, paths: HostPaths) -> None:
         self._manager = manager
         self._connection = connection
         self._unsolicited = takes_unsolicited_updates(nri_version)
-        self._cri_socket = cri_socket
+        self._paths = paths
+        self._cri_socket = paths.cri_socket
         self._woken = asyncio.Event()
         self._rests_until = 0.0
         self._held_since: float | None = None
@@ -102,7 +103,9 @@ class Pusher:
 
     async def _send(self) -> None:
         deferred = 0 if self._manager.updates.has_urgent else SMALL_BATCH
-        batch, payload = take_updates(self._manager, replies.IN_OTHERS, deferred, unsolicited=True)
+        batch, payload = take_updates(
+            self._manager, replies.IN_OTHERS, deferred, unsolicited=True, cgroup_root=self._paths.cgroups
+        )
         if not batch:
             return
         applied = False

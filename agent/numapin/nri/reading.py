@@ -7,7 +7,7 @@ from functools import lru_cache
 from numapin.errors import InputError
 from numapin.host.devices import DeviceLocator
 from numapin.nri.estimates import MOST_SHARES, qos_of, request_of
-from numapin.nri.marks import has_guards_cpuset
+from numapin.nri.marks import QUOTA_LIFTED, has_guards_cpuset
 from numapin.nri.trimming import MOST_VARIABLES, VARIABLE_PREFIX, Wanted
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.policy.affinity_config import LONGEST_VALUE
@@ -16,7 +16,17 @@ from numapin.policy.crio_annotations import CRIO_DOMAIN
 from numapin.policy.irq_affinity import LONGEST_IRQ_AFFINITY
 from numapin.policy.peer_annotations import PEER_DOMAIN
 from numapin.policy.pod_rules import RULE_ANNOTATIONS
-from numapin.policy.workloads import CLAIM_VARIABLE, Container, Pinning, Qos, Resources, Sandbox
+from numapin.policy.workloads import (
+    CLAIM_VARIABLE,
+    DEFAULT_PERIOD,
+    NO_QUOTA,
+    Container,
+    Pinning,
+    Qos,
+    Resources,
+    Sandbox,
+    is_unreachable_quota,
+)
 from numapin.topology.cpuset import parse_cpulist, union
 
 CPUS_VARIABLE = "NUMAPIN_CPUS"
@@ -31,7 +41,6 @@ WANTED = Wanted(
 
 _LONGEST_TOKEN = 64
 _LONGEST_VARIABLE = 2048  # room for every second CPU of 1,000
-_DEFAULT_PERIOD = 100_000
 _PAGE_SIZE = re.compile(r"([0-9]{1,10})([KMG]?)i?B?")
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
@@ -60,12 +69,15 @@ def read_container(container: wire.Container, qos: Qos, locator: DeviceLocator) 
     resources = linux.resources
     devices = _chosen_devices(linux.devices)
     tokens, announced = _read_environment(container.env)
+    current = read_pinning(resources)
+    if not current.quota and QUOTA_LIFTED in container.annotations:
+        current = current._replace(quota=NO_QUOTA)
     return Container(
         id=container.id,
         sandbox_id=container.pod_sandbox_id,
         name=container.name,
         resources=read_demand(resources, qos),
-        current=read_pinning(resources),
+        current=current,
         started=container.state in (wire.CONTAINER_RUNNING, wire.CONTAINER_PAUSED),
         claim_tokens=tokens,
         announced_cpus=announced,
@@ -73,6 +85,7 @@ def read_container(container: wire.Container, qos: Qos, locator: DeviceLocator) 
         device_nodes=_device_nodes(devices, locator) if devices else 0,
         cgroups_path=linux.cgroups_path,
         guarded=has_guards_cpuset(container),
+        period=resources.cpu.period.value or DEFAULT_PERIOD,
     )
 
 
@@ -80,7 +93,7 @@ def read_demand(resources: wire.LinuxResources, qos: Qos) -> Resources:
     cpu = resources.cpu
     shares = cpu.shares.value
     request = request_of(shares)
-    limit = -(-max(cpu.quota.value, 0) * 1000 // (cpu.period.value or _DEFAULT_PERIOD))
+    limit = -(-max(_quota(cpu), 0) * 1000 // (cpu.period.value or DEFAULT_PERIOD))
     if shares >= MOST_SHARES and qos is Qos.GUARANTEED:
         request = max(request, limit)
     return Resources(request, limit, max(resources.memory.limit.value, 0), _hugepages(resources.hugepage_limits))
@@ -96,12 +109,17 @@ def read_resized_demand(present: wire.LinuxResources, requested: wire.LinuxResou
 
 def read_pinning(resources: wire.LinuxResources) -> Pinning:
     cpu = resources.cpu
-    return Pinning(_mask(cpu.cpus), _mask(cpu.mems), cpu.quota.value)
+    return Pinning(_mask(cpu.cpus), _mask(cpu.mems), _quota(cpu))
 
 
 def changes_nothing(requested: wire.LinuxResources) -> bool:
     """True for an UpdateContainer that is only there to prompt a reply."""
     return not (requested.cpu.shares.value or requested.memory.limit.value or any(read_pinning(requested)))
+
+
+def _quota(cpu: wire.LinuxCPU) -> int:
+    quota = cpu.quota.value
+    return NO_QUOTA if quota > 0 and is_unreachable_quota(quota, cpu.period.value or DEFAULT_PERIOD) else quota
 
 
 def _cut(annotation: str, value: str) -> str:

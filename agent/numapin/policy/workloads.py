@@ -13,7 +13,22 @@ from numapin.policy.guarantees import Constraints
 
 NO_QUOTA = -1
 LARGEST_SHOWN_REQUEST = 256_000  # CPU shares go no higher
+DEFAULT_PERIOD = 100_000
 QUOTA_PER_MILLICORE = 100  # at the kubelet's default period
+
+_SPARE_PER_CPU = 100_000  # a CPU draws its time ahead, in slices, and the timer that refills a quota can be late
+
+
+def unreachable_quota(cpu_count: int, period: int) -> int:
+    """One that so many CPUs cannot use up. It is no larger because the kubelet shows it in the Pod's status.
+
+    The odd microsecond tells it from any quota of the kubelet's.
+    """
+    return cpu_count * (period + _SPARE_PER_CPU) + 1
+
+
+def is_unreachable_quota(quota: int, period: int) -> bool:
+    return quota % (period + _SPARE_PER_CPU) == 1
 
 
 class Qos(StrEnum):
@@ -84,6 +99,8 @@ class Container(NamedTuple):
     cgroups_path: str = ""
     guarded: bool = False
     """Its cpuset is one that the guard gave it while the agent was away."""
+    period: int = DEFAULT_PERIOD
+    """Of its CFS quota, in microseconds."""
 
 
 CLAIM_VARIABLE = "NUMAPIN_CLAIM_"
