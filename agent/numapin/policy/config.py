@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema, model_validator
+from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema, field_validator, model_validator
 
 from numapin.errors import InputError
 from numapin.policy.affinity_config import AffinityRule
 from numapin.policy.config_values import Bytes, CpuCount, CpuList, Namespaces, Section, read_off
 from numapin.policy.guarantees import Level
+from numapin.policy.named_pools import MOST_POOLS, NamedPool, check_names_differ
 from numapin.quantity import parse_millis
 from numapin.scheduling import Weights
 
@@ -85,8 +86,15 @@ class Config(Section):
     isolation: CpuIsolation = CpuIsolation()
     weights: ScoreWeights = ScoreWeights()
     rules: tuple[AffinityRule, ...] = ()
+    pools: tuple[NamedPool, ...] = Field((), max_length=MOST_POOLS)
     rebalance: Rebalance = Rebalance()
     dra: Dra = Dra()
+
+    @field_validator("pools")
+    @classmethod
+    def _distinct_pools(cls, pools: tuple[NamedPool, ...]) -> tuple[NamedPool, ...]:
+        check_names_differ(pools)
+        return pools
 
     @model_validator(mode="after")
     def _one_reservation(self) -> "Config":

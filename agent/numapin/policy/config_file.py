@@ -9,6 +9,7 @@ from pydantic import Field
 from numapin.errors import InputError
 from numapin.policy.config import Config
 from numapin.policy.config_values import LabelValue, Section
+from numapin.policy.named_pools import BY_LABEL, NamedPool
 from numapin.text import quoted
 from numapin.validation import validated
 
@@ -17,10 +18,10 @@ _NAMESPACE_KEYS = ("reservedNamespaces", "isolatedNamespaces", "untouchedNamespa
 
 # Each form has the words that describe it. "[dpdk]" is a list that was read as text, not a pattern for one letter.
 _Form = tuple[re.Pattern[str], str]
-_NAMESPACE = (
-    re.compile(r"(?!\[[^\]]*\]\Z)(?:[-a-z0-9*?]|\[!?[-a-z0-9,]+\])*"),
-    'a namespace, or a pattern such as "team-*"',
-)
+_NAME_PATTERN = re.compile(r"(?!\[[^\]]*\]\Z)(?:[-a-z0-9*?]|\[!?[-a-z0-9,]+\])*")
+_NAMESPACE = _NAME_PATTERN, 'a namespace, or a pattern such as "team-*"'
+_CONTAINER = _NAME_PATTERN, 'the name of a container, or a pattern such as "vllm-*"'
+_LABEL_PATTERN = re.compile(r"(?:[-A-Za-z0-9_.*?]|\[!?[-A-Za-z0-9_.]+\])*"), "a label's value, or a pattern for one"
 _LABEL_KEY = re.compile(r"(?:[-a-z0-9.]+/)?[-A-Za-z0-9_.]+"), "a label's key"
 _LABEL_VALUE = re.compile(r"[-A-Za-z0-9_.]*"), "one label's value, which takes no pattern"
 
@@ -47,11 +48,11 @@ class ConfigFile:
         written = validated(WrittenConfig, documents[0], source)
         self.overrides = written.overrides
         names = {"": list(_names_in(written))}
-        # An override replaces the rules whole or leaves them, so those of the base need no second check.
-        without_rules = self._base | {"rules": ()}
+        # An override replaces the rules or the pools whole or leaves them, so those of the base need no second check.
+        without_lists = self._base | {"rules": (), "pools": ()}
         for index, override in enumerate(self.overrides):
             where = f"overrides[{index}]."
-            config = validated(Config, _merged(without_rules, override.config), source, f"{where}config")
+            config = validated(Config, _merged(without_lists, override.config), source, f"{where}config")
             names[where] = list(_labels_in("matchLabels", override.match_labels))
             names[f"{where}config."] = list(_names_in(config))
         for where, found in names.items() if check_names else ():
@@ -90,6 +91,19 @@ def _names_in(config: Config) -> Iterator[tuple[str, str, _Form]]:
         for expression in rule.selector.match_expressions:
             yield key, expression.key, _LABEL_KEY
             yield from ((key, value, _LABEL_VALUE) for value in expression.values)
+    for index, pool in enumerate(config.pools):
+        yield from ((f"pools[{index}].{key}", name, form) for key, name, form in _names_in_pool(pool))
+
+
+def _names_in_pool(pool: NamedPool) -> Iterator[tuple[str, str, _Form]]:
+    yield from (("namespaces", name, _NAMESPACE) for name in pool.namespaces)
+    if pool.per and pool.per.startswith(BY_LABEL):
+        yield "per", pool.per.removeprefix(BY_LABEL), _LABEL_KEY
+    if pool.match:
+        yield from (("match.containers", name, _CONTAINER) for name in pool.match.containers)
+        for label, values in pool.match.labels.items():
+            yield "match.labels", label, _LABEL_KEY
+            yield from (("match.labels", value, _LABEL_PATTERN) for value in values)
 
 
 def _labels_in(key: str, labels: Mapping[str, str]) -> Iterator[tuple[str, str, _Form]]:

@@ -45,7 +45,7 @@ def _read_namespaces(value: object) -> object:
     return [name for item in items for name in _NAMESPACE.findall(str(item)) or [""]]
 
 
-def _read_label(value: object) -> object:
+def read_label(value: object) -> object:
     """People leave `true` and `2` unquoted."""
     return str(value).lower() if isinstance(value, int | float) else value
 
@@ -69,7 +69,7 @@ Namespaces = Annotated[
     BeforeValidator(_read_namespaces),
     WithJsonSchema({"type": ["string", "integer", "array"], "items": {"type": ["string", "integer"]}}),
 ]
-LabelValue = Annotated[str, BeforeValidator(_read_label), WithJsonSchema({"type": ["string", "number", "boolean"]})]
+LabelValue = Annotated[str, BeforeValidator(read_label), WithJsonSchema({"type": ["string", "number", "boolean"]})]
 
 
 def allow_text(schema: dict[str, Any]) -> None:

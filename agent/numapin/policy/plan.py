@@ -61,7 +61,8 @@ def make_plan(machine: Machine, config: Config, granted: int = 0) -> Plan:
 def check_config(machine: Machine, config: Config) -> None:
     """Refuses a new configuration that was written for another machine."""
     online = format_cpulist(machine.online)
-    for key, cpus in (("reservedCPUs", config.reserved_cpus), ("availableCPUs", config.available_cpus)):
+    of_pools = [(f"pools[{index}].cpus", pool.cpus) for index, pool in enumerate(config.pools)]
+    for key, cpus in (("reservedCPUs", config.reserved_cpus), ("availableCPUs", config.available_cpus), *of_pools):
         if absent := (cpus or 0) & ~machine.online:
             raise InputError(f"{key}: CPUs {format_cpulist(absent)} are not online; choose among {online}")
     plan = make_plan(machine, config)
