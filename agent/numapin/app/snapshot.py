@@ -50,6 +50,7 @@ class SavedContainer(View):
     demand: SavedDemand
     settings: Settings
     claim_uids: tuple[str, ...]
+    """Its tokens in a replay: a claim's uid, or what follows from that for some of the claim's requests."""
     announced_cpus: Mask
     has_devices: bool
     device_nodes: Mask
@@ -61,7 +62,7 @@ class SavedContainer(View):
             name=container.name,
             demand=SavedDemand.of(container.resources),
             settings=Settings(*entry.delivery.effective),
-            claim_uids=tuple(claim.uid for claim in entry.allocation.claims),
+            claim_uids=tuple(_tokens_for_replay(entry)),
             announced_cpus=container.announced_cpus,
             has_devices=container.has_devices,
             device_nodes=container.device_nodes
@@ -170,6 +171,8 @@ class NodeSnapshot(View):
     agent_pod_uid: str = ""
     devices: dict[str, Mask] = field(default_factory=dict)
     """The NUMA nodes of those that annotations name."""
+    divisible_devices: dict[str, bool] = field(default_factory=dict)
+    """By DRA driver: whether the node offers NUMA nodes, of which claims take amounts."""
 
     @classmethod
     def of_idle_node(cls, node: str, topology: Topology, kubelet: KubeletSettings) -> Self:
@@ -213,6 +216,14 @@ def take_snapshot(
         agent_pod_uid=own.sandbox.uid if own else "",
         devices={name: nodes for name in named if name and (nodes := locate(name)) is not None},
     )
+
+
+def _tokens_for_replay(entry: ContainerEntry) -> Iterator[str]:
+    for claim in entry.allocation.claims:
+        requests = claim.requests_for(entry.container.claim_tokens)
+        yield from (
+            [claim.uid] if requests == claim.requests else map(replace(claim, token=claim.uid).token_of, requests)
+        )
 
 
 def _record_without_token(grant: Grant) -> dict[str, Any]:

@@ -76,7 +76,7 @@ def _in_its_pool(node: NodeState, request: ContainerRequest, held: Held) -> Allo
     claims = claims_of(node, request)
     if node.ledger.claims:
         check_claims_arrived(node, request, claims)
-    if any(claim.cpus for claim in claims):
+    if claims and any(claim.cpus_for(request.container.claim_tokens) for claim in claims):
         return allocate_on_claims(node, request, held, claims)
     if held.grant and held.cpus and held.grant.request == request.resources.cpu_request:
         return allocate_exclusive(node, request, held, Decision(held.grant.decision.rule))

@@ -2,22 +2,24 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from fnmatch import fnmatchcase
 
 from numapin.placement.eligibility import Pool, is_listed, isolated_closed_to
 from numapin.placement.exclusive import CpuSearch, compromises, find_cpus, required, usable_cpus
 from numapin.placement.grants import grant_for
-from numapin.placement.hints import Hints
-from numapin.placement.locality import affinity_hints, remote_devices
+from numapin.placement.hints import NO_HINTS, Hints, NumaHint
+from numapin.placement.locality import affinity_hints, remote_devices, requires_one_node
 from numapin.placement.model import Allocation, ContainerRequest, Held, Trigger
 from numapin.placement.node import NodeState
+from numapin.placement.pools import PoolMember
 from numapin.placement.shared import pinning_for
 from numapin.policy.guarantees import Constraints, Level
-from numapin.policy.ledger import ClaimGrant, Decision, Ledger
+from numapin.policy.ledger import ClaimGrant, Decision, Ledger, RequestGrant
 from numapin.policy.options import OFF, Isolation
 from numapin.policy.plan import Plan
 from numapin.policy.reasons import ABOUT_SHAPE, Reason, Refused, Why
-from numapin.policy.workloads import Claim, ClaimPart
-from numapin.topology.cpuset import union
+from numapin.policy.workloads import Claim, ClaimPart, Pinning
+from numapin.topology.cpuset import lowest, union
 
 
 def allocate_claim(node: NodeState, claim: Claim, token: str) -> ClaimGrant:
@@ -34,10 +36,12 @@ def allocate_claim(node: NodeState, claim: Claim, token: str) -> ClaimGrant:
     by_request: dict[str, list[ClaimPart]] = defaultdict(list)
     for part in claim.parts:
         by_request[part.request].append(part)
-    rule = Why.CLAIM(count=sum(part.count for part in claim.parts))
+    count = sum(part.count for part in claim.parts)
+    _check_namespace_limit(node, claim.namespace, count)
+    rule = Why.CLAIM(count=count)
     grant = ClaimGrant(claim.uid, claim.namespace, claim.name, 0, 0, token, tuple(by_request), Decision(rule))
     unmet: list[Reason] = []
-    for parts in by_request.values():
+    for name, parts in by_request.items():
         before, constraints = grant.cpus, parts[0].constraints
         # The devices that leave the least choice go first, so that a wider one cannot take their CPUs.
         for part in sorted(parts, key=lambda each: each.among.bit_count()):
@@ -45,7 +49,8 @@ def allocate_claim(node: NodeState, claim: Claim, token: str) -> ClaimGrant:
             grant = replace(grant, cpus=grant.cpus | taken)
         cpus = grant.cpus & ~before
         _check_together(plan, cpus, constraints)
-        grant = replace(grant, usable=grant.usable | usable_cpus(plan.machine, cpus, constraints))
+        usable, granted = usable_cpus(plan.machine, cpus, constraints), RequestGrant(cpus, parts[0].with_shared)
+        grant = replace(grant, usable=grant.usable | usable, by_request={**grant.by_request, name: granted})
         unmet += compromises(plan.machine, cpus, constraints, spread=len(parts) > 1)
     allocated = plan.machine.nodes_of(union(part.among for part in claim.parts))
     passed_over = {
@@ -59,7 +64,7 @@ def claims_of(node: NodeState, request: ContainerRequest) -> tuple[ClaimGrant, .
     if not tokens:
         return ()
     return tuple(
-        claim for claim in node.ledger.claims.values() if claim.token in tokens and claim.namespace == namespace
+        claim for claim in node.ledger.claims.values() if claim.namespace == namespace and claim.requests_for(tokens)
     )
 
 
@@ -79,21 +84,58 @@ def check_claims_arrived(node: NodeState, request: ContainerRequest, arrived: tu
 def allocate_on_claims(
     node: NodeState, request: ContainerRequest, held: Held, claims: tuple[ClaimGrant, ...]
 ) -> Allocation:
-    """A container with a claim gets only the claim's CPUs. Its CPU request is for the scheduler's accounting."""
-    old = held.grant
-    cpus = usable_cpus(node.plan.machine, union(claim.usable for claim in claims), request.options)
+    """A container gets the CPUs of the requests that it names. Its CPU request is for the scheduler's accounting."""
+    old, tokens = held.grant, request.container.claim_tokens
+    owned = union(claim.cpus_for(tokens) for claim in claims)
+    # After hotplug, a request may be left with only the idle thread of a core that it shares with another.
+    usable = owned & union(claim.usable for claim in claims) or owned
+    cpus = usable_cpus(node.plan.machine, usable, request.options)
     rule = Why.ON_CLAIMS(claims=tuple(map(str, claims)))
+    if is_mixed := any(_with_shared(claim, tokens) for claim in claims):
+        rule = Why.ALSO_ON_SHARED(rule=rule)
     unmet = [note for claim in claims for note in claim.decision.unmet]
     if request.trigger is Trigger.CREATION:
-        unmet += _judge(node, request, union(claim.cpus for claim in claims))
+        unmet += _judge(node, request, owned)
     elif old and old.decision.rule == rule:
         said_by_claims = (*ABOUT_SHAPE, Why.CPUS_LOST, Why.CPUS_REPLACED)  # hotplug may have changed these
         unmet += (note for note in old.decision.unmet if note.kind not in said_by_claims)
     passed_over = claims[0].decision.passed_over if len(claims) == 1 else {}
     grant = grant_for(node, request, old, (), Decision(rule, tuple(dict.fromkeys(unmet)), passed_over), cpus)
+    fixed = pinning_for(node, request, held, cpus, grant.mems, alone=not is_mixed)
+    if is_mixed:
+        member = _beside_claims(node, request, fixed, owned.bit_count())
+        return Allocation(request, Pool.MIXED, grant.decision, fixed, member, grant=grant, claims=claims)
     pool = Pool.EXCLUSIVE if cpus & node.plan.ordinary else Pool.ISOLATED
-    fixed = pinning_for(node, request, held, cpus, grant.mems, alone=True)
     return Allocation(request, pool, grant.decision, fixed, grant=grant, claims=claims)
+
+
+def _with_shared(claim: ClaimGrant, tokens: tuple[str, ...]) -> bool:
+    named = claim.requests_for(tokens)
+    return any(granted.with_shared for name, granted in claim.by_request.items() if name in named)
+
+
+def _beside_claims(node: NodeState, request: ContainerRequest, fixed: Pinning, claimed: int) -> PoolMember:
+    """The shared CPUs of the claims' NUMA node serve the part of the CPU request that does not repeat the claims."""
+    machine, rest = node.plan.machine, request.resources.cpu_request
+    if rest >= claimed * 1000 and not node.plan.config.dra.node_allocatable:
+        rest -= claimed * 1000
+    nodes, hints = machine.nodes_of(fixed.cpus), NO_HINTS
+    if requires_one_node(node, request):
+        hints = Hints([NumaHint.only(machine, nodes, True, Why.ONE_NODE_REQUIRED())])
+    return PoolMember(request.container.id, rest, rest, 0, node.pools.layout.of_node[lowest(nodes)], fixed, hints)
+
+
+def _check_namespace_limit(node: NodeState, namespace: str, count: int) -> None:
+    """A namespace's own name beats a pattern, and a longer pattern a shorter one."""
+    limits = node.plan.config.dra.namespace_limits
+    matching = [pattern for pattern in limits if fnmatchcase(namespace, pattern)]
+    if not matching:
+        return
+    limit = limits[min(matching, key=lambda each: (each != namespace, -len(each), limits[each]))] // 1000
+    # A claim that has lost CPUs gets them back without being asked again.
+    others = (claim.cpus_before or claim.cpus for claim in node.ledger.claims.values() if claim.namespace == namespace)
+    if count + (held := sum(cpus.bit_count() for cpus in others)) > limit:
+        raise Refused(Why.OVER_NAMESPACE_LIMIT(count=count, namespace=namespace, held=held, limit=limit))
 
 
 def _judge(node: NodeState, request: ContainerRequest, cpus: int) -> list[Reason]:

@@ -53,7 +53,13 @@ class Rebalance(Section):
 
 
 class Dra(Section):
+    device_shape: Literal["auto", "cores", "numa"] = "auto"
     dra_cpu_compatibility: bool = Field(False, alias="draCPUCompatibility")
+    dra_cpu_mode: Literal["auto", "individual", "grouped"] = Field("auto", alias="draCPUMode")
+    extended_resource: bool = False
+    namespace_limits: dict[Annotated[str, BeforeValidator(str)], _Millicores] = Field(
+        default_factory=dict, max_length=256
+    )
     node_allocatable: bool = False
 
 

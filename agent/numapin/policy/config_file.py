@@ -82,6 +82,7 @@ def _names_in(config: Config) -> Iterator[tuple[str, str, _Form]]:
     for key, names in (
         *zip(_NAMESPACE_KEYS, lists, strict=True),
         ("isolation.namespaces", config.isolation.namespaces),
+        ("dra.namespaceLimits", config.dra.namespace_limits),
     ):
         yield from ((key, name, _NAMESPACE) for name in names)
     for index, rule in enumerate(config.rules):

@@ -4,13 +4,15 @@ A ledger never changes: a change makes a new one, which replaces the old one onl
 request leaves no trace, and a report can hold on to a ledger without copying it.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+import hmac
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from numapin.policy.reasons import Reason
 from numapin.text import printable
-from numapin.topology.cpuset import format_cpulist, union
+from numapin.topology.cpuset import format_cpulist, mask_of, members, union
 
 ORDINARY_PAGES = 0
 
@@ -72,6 +74,15 @@ class ContainerGrant:
         return printable(f"container {self.namespace}/{self.pod}/{self.owner.container}")
 
 
+class RequestGrant(NamedTuple):
+    """The part of a claim that one of its requests was given."""
+
+    cpus: int
+    """As first granted. `ClaimGrant.cpus_of` allows for CPUs that have gone offline since."""
+    with_shared: bool = False
+    """Its containers run on shared CPUs too."""
+
+
 @dataclass(frozen=True, slots=True)
 class ClaimGrant:
     uid: str
@@ -90,6 +101,32 @@ class ClaimGrant:
     """As for a container."""
     one_thread_per_core: bool = False
     """Noted when it loses CPUs, because `usable` does not show it while cores have one thread."""
+    by_request: Mapping[str, RequestGrant] = field(default_factory=dict)
+    """Empty for a claim that release 0.1.0 prepared. Each of its requests stands for all of its CPUs."""
+
+    def token_of(self, request: str) -> str:
+        """The token of one request does not reveal that of another, or the claim's."""
+        if len(self.by_request) < 2:
+            return self.token
+        return hmac.digest(self.token.encode(), request.encode(), "sha256")[:16].hex()
+
+    def requests_for(self, tokens: Collection[str]) -> tuple[str, ...]:
+        """The requests that a container with these tokens may run on."""
+        if self.token in tokens:
+            return self.requests
+        return tuple(request for request in self.by_request if self.token_of(request) in tokens)
+
+    def cpus_for(self, tokens: Collection[str]) -> int:
+        return self.cpus if self.token in tokens else union(map(self.cpus_of, self.requests_for(tokens)))
+
+    def cpus_of(self, request: str) -> int:
+        """CPUs that replace lost ones go to the requests that lost some, in order."""
+        replacements = members(self.cpus & ~union(each.cpus for each in self.by_request.values()))
+        for name, granted in self.by_request.items():
+            cpus = granted.cpus & self.cpus | mask_of(islice(replacements, (granted.cpus & ~self.cpus).bit_count()))
+            if name == request:
+                return cpus
+        return self.cpus
 
     def __str__(self) -> str:
         return printable(f"claim {self.namespace}/{self.name}")

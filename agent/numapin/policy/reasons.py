@@ -36,6 +36,7 @@ class Why(Enum):
     AWAITS_POD_OBJECT = "it was not on CPUs of its own, and stays off them until its Pod object is known"
     FALLBACK = "what it asks for cannot be given now"
     ON_CLAIMS = "runs on {claims:commas}"
+    ALSO_ON_SHARED = "{rule}, and on shared CPUs besides"
     CLAIM = "claim for {count:#CPU}"
     ADOPTED = "{rule}; adopted on the CPUs it was running on"
     MOVED = "{rule}; moved here to even out the load"
@@ -149,6 +150,10 @@ class Why(Enum):
         "set enable_cdi = true in containerd's configuration"
     )
     CLAIMS_FALL_SHORT = "its claims have CPUs {cpus:list}, but it requires {missed:commas}; ask for that in the claim"
+    OVER_NAMESPACE_LIMIT = (
+        "it asks for {count:#CPU}, and other claims of namespace {namespace:printable} hold {held} on this node; "
+        "dra.namespaceLimits allows {limit} in all"
+    )
     OTHER_NODE = "another NUMA node ({cause})"
     ON_DEVICE = "device {device:printable}: {cause}"
     DEVICES_ON_SEVERAL_NODES = (

@@ -3,7 +3,7 @@
 from typing import Any
 
 from numapin.errors import InputError
-from numapin.policy.ledger import Booking, ClaimGrant, ContainerGrant, Decision, Grant, Owner
+from numapin.policy.ledger import Booking, ClaimGrant, ContainerGrant, Decision, Grant, Owner, RequestGrant
 from numapin.policy.reasons import Reason, Why
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
 
@@ -22,6 +22,11 @@ def to_record(grant: Grant) -> dict[str, Any]:
     if isinstance(grant, ClaimGrant):
         if grant.one_thread_per_core:
             common["oneThreadPerCore"] = True
+        if grant.by_request:
+            common["byRequest"] = [
+                {"name": name, "cpus": format_cpulist(each.cpus), "withShared": each.with_shared}
+                for name, each in grant.by_request.items()
+            ]
         return common | {
             "kind": "claim",
             "uid": grant.uid,
@@ -73,6 +78,10 @@ def _from_record(record: Any) -> Grant:
             decision=decision,
             cpus_before=parse_cpulist(record.get("cpusBefore", "")),
             one_thread_per_core=bool(record.get("oneThreadPerCore")),
+            by_request={
+                str(each["name"]): RequestGrant(parse_cpulist(each["cpus"]), bool(each["withShared"]))
+                for each in record.get("byRequest", ())
+            },
         )
     return ContainerGrant(
         owner=Owner(str(record["uid"]), str(record["container"])),

@@ -178,6 +178,7 @@ class ClaimPart:
     """The CPUs that the device stands for."""
     isolated: bool = False
     constraints: Constraints = field(default_factory=Constraints)
+    with_shared: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -192,9 +192,10 @@ class SimulatedNode:
 
 def _as_the_runtime_shows(pod: Pod, name: str, spec: PodContainer, grants: dict[str, ClaimGrant]) -> Container:
     tokens = tuple(
-        grant.token
+        grant.token_of(request)
         for use in spec.claims
         if (grant := grants.get(use.claim))
-        and (not use.request or any(use.request == request.partition("/")[0] for request in grant.requests))
+        for request in grant.requests
+        if use.request in ("", request)
     )
     return container_of(pod, name)._replace(claim_tokens=tokens)

@@ -45,7 +45,8 @@ def wanted_partitions(node: NodeState, obstacle: str) -> tuple[dict[str, Partiti
     for each in owners:
         request, cpus = each.request, each.own_cpus
         state = PartitionState.IMPOSSIBLE
-        idle = union(grant.cpus for grant in (each.grant, *each.claims) if grant) & ~cpus
+        claimed = union(claim.cpus_for(request.container.claim_tokens) for claim in each.claims)
+        idle = (claimed | (each.grant.cpus if each.grant else 0)) & ~cpus
         used |= idle
         if obstacle:
             cause = obstacle

@@ -25,5 +25,5 @@ def wishes(node: NodeView) -> Iterator[Wish]:
             grant = node.ledger.containers.get(Owner(each.sandbox.uid, each.container.name))
             owned = cpus | (grant.cpus if grant else 0)
             for claim in node.ledger.claims.values():
-                owned |= claim.cpus if claim.cpus & cpus else 0
+                owned |= claim.cpus_for(each.container.claim_tokens) if claim.cpus & cpus else 0
             yield Wish(each.sandbox, each.options, owned, cpus)
