@@ -19,6 +19,7 @@ class Request(NamedTuple):
     body: bytes
     content_type: str
     time: float
+    accept: str = "application/json"
 
     @property
     def is_write(self):
@@ -96,7 +97,7 @@ class Proxy:
     def forward(self, request):
         upstream = http.client.HTTPSConnection("127.0.0.1", self._control_plane.port, context=self._tls)
         headers = {"Authorization": f"Bearer {self.upstream_token}", "Content-Type": request.content_type}
-        upstream.request(request.method, request.path, request.body or None, headers)
+        upstream.request(request.method, request.path, request.body or None, headers | {"Accept": request.accept})
         return upstream
 
     @contextlib.contextmanager
@@ -119,7 +120,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _serve(self):
         proxy = self.server.proxy
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        request = Request(self.command, self.path, body, self.headers["Content-Type"], time.monotonic())
+        accept = self.headers.get("Accept", "application/json")
+        request = Request(self.command, self.path, body, self.headers["Content-Type"], time.monotonic(), accept)
         proxy.requests.append(request)
         known = self.headers["Authorization"] == f"Bearer {proxy.token}"
         action = proxy.interfere(request) if known else Answer(401)

@@ -1,6 +1,6 @@
 """Blocking requests to the API server, on paths and with plain dicts."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
 from pathlib import Path
@@ -14,8 +14,11 @@ from numapin.kube.parsing import parse
 from numapin.text import printable
 
 Json = dict[str, Any]
+_Body = Json | list[Json] | bytes | None
 
 NO_ANSWER = 0
+_JSON = "application/json"
+_PROTOBUF = "application/vnd.kubernetes.protobuf"
 _LONGEST_RETRY_AFTER = 60.0
 _LIST_SECONDS = 30.0  # in a large cluster the server may scan every pod for one page
 _LONGEST_MESSAGE = 500
@@ -81,6 +84,17 @@ class KubeClient:
         """A JSON merge patch."""
         return self._request("PATCH", path, {}, body)
 
+    def json_patch(self, path: str, operations: Iterable[Json]) -> Json:
+        return self._request("PATCH", path, {}, list(operations))
+
+    def get_protobuf(self, path: str) -> bytes:
+        """The only encoding in which an object's opaque JSON keeps its bytes."""
+        with self._open("GET", path, {}, None, self._timeout, _PROTOBUF) as response:
+            return bytes(response.data)
+
+    def put_protobuf(self, path: str, body: bytes) -> Json:
+        return self._request("PUT", path, {}, body)
+
     def delete(self, path: str, preconditions: Json | None = None) -> Json:
         return self._request("DELETE", path, {}, {"preconditions": preconditions or {}})
 
@@ -105,21 +119,23 @@ class KubeClient:
                     raise ApiError(f"the watch of {path} ended: {_message_of(status)}", status.get("code", NO_ANSWER))
                 yield event
 
-    def _request(self, method: str, path: str, query: dict[str, str], body: Json | None = None) -> Json:
+    def _request(self, method: str, path: str, query: dict[str, str], body: _Body = None) -> Json:
         with self._open(method, path, query, body, self._timeout) as response:
             return parse(response.data)
 
     @contextmanager
-    def _open(self, method: str, path: str, query: dict[str, str], body: Json | None, patience: float) -> Iterator[Any]:
+    def _open(
+        self, method: str, path: str, query: dict[str, str], body: _Body, patience: float, accept: str = _JSON
+    ) -> Iterator[Any]:
         from urllib3.exceptions import HTTPError
 
         target = f"{path}?{urlencode(query)}" if query else path
         try:
-            response = self._send(method, target, body, patience)
+            response = self._send(method, target, body, patience, accept)
             if response.status == HTTPStatus.UNAUTHORIZED:
                 response.drain_conn()
                 self.api = self._load()  # the token may have been rotated
-                response = self._send(method, target, body, patience)
+                response = self._send(method, target, body, patience, accept)
             try:
                 if response.status >= HTTPStatus.MULTIPLE_CHOICES:
                     raise _refusal(method, path, response)
@@ -131,14 +147,14 @@ class KubeClient:
             cause = printable(str(error))[:_LONGEST_MESSAGE]
             raise ApiError(f"no answer from the API server at {self.api.configuration.host}: {cause}") from error
 
-    def _send(self, method: str, target: str, body: Json | None, patience: float) -> Any:
+    def _send(self, method: str, target: str, body: _Body, patience: float, accept: str) -> Any:
         from kubernetes.client.exceptions import ApiException
         from kubernetes.config import ConfigException
 
         api = self.api
         headers = {
-            "Accept": "application/json",
-            "Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json",
+            "Accept": accept,
+            "Content-Type": _content_type(method, body),
             "User-Agent": f"numapin/{__version__}",
         }
         try:
@@ -153,6 +169,12 @@ class KubeClient:
 def connect(kubeconfig: Path | None, context: str | None = None, timeout: float = 5.0) -> KubeClient:
     """Use the file given; without one, $KUBECONFIG, the pod's service account or ~/.kube/config. Sends nothing yet."""
     return KubeClient(lambda: load_api(kubeconfig, context), timeout)
+
+
+def _content_type(method: str, body: _Body) -> str:
+    if method == "PATCH":
+        return "application/json-patch+json" if isinstance(body, list) else "application/merge-patch+json"
+    return _PROTOBUF if isinstance(body, bytes) else _JSON
 
 
 def _refusal(method: str, path: str, response: Any) -> ApiError:

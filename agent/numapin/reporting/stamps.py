@@ -45,6 +45,8 @@ class NodeOwned:
         metadata: Json = (stored["metadata"] | preconditions(stored)) if stored else {"name": name}
         metadata["annotations"] = metadata.get("annotations", {}) | {SEQUENCE: str(sequence)}
         metadata["ownerReferences"] = metadata.get("ownerReferences") or self._owners()
+        if labels := body.get("metadata", {}).get("labels"):
+            metadata["labels"] = metadata.get("labels", {}) | labels
         body = body | {"metadata": metadata}
         return self._client.put(f"{self._path}/{name}", body) if stored else self._client.create(self._path, body)
 

@@ -28,7 +28,7 @@ AGENT_RIGHTS: Rights = (
     (_TOPOLOGY_GROUP, "noderesourcetopologies", "get list watch create update delete"),
     ("resource.k8s.io", "resourceslices", "list watch create update delete"),
     ("resource.k8s.io", "resourceclaims", "get"),
-    ("resource.k8s.io", "resourceclaims/status", "patch"),
+    ("resource.k8s.io", "resourceclaims/status", "patch update"),
 )
 _INSTALLER_RIGHTS: Rights = (
     ("admissionregistration.k8s.io", "validatingadmissionpolicies", "create"),

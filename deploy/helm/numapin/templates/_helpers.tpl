@@ -67,7 +67,7 @@ app.kubernetes.io/component: guard
 
 {{/* The DRA drivers that the agent acts as, as a JSON list. */}}
 {{- define "numapin.drivers" -}}
-["cpu.numapin.dev"{{ if include "numapin.servesDraCpu" . }}, "dra.cpu"{{ end }}]
+["cpu.numapin.dev", "any-cpu.numapin.dev"{{ if include "numapin.servesDraCpu" . }}, "dra.cpu"{{ end }}]
 {{- end }}
 
 {{/*

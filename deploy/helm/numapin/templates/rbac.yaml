@@ -34,12 +34,12 @@ rules:
     verbs: [get]
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims/status]
-    verbs: [patch]
+    verbs: [patch, update]
   # From Kubernetes 1.36, writing a claim's device status takes this too.
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims/driver]
     resourceNames: {{ include "numapin.drivers" . }}
-    verbs: ["associated-node:patch"]
+    verbs: ["associated-node:patch", "associated-node:update"]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
