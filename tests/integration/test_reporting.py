@@ -62,10 +62,9 @@ def test_the_fingerprint_is_the_schedulers_and_never_ahead_of_the_figures(node):
     def fingerprint(topology):
         return attributes_of(topology).get("nodeTopologyPodsFingerprint")
 
-    node.start().wait_for(UNTOUCHED)
+    node.start(fingerprint={"informerMode": "Shared"}).wait_for(UNTOUCHED)
     since = node.topology()["metadata"]["resourceVersion"]
-    setup = {"name": "setup", "image": "none", "resources": {"limits": {"example.com/vf": "1"}}}
-    node.bind_pod("burstable", {"cpu": "1"}, initContainers=[setup])
+    node.bind_pod("burstable", {"cpu": "1"})
     node.set_phase("burstable", "Running")
     job = node.run("job", cpu=2, uid=node.bind_pod("job", guaranteed(2), restartPolicy="Never"), annotations=on_node(1))
     node.set_phase("job", "Running")
@@ -78,6 +77,9 @@ def test_the_fingerprint_is_the_schedulers_and_never_ahead_of_the_figures(node):
     states = [(fingerprint(each), zone_of(each, 1)["cpu"]["available"]) for each in node.history(TOPOLOGIES, since)]
     assert states[-2:] == [(with_job, "6"), (digest([]), "8")]
     assert (with_job, "8") not in states
+
+    node.configure()  # the plugin's default informer also lists finished pods
+    eventually(lambda: fingerprint(node.topology()) == with_job)
 
 
 def test_extended_resources_survive_a_request_a_restart_and_being_zeroed(node):

@@ -63,6 +63,10 @@ class Dra(Section):
     node_allocatable: bool = False
 
 
+class PodFingerprint(Section):
+    informer_mode: Literal["Dedicated", "Shared"] = "Dedicated"
+
+
 class CpuIsolation(Section):
     partitions: Annotated[Literal["auto", "off"], BeforeValidator(read_off)] = "off"
     interrupts: Literal["away", "keep"] = "keep"
@@ -95,6 +99,7 @@ class Config(Section):
     pools: tuple[NamedPool, ...] = Field((), max_length=MOST_POOLS)
     rebalance: Rebalance = Rebalance()
     dra: Dra = Dra()
+    fingerprint: PodFingerprint = PodFingerprint()
 
     @field_validator("pools")
     @classmethod

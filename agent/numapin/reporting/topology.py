@@ -11,7 +11,7 @@ from numapin.policy.guarantees import Level
 from numapin.policy.ledger import ORDINARY_PAGES
 from numapin.policy.plan import Plan
 from numapin.quantity import format_bytes
-from numapin.reporting import fingerprint
+from numapin.reporting.fingerprint import fingerprint
 from numapin.reporting.stamps import NodeOwned, Objects, is_stamped
 from numapin.topology.cpuset import format_cpulist
 from numapin.topology.machine import zone_name
@@ -36,8 +36,8 @@ def _render(snapshot: Snapshot, node_name: str, placement: str | None) -> Json:
         "numapin.dev/free-cpus": ",".join(str(zone.cpus.available) for zone in zones),
     }
     if snapshot.pods is not None:
-        attributes["nodeTopologyPodsFingerprint"] = fingerprint.fingerprint(snapshot.pods.values())
-        attributes["nodeTopologyPodsFingerprintMethod"] = fingerprint.METHOD
+        value, method = fingerprint(snapshot.pods.values(), plan.config.fingerprint.informer_mode)
+        attributes |= {"nodeTopologyPodsFingerprint": value, "nodeTopologyPodsFingerprintMethod": method}
     if placement:
         attributes[published.ATTRIBUTE] = placement
     return {

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from numapin.policy.ledger import ORDINARY_PAGES, Booking
-from numapin.reporting.fingerprint import digest, fingerprint
+from numapin.reporting.fingerprint import digest
 from numapin.reporting.topology import render
 from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.example import synthetic
@@ -64,20 +64,42 @@ def test_the_digest_is_the_schedulers():
     assert (digest(names), digest([])) == ("pfp0v001b92008c14168b3a6", "pfp0v001ef46db3751d8e999")
 
 
+def fingerprinted(*pods, **config):
+    attributes = attributes_of(render(snapshot(pods=pods, plan=plan_of(**config)), "node1"))
+    return attributes["nodeTopologyPodsFingerprintMethod"], attributes["nodeTopologyPodsFingerprint"]
+
+
+def of(*names):
+    return digest(("default", name) for name in names)
+
+
 @pytest.mark.parametrize(
-    ("pod", "counted"),
+    ("pod", "dedicated", "shared"),
     [
-        pytest.param(pod_object("p", GUARANTEED), True, id="pinned"),
-        pytest.param(pod_object("p", {"cpu": "500m", "memory": "1Gi"}), True, id="Guaranteed with a fraction"),
-        pytest.param(pod_object("p", {"cpu": "2"}), False, id="Burstable"),
-        pytest.param(pod_object("p", GUARANTEED, phase="Pending"), False, id="not running yet"),
-        pytest.param(pod_object("p", GUARANTEED, phase="Succeeded"), False, id="a finished Job"),
-        pytest.param(
-            pod_object("p", {"cpu": "1"}, initContainers=[{"name": "i", "resources": {"limits": {"x.io/vf": 1}}}]),
-            False,
-            id="only the init container has a device",
-        ),
+        pytest.param(pod_object("p", GUARANTEED), "p", "p", id="pinned"),
+        pytest.param(pod_object("p", {"cpu": "500m", "memory": "1Gi"}), "p", "p", id="Guaranteed with a fraction"),
+        pytest.param(pod_object("p", GUARANTEED | {"x.io/gpu": 1}), "p", "p", id="Guaranteed with a device"),
+        pytest.param(pod_object("p", {"cpu": "2"}), "", "", id="Burstable"),
+        pytest.param(pod_object("p", GUARANTEED, phase="Pending"), "", "", id="not running yet"),
+        pytest.param(pod_object("p", {"x.io/gpu": 1}, phase="Pending"), "", "", id="with a device, not running yet"),
+        pytest.param(pod_object("p", GUARANTEED, phase="Succeeded"), "p", "", id="a finished Job"),
+        pytest.param(pod_object("p", GUARANTEED, phase="Failed"), "p", "", id="a failed Job"),
     ],
 )
-def test_the_fingerprint_covers_the_pods_that_the_scheduler_counts(pod, counted):
-    assert fingerprint([pod]) == digest([("default", "p")] if counted else [])
+def test_the_fingerprint_covers_the_pods_that_the_scheduler_counts(pod, dedicated, shared):
+    assert fingerprinted(pod) == ("with-exclusive-resources", of(*dedicated))
+    assert fingerprinted(pod, fingerprint={"informerMode": "Shared"}) == ("with-exclusive-resources", of(*shared))
+
+
+@pytest.mark.parametrize(
+    "disputed",
+    [
+        pod_object("p", {"cpu": "1", "x.io/gpu": 1}),
+        pod_object("p", {"numapin.dev/exclusive-cpus": 2}),
+        pod_object("p", {"cpu": "1"}, initContainers=[{"name": "i", "resources": {"limits": {"x.io/vf": 1}}}]),
+    ],
+)
+def test_a_pod_that_only_some_schedulers_count_makes_the_fingerprint_cover_all(disputed):
+    others = [pod_object(phase, {"cpu": "1"}, phase=phase) for phase in ("Pending", "Running", "Succeeded")]
+    assert fingerprinted(disputed, *others) == ("all", of("p", "Running", "Succeeded"))
+    assert fingerprinted(disputed, *others, fingerprint={"informerMode": "Shared"}) == ("all", of("p", "Running"))
