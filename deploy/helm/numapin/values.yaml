@@ -25,6 +25,37 @@ guard:
       cpu: 10m
       memory: 35Mi
 
+# A second kube-scheduler, named numapin, that asks each node's policy before it binds a pod (docs/scheduler.md).
+scheduler:
+  enabled: false
+  # New pods in these namespaces get `schedulerName: numapin`. "*" is every namespace but kube-system.
+  namespaces: []
+  # Evict a pod that its node has refused for this long, so that its controller replaces it. 0 is never.
+  evictRefusedAfterSeconds: 0
+  # Evict lower-priority or movable pods for one that only fragmentation has kept waiting for this long. 0 is never.
+  makeRoomAfterSeconds: 0
+  replicas: 2
+  # Of the extender.
+  resources:
+    requests:
+      cpu: 100m
+      memory: 150Mi
+  kubeScheduler:
+    repository: registry.k8s.io/kube-scheduler
+    # Empty means the cluster's version, as of the last `helm upgrade`.
+    tag: ""
+    # Those of the API server that bear on scheduling, as in {DRAConsumableCapacity: true}.
+    featureGates: {}
+    resources:
+      requests:
+        cpu: 100m
+        memory: 100Mi
+  priorityClassName: system-cluster-critical
+  nodeSelector:
+    kubernetes.io/os: linux
+  affinity: {}
+  tolerations: []
+
 host:
   kubeletDir: /var/lib/kubelet
   # Tells the agent which CPUs the kubelet reserves. Without it, the agent learns only how many. Empty mounts nothing.
