@@ -12,6 +12,28 @@ class Listing(_message.Message):
     pods: _containers.RepeatedCompositeFieldContainer[Pod]
     def __init__(self, pods: _Optional[_Iterable[_Union[Pod, _Mapping]]] = ...) -> None: ...
 
+class PodName(_message.Message):
+    __slots__ = ("name", "namespace")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    namespace: str
+    def __init__(self, name: _Optional[str] = ..., namespace: _Optional[str] = ...) -> None: ...
+
+class OnePod(_message.Message):
+    __slots__ = ("pod",)
+    POD_FIELD_NUMBER: _ClassVar[int]
+    pod: Pod
+    def __init__(self, pod: _Optional[_Union[Pod, _Mapping]] = ...) -> None: ...
+
+class Allocatable(_message.Message):
+    __slots__ = ("cpus", "memory")
+    CPUS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    cpus: _containers.RepeatedScalarFieldContainer[int]
+    memory: _containers.RepeatedCompositeFieldContainer[Memory]
+    def __init__(self, cpus: _Optional[_Iterable[int]] = ..., memory: _Optional[_Iterable[_Union[Memory, _Mapping]]] = ...) -> None: ...
+
 class Pod(_message.Message):
     __slots__ = ("name", "namespace", "containers")
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -23,18 +45,32 @@ class Pod(_message.Message):
     def __init__(self, name: _Optional[str] = ..., namespace: _Optional[str] = ..., containers: _Optional[_Iterable[_Union[Container, _Mapping]]] = ...) -> None: ...
 
 class Container(_message.Message):
-    __slots__ = ("name", "device_groups")
+    __slots__ = ("name", "device_groups", "cpus", "memory")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DEVICE_GROUPS_FIELD_NUMBER: _ClassVar[int]
+    CPUS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
     name: str
     device_groups: _containers.RepeatedCompositeFieldContainer[DeviceGroup]
-    def __init__(self, name: _Optional[str] = ..., device_groups: _Optional[_Iterable[_Union[DeviceGroup, _Mapping]]] = ...) -> None: ...
+    cpus: _containers.RepeatedScalarFieldContainer[int]
+    memory: _containers.RepeatedCompositeFieldContainer[Memory]
+    def __init__(self, name: _Optional[str] = ..., device_groups: _Optional[_Iterable[_Union[DeviceGroup, _Mapping]]] = ..., cpus: _Optional[_Iterable[int]] = ..., memory: _Optional[_Iterable[_Union[Memory, _Mapping]]] = ...) -> None: ...
 
 class DeviceGroup(_message.Message):
     __slots__ = ("locality",)
     LOCALITY_FIELD_NUMBER: _ClassVar[int]
     locality: Locality
     def __init__(self, locality: _Optional[_Union[Locality, _Mapping]] = ...) -> None: ...
+
+class Memory(_message.Message):
+    __slots__ = ("resource", "size", "locality")
+    RESOURCE_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    LOCALITY_FIELD_NUMBER: _ClassVar[int]
+    resource: str
+    size: int
+    locality: Locality
+    def __init__(self, resource: _Optional[str] = ..., size: _Optional[int] = ..., locality: _Optional[_Union[Locality, _Mapping]] = ...) -> None: ...
 
 class Locality(_message.Message):
     __slots__ = ("nodes",)
