@@ -6,13 +6,14 @@ pass, so it takes effect by itself once the pods in its way are gone.
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from numapin.documents import parse_documents, read_file
 from numapin.errors import InputError, NumapinError
-from numapin.host.kubelet import KubeletSettings, read_kubelet
+from numapin.host.kubelet import UNKNOWN_RESERVATION_FIX, KubeletSettings, read_kubelet
+from numapin.host.kubelet_launch import Launch
 from numapin.kube.client import Json, KubeClient
 from numapin.kube.nodes import NODES
 from numapin.kube.watch import Watch
@@ -28,16 +29,25 @@ _FIRST_NODE_SECONDS = 10
 
 
 class ConfigSource:
-    def __init__(self, path: Path | None, kubelet_dir: Path, client: KubeClient | None, node_name: str) -> None:
+    def __init__(
+        self,
+        path: Path | None,
+        kubelet_dir: Path,
+        client: KubeClient | None,
+        node_name: str,
+        find_launch: Callable[[], Launch | None] = lambda: None,
+    ) -> None:
         self._path = path
         self._kubelet_dir = kubelet_dir
+        self._find_launch = find_launch
         self._read: tuple[object, ConfigFile | str] | None = None
         """The file's stamp, with what it says or why it is invalid."""
         self._in_force: object = None
         self._node: Json | None = None
         self._node_listed = asyncio.Event()
-        self.kubelet = read_kubelet(kubelet_dir)
+        self.kubelet = read_kubelet(kubelet_dir, find_launch())
         self.trouble: str | None = None
+        self.reservation_trouble: str | None = None
         self.watch = None
         if client:
             self.watch = Watch(
@@ -93,7 +103,8 @@ class ConfigSource:
             self._in_force, self.trouble = sources, None
 
     def read_kubelet(self) -> None:
-        before, self.kubelet = self.kubelet, read_kubelet(self._kubelet_dir)
+        """May run on a thread."""
+        before, self.kubelet = self.kubelet, read_kubelet(self._kubelet_dir, self._find_launch())
         if self.kubelet.conflict and not before.conflict:
             log.error(self.kubelet.conflict)
 
@@ -123,7 +134,11 @@ class ConfigSource:
         return bool(self._file().overrides) or not knows_reservation
 
     def _wanted(self, machine: Machine) -> Config:
-        return self.kubelet_of_node().as_default_for(self._file().for_node(self.labels), machine)
+        kubelet, written = self.kubelet_of_node(), self._file().for_node(self.labels)
+        before, self.reservation_trouble = self.reservation_trouble, kubelet.unknown_reservation(written)
+        if self.reservation_trouble not in (None, before):
+            log.warning("%s; %s", self.reservation_trouble, UNKNOWN_RESERVATION_FIX)
+        return kubelet.as_default_for(written, machine)
 
     def _node_seen(self, node: Json) -> None:
         self._node = node

@@ -48,6 +48,8 @@ def _address(_context: click.Context, _parameter: click.Parameter, text: str) ->
 @click.option("--cri-socket", type=_PATH, metavar="FILE", help="Instead of the usual places of the CRI socket.")
 @click.option("--cdi-dir", type=_PATH, metavar="DIR", help="Instead of var/run/cdi.")
 @click.option("--kubelet-dir", type=_PATH, metavar="DIR", help="Instead of var/lib/kubelet.")
+@click.option("--kubelet-config-dir", type=_PATH, metavar="DIR", help="The kubelet's drop-in files, its --config-dir.")
+@click.option("--kubelet-flags", type=_PATH, metavar="FILE", help="A file of its flags, such as etc/default/kubelet.")
 @click.option("--state-dir", type=_PATH, metavar="DIR", help="Instead of var/lib/numapin.")
 def command(
     node_name: str,

@@ -23,6 +23,10 @@ class HostPaths:
     cri_socket: Path
     kubelet_dir: Path
     state_dir: Path
+    kubelet_config_dir: Path | None = None
+    """Its drop-in files, if they are not where its flags or its platform say."""
+    kubelet_flags: Path | None = None
+    """Likewise, a file of its flags."""
 
     @classmethod
     def under(cls, root: Path, **overrides: Path | None) -> "HostPaths":
@@ -36,7 +40,8 @@ class HostPaths:
             "kubelet_dir": "var/lib/kubelet",
             "state_dir": "var/lib/numapin",
         }
-        return cls(root, **{name: (overrides.get(name) or root / path).absolute() for name, path in defaults.items()})
+        given = {name: path.absolute() for name, path in overrides.items() if path}
+        return cls(root, **{name: root / path for name, path in defaults.items()} | given)
 
     @property
     def cri_sockets(self) -> tuple[Path, ...]:
@@ -52,6 +57,15 @@ class HostPaths:
     def host_proc(self) -> Path:
         """For `irq` and `interrupts`, which a container's own /proc hides. So `--proc` does not move it."""
         return self.root / "proc"
+
+    @property
+    def kubelet_pod_resources(self) -> Path:
+        return self.kubelet_dir / "pod-resources/kubelet.sock"
+
+    @property
+    def own_pod_resources(self) -> Path:
+        """Named like the kubelet's, so that a reader only has to mount another directory."""
+        return self.state_dir / "pod-resources/kubelet.sock"
 
     @property
     def irqbalance_dir(self) -> Path:
