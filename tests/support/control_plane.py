@@ -94,9 +94,18 @@ class ControlPlane:
         self._start_api_server()
         self._wait("the CRD", lambda: self.client.get(TOPOLOGIES))
 
-    def start_scheduler(self):
+    def start_scheduler(self, **configuration):
+        """Takes the keys of a KubeSchedulerConfiguration."""
         if "kube-scheduler" not in self._processes:
-            flags = [f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0"]
+            configuration = {
+                "apiVersion": "kubescheduler.config.k8s.io/v1",
+                "kind": "KubeSchedulerConfiguration",
+                "clientConnection": {"kubeconfig": str(self.kubeconfig)},
+                "leaderElection": {"leaderElect": False},
+                **configuration,
+            }
+            (self.directory / "scheduler.json").write_text(json.dumps(configuration))
+            flags = [f"--config={self.directory / 'scheduler.json'}", "--secure-port=0"]
             self._spawn("kube-scheduler", *flags, f"--feature-gates={self._gates}")
 
     def run(self, program, *arguments, stdin=None):

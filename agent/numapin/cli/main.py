@@ -34,6 +34,7 @@ _SECTIONS = {
     "Set up": {
         "run": "Run the node agent.",
         "guard": "Stand in for the agent while it is away.",
+        "scheduler": "Run the extender that steers kube-scheduler.",
         "completion": "Print a completion script for a shell.",
     },
 }

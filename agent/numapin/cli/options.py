@@ -6,12 +6,24 @@ import click
 
 from numapin.text import OBJECT_NAME, quoted
 
+HIGHEST_PORT = 65535
+
 
 def name(text: str) -> str:
     """Of a Kubernetes object. It ends up in a URL."""
     if not OBJECT_NAME.fullmatch(text):
         raise click.BadParameter(f'{quoted(text)} is not a name; use lower-case letters, digits, "-" and "."')
     return text
+
+
+def address(_context: click.Context, _parameter: click.Parameter, text: str | None) -> tuple[str, int] | None:
+    """A callback for an option that names where to listen."""
+    if text is None:
+        return None
+    host, _, port = text.rpartition(":")
+    if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) <= HIGHEST_PORT):
+        raise click.BadParameter(f"{quoted(text)} is not an address such as :9842 or 127.0.0.1:0")
+    return host.strip("[]"), int(port)
 
 
 NAME = click.types.convert_type(name)

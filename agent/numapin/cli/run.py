@@ -8,17 +8,8 @@ import click
 from numapin.app import logs
 from numapin.cli import options
 from numapin.host.paths import HostPaths
-from numapin.text import quoted
 
 _PATH = click.Path(path_type=Path)
-_HIGHEST_PORT = 65535
-
-
-def _address(_context: click.Context, _parameter: click.Parameter, text: str) -> tuple[str, int]:
-    host, _, port = text.rpartition(":")
-    if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) <= _HIGHEST_PORT):
-        raise click.BadParameter(f"{quoted(text)} is not an address such as :9842 or 127.0.0.1:0")
-    return host.strip("[]"), int(port)
 
 
 @click.command()
@@ -32,12 +23,12 @@ def _address(_context: click.Context, _parameter: click.Parameter, text: str) ->
     default=":9842",
     show_default=True,
     metavar="ADDR",
-    callback=_address,
+    callback=options.address,
     help="Where to serve /metrics, /healthz and /readyz. Port 0 picks a free one.",
 )
 @click.option(
     "--control-port",
-    type=click.IntRange(0, _HIGHEST_PORT),
+    type=click.IntRange(0, options.HIGHEST_PORT),
     metavar="PORT",
     help="Also serve the CLI on this loopback port, for port-forwarding.",
 )

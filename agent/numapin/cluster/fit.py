@@ -60,7 +60,7 @@ def _by_policy(needs: Needs, node: Node, state: NodeState) -> Fit | Misfit:
         return Misfit(f"its agent would refuse the container {printable(refusal.container)}", str(refusal))
     used = 0
     for name, allocation in allocations.items():
-        if flaw := _misalignment(allocation):
+        if flaw := misalignment(allocation):
             counted = _by_zone_counts(needs, node)  # these say how much is missing
             return (
                 counted if isinstance(counted, Misfit) else Misfit(f"its agent would not align {printable(name)}", flaw)
@@ -70,7 +70,7 @@ def _by_policy(needs: Needs, node: Node, state: NodeState) -> Fit | Misfit:
     return Fit(zones, used.bit_count() > 1, after)
 
 
-def _misalignment(allocation: Allocation) -> str | None:
+def misalignment(allocation: Allocation) -> str | None:
     member = allocation.member
     if member and allocation.pool is Pool.SHARED and member.limit and member.preferred_pool.nodes.bit_count() > 1:
         return f"it would share the CPUs of {member.preferred_pool.name}"

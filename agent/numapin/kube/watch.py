@@ -44,6 +44,7 @@ class Watch(Generic[T]):
         on_change: Callable[[T], None],
         on_delete: Callable[[T], None],
         unread: Collection[str] = (),
+        page_size: int = _PAGE_SIZE,
     ) -> None:
         self._client = client
         self._path = path
@@ -53,6 +54,7 @@ class Watch(Generic[T]):
         self._on_change = on_change
         self._on_delete = on_delete
         self._unread = unread
+        self._page_size = page_size
         self._watches = 0
         self._position: str | None = None
         self._stopped = threading.Event()
@@ -99,7 +101,7 @@ class Watch(Generic[T]):
     def _list(self, loop: asyncio.AbstractEventLoop) -> None:
         items: list[T] = []
         self._position, self._watches = None, 0
-        for page in self._client.pages(self._path, _PAGE_SIZE, self._unread, fieldSelector=self._selector):
+        for page in self._client.pages(self._path, self._page_size, self._unread, fieldSelector=self._selector):
             items += self._read_all(page.pop("items"))
         self._position = page["metadata"]["resourceVersion"]
         if not self._stopped.is_set():

@@ -11,6 +11,8 @@ from numapin.policy.annotations import read_annotations
 from numapin.policy.reasons import Reason, Refused
 from numapin.policy.workloads import QUOTA_PER_MILLICORE, Container, Pinning, Pod, Role, Sandbox
 
+_NO_CLAIMS: Mapping[str, str] = {}
+
 
 class PodAllocation(NamedTuple):
     allocations: Mapping[str, Allocation]
@@ -25,11 +27,18 @@ class ContainerRefused(Refused):
         self.container = container
 
 
-def allocate_pod(node: NodeState, pod: Pod, labels: Mapping[str, str], annotations: Mapping[str, str]) -> PodAllocation:
+def allocate_pod(
+    node: NodeState,
+    pod: Pod,
+    labels: Mapping[str, str],
+    annotations: Mapping[str, str],
+    claim_tokens: Mapping[str, str] = _NO_CLAIMS,
+) -> PodAllocation:
     """Raises ContainerRefused.
 
-    Only the node itself knows where its devices are and which CPUs a claim will get. So nearness to a device is taken
-    as met, and a container with a claim is left out.
+    Only the node itself knows where its devices are, so nearness to a device is taken as met. `claim_tokens` has, by
+    name, the token of each claim that is in the node's ledger, and "" for a claim without CPUs. A container with any
+    other claim is left out.
     """
     sandbox = sandbox_of(pod, labels, annotations)
     options, machine = read_annotations(annotations), node.plan.machine
@@ -37,9 +46,12 @@ def allocate_pod(node: NodeState, pod: Pod, labels: Mapping[str, str], annotatio
     node = node.after(node.rules.with_pod(pod.namespace, pod.uid, rules))
     allocations = {}
     for name, spec in pod.containers.items():
-        if spec.claims:
+        if any(use.claim not in claim_tokens for use in spec.claims):
             continue
         container, its_options = container_of(pod, name), options.of(name)
+        if spec.claims:
+            tokens = tuple(token for use in spec.claims if (token := claim_tokens[use.claim]))
+            container = container._replace(claim_tokens=tokens)
         anywhere = machine.cpu_node_ids if its_options.device or its_options.near_device else 0
         request = ContainerRequest(
             sandbox,

@@ -1,8 +1,8 @@
 """A node's state as its NodeResourceTopology carries it, so that others can run `allocate` on it.
 
 The text is the format's number, a colon, and compressed JSON in base64. It has sums where `allocate` needs no more, and
-names no pod. docs/reporting.md describes the keys. A reader ignores keys that it does not know, so only a change of
-meaning needs a new number.
+knows pods only by a digest of their uid. docs/reporting.md describes the keys. A reader ignores keys that it does not
+know, so only a change of meaning needs a new number.
 """
 
 import base64
@@ -10,22 +10,22 @@ import hashlib
 import json
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 from pydantic import NonNegativeInt
 
 from numapin.errors import InputError
 from numapin.placement.hints import EVERY_NODE, NO_HINTS, Hints, NumaHint
-from numapin.placement.model import Allocation
 from numapin.placement.node import Measured, Mode, NodeState
 from numapin.placement.pools import PoolMember, SharedPool, SharedPools
 from numapin.policy.affinity import RuleBook
 from numapin.policy.affinity_config import RuleType
 from numapin.policy.config import Config
-from numapin.policy.ledger import Booking, ContainerGrant, Decision, Ledger, Owner
+from numapin.policy.ledger import ORDINARY_PAGES, Booking, ContainerGrant, Decision, Ledger, Owner
 from numapin.policy.plan import Plan
 from numapin.policy.pod_rules import PodRule, PodRules
 from numapin.policy.reasons import Why
@@ -33,14 +33,15 @@ from numapin.policy.workloads import Pod, Role
 from numapin.quantity import format_bytes
 from numapin.text import quoted
 from numapin.topology import Topology
-from numapin.topology.cpuset import format_cpulist, parse_cpulist
+from numapin.topology.cpuset import format_cpulist, parse_cpulist, union
 from numapin.topology.machine import Machine
 from numapin.validation import validated
 
 ATTRIBUTE = "numapin.dev/placement"
 FORMAT = "1"
 LARGEST = 16 * 1024
-_LARGEST_JSON = 1 << 20
+_MIB = 1 << 20
+_LARGEST_JSON = _MIB
 
 _Count = NonNegativeInt
 _Rule = tuple[RuleType, str, bool, tuple[tuple[_Count, _Count], ...]]
@@ -70,6 +71,18 @@ class _RulePods(NamedTuple):
     pods: _Count
 
 
+class _Holding(NamedTuple):
+    """One pod's or claim's part of the sums."""
+
+    cpus: str
+    booked: tuple[tuple[_Count, _Count, _Count], ...] = ()
+    """In whole MiB, which keeps a full node's object small."""
+    members: tuple[_Count | tuple[_Count, _Count], ...] = ()
+    """Their places in the document's `members`. One that is part of a sum comes with its request."""
+    rules: tuple[_Count, ...] = ()
+    """Its place in the document's `rules`, if it has any."""
+
+
 @dataclass(frozen=True)
 class _Document:
     machine: dict[str, Any]
@@ -84,21 +97,40 @@ class _Document:
     granted: list[str]
     measured: list[tuple[_Count, float, _Count]]
     hugepages: list[tuple[_Count, _Count, _Count]] = field(default_factory=list)
+    begun: list[str] = field(default_factory=list)
+    """The pods of which only some containers have started."""
+    held: list[_Holding] = field(default_factory=list)
+    """Of each in `granted`, and then of each in `begun`."""
 
 
 class PublishedNode(NamedTuple):
     state: NodeState
     granted: frozenset[str]
+    begun: frozenset[str] = frozenset()
+    text: str = ""
 
     def counts(self, uid: str) -> bool:
         """Whether the state holds all that this pod or claim gets. A pod that takes nothing is never listed."""
         return _digest(uid) in self.granted
 
+    def counts_part_of(self, uid: str) -> bool:
+        """Whether the state holds some of this pod's containers, while others are still to start."""
+        return _digest(uid) in self.begun
+
+    def without(self, uids: Collection[str]) -> NodeState:
+        """The state once these pods and claims are gone. A node that had to leave out who holds what frees nothing."""
+        return decode(self.text, uids).state if uids else self.state
+
 
 def describe(node: NodeState, pods: Mapping[str, Pod]) -> dict[str, Any]:
     """All but the measurements, which are a reason to write only when they change a zone's free memory."""
     plan = node.plan
-    granted = [uid for uid, allocations in node.allocations.items() if _is_granted(allocations, pods.get(uid))]
+    rule_pods, rule_groups = _rule_pods(node)
+    members = dict(_members(node.pools))
+    holdings = dict(_holdings(node, {key: place for place, key in enumerate(members)}, rule_groups))
+    in_order = sorted(holdings, key=lambda uid: (repr(holdings[uid]), uid))  # like ones together compress well
+    granted = [uid for uid in in_order if _is_granted(node, uid, pods.get(uid))]
+    begun = sorted(holdings.keys() - granted)
     return {
         "machine": Topology.of(plan.machine).to_json(),
         "config": {key: value for key, value in plan.config.to_json().items() if key not in ("rebalance", "dra")},
@@ -107,9 +139,11 @@ def describe(node: NodeState, pods: Mapping[str, Pod]) -> dict[str, Any]:
         "ordinary": format_cpulist(plan.ordinary),
         "exclusive": format_cpulist(node.ledger.exclusive),
         "booked": sorted((*key, amount) for key, amount in node.free_memory().booked.items() if amount),
-        "members": list(_members(node.pools)),
-        "rules": _rule_pods(node),
-        "granted": sorted(map(_digest, (*granted, *node.ledger.claims))),
+        "members": list(members.values()),
+        "rules": rule_pods,
+        "granted": list(map(_digest, granted)),
+        "begun": list(map(_digest, begun)),
+        "held": [holdings[uid] for uid in granted + begun],
     }
 
 
@@ -121,16 +155,17 @@ def encode(described: Mapping[str, Any], measured: Measured) -> str | None:
         "measured": [(n, measured.cores.get(n, 0), measured.memory.get(n, 0)) for n in nodes],
         "hugepages": sorted((*key, amount) for key, amount in measured.hugepages.items()),
     }
-    cuts: list[dict[str, Any]] = [{}, {"rules": []}, {"rules": [], "members": _summed(whole["members"])}]
+    cuts: list[dict[str, Any]] = [{}, {"held": [], "begun": []}, {"rules": []}, {"members": _summed(whole["members"])}]
     for cut in cuts:
-        data = json.dumps(whole | cut, separators=(",", ":")).encode()
+        whole |= cut
+        data = json.dumps(whole, separators=(",", ":")).encode()
         text = f"{FORMAT}:{base64.b64encode(zlib.compress(data)).decode()}"
         if len(text) <= LARGEST and len(data) <= _LARGEST_JSON:
             return text
     return None
 
 
-def decode(text: str) -> PublishedNode:
+def decode(text: str, without: Collection[str] = ()) -> PublishedNode:
     """Raises InputError, also for a format or a configuration key of a later release."""
     number, _, packed = text.partition(":")
     if number != FORMAT:
@@ -140,7 +175,13 @@ def decode(text: str) -> PublishedNode:
     try:
         data = json.loads(zlib.decompressobj().decompress(base64.b64decode(packed), _LARGEST_JSON))
         document: _Document = validated(_Document, data, ATTRIBUTE)
-        return PublishedNode(_state(document), frozenset(document.granted))
+        gone = set(map(_digest, without))
+        if gone:
+            held = zip(document.granted + document.begun, document.held, strict=False)
+            document = _less(document, [holding for digest, holding in held if digest in gone])
+        return PublishedNode(
+            _state(document), frozenset(document.granted) - gone, frozenset(document.begun) - gone, text
+        )
     except InputError:
         raise
     except (ValueError, LookupError, RecursionError, zlib.error) as error:
@@ -151,31 +192,84 @@ def _digest(uid: str) -> str:
     return hashlib.blake2b(uid.encode(), digest_size=6).hexdigest()
 
 
-def _is_granted(allocations: Mapping[str, Allocation], pod: Pod | None) -> bool:
+def _is_granted(node: NodeState, uid: str, pod: Pod | None) -> bool:
+    """A container that is about to restart counts, if it has kept its grant."""
     specs = pod.containers.items() if pod else ()
-    if any(name not in allocations for name, spec in specs if spec.role is not Role.INIT and not spec.finished):
-        return False
-    return any(each.grant or each.bookings or (each.member and _weighs(each.member)) for each in allocations.values())
+    due = (name for name, spec in specs if spec.role is not Role.INIT and not spec.finished)
+    return all(any(node.held_by(Owner(uid, name))) for name in due)
+
+
+def _holdings(
+    node: NodeState, places: Mapping[str | SharedPool, int], rule_groups: Mapping[str, int]
+) -> Iterator[tuple[str, _Holding]]:
+    """By uid, of the pods and claims that take anything."""
+    for uid in {*node.allocations, *(owner.pod_uid for owner in node.ledger.containers)}:
+        grants, allocations = node.ledger.of_pod(uid), node.allocations.get(uid, {}).values()
+        bookings = chain(*(grant.bookings for grant in grants), *(each.bookings for each in allocations))
+        booked = tuple((zone, page_size, amount // _MIB) for zone, page_size, amount in bookings)
+        members = tuple(
+            places[member.id] if member.id in places else (places[node.pools.pool_of(member)], member.request)
+            for each in allocations
+            if (member := each.member) and _weighs(member)
+        )
+        if grants or booked or members:
+            cpus = format_cpulist(union(grant.cpus for grant in grants))
+            yield uid, _Holding(cpus, booked, members, (rule_groups[uid],) if uid in rule_groups else ())
+    for uid, claim in node.ledger.claims.items():
+        yield uid, _Holding(format_cpulist(claim.cpus))
+
+
+def _less(document: _Document, holdings: list[_Holding]) -> _Document:
+    members, rules = dict(enumerate(document.members)), list(document.rules)
+    freed: Counter[tuple[int, int]] = Counter()
+    for holding in holdings:
+        for member in holding.members:
+            if isinstance(member, int):
+                del members[member]
+            else:
+                place, request = member
+                members[place] = members[place]._replace(request=members[place].request - request)
+        for place in holding.rules:
+            rules[place] = rules[place]._replace(pods=rules[place].pods - 1)
+        for node, page_size, amount in holding.booked:
+            freed[node, page_size] += amount * _MIB
+    cpus = union(parse_cpulist(holding.cpus) for holding in holdings)
+
+    def reduced(amounts: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
+        return [(node, page_size, max(0, amount - freed[node, page_size])) for node, page_size, amount in amounts]
+
+    return replace(
+        document,
+        exclusive=format_cpulist(parse_cpulist(document.exclusive) & ~cpus),
+        booked=reduced(document.booked),
+        members=list(members.values()),
+        rules=rules,
+        measured=[(n, cores, max(0, memory - freed[n, ORDINARY_PAGES])) for n, cores, memory in document.measured],
+        hugepages=reduced(document.hugepages),
+    )
 
 
 def _weighs(member: PoolMember) -> bool:
     return bool(member.request or member.preferred_pool.outer)
 
 
-def _members(pools: SharedPools) -> Iterator[_Member]:
-    """Oldest first in each pool. Those that prefer the machine or the reserved CPUs never move, so they are summed."""
+def _members(pools: SharedPools) -> Iterator[tuple[str | SharedPool, _Member]]:
+    """Oldest first in each pool. Those that prefer the machine or the reserved CPUs never move, so they are summed.
+
+    Each comes with its id, and a sum with its pool.
+    """
     numbers = {pool: number for number, pool in enumerate(pools.layout.every)}
     displaced = {container_id: number for number, container_id in enumerate(pools.displaced)}
     for pool, number in numbers.items():
         members = pools.members(pool).values()
         if requested := sum(each.request for each in members if not each.preferred_pool.outer):
-            yield _Member(number, requested)
+            yield pool, _Member(number, requested)
         for each in (each for each in members if each.preferred_pool.outer):
             preferred = numbers[each.preferred_pool] if each.id in displaced else None
             allowed = each.hints.allowed
             nodes = None if allowed == EVERY_NODE else format_cpulist(allowed & pools.layout.machine.nodes)
             figures = each.request, each.limit, each.memory
-            yield _Member(number, *figures, preferred, displaced.get(each.id, 0), nodes, each.one_node)
+            yield each.id, _Member(number, *figures, preferred, displaced.get(each.id, 0), nodes, each.one_node)
 
 
 def _summed(members: list[_Member]) -> list[_Member]:
@@ -185,20 +279,25 @@ def _summed(members: list[_Member]) -> list[_Member]:
     return [_Member(pool, amount) for pool, amount in requested.items()]
 
 
-def _rule_pods(node: NodeState) -> list[_RulePods]:
+def _rule_pods(node: NodeState) -> tuple[list[_RulePods], dict[str, int]]:
+    """The groups, and each pod's place among them."""
+
     def stated(rules: tuple[PodRule, ...]) -> tuple[_Rule, ...]:
         return tuple((rule.type, rule.id, rule.strict, rule.priorities) for rule in rules)
 
-    alike = Counter((namespace, rules, node.nodes_of(uid)) for namespace, uid, rules in node.rules)
-    return [
+    kinds = {uid: (namespace, rules, node.nodes_of(uid)) for namespace, uid, rules in node.rules}
+    alike = Counter(kinds.values())
+    places = {kind: place for place, kind in enumerate(alike)}
+    groups = [
         _RulePods(namespace, stated(rules.configured), stated(rules.annotated), format_cpulist(nodes), count)
         for (namespace, rules, nodes), count in alike.items()
     ]
+    return groups, {uid: places[kind] for uid, kind in kinds.items()}
 
 
 def _state(document: _Document) -> NodeState:
     division = map(parse_cpulist, (document.reserved, document.isolated, document.ordinary))
-    plan = _plan(json.dumps(document.machine), json.dumps(document.config), *division)
+    plan, empty_pools = _kind_of_node(json.dumps(document.machine), json.dumps(document.config), *division)
     portions, bookings = (parse_cpulist(document.exclusive),), tuple(Booking(*each) for each in document.booked)
     everything = ContainerGrant(Owner("", ""), "", "", "", 0, portions, 0, bookings, Decision(Why.NOT_PLACED()))
     ledger = Ledger().changed(add=[everything])
@@ -208,7 +307,7 @@ def _state(document: _Document) -> NodeState:
     return NodeState(
         plan,
         ledger,
-        _pools(SharedPools(plan, ledger.exclusive), plan.machine, document.members),
+        _pools(empty_pools.resized(ledger.exclusive, refit=False), plan.machine, document.members),
         RuleBook(),
         Mode(synchronized=True),
         Measured(cores, {node: int(amount) for node, amount in memory.items()}, hugepages),
@@ -217,12 +316,13 @@ def _state(document: _Document) -> NodeState:
 
 
 @lru_cache(maxsize=256)
-def _plan(machine: str, config: str, reserved: int, isolated: int, ordinary: int) -> Plan:
-    """A cluster has few kinds of node, so most share one plan and its machine's tables."""
+def _kind_of_node(machine: str, config: str, reserved: int, isolated: int, ordinary: int) -> tuple[Plan, SharedPools]:
+    """A cluster has few kinds of node, so most share one plan, its machine's tables and the layout of its pools."""
     layout = Topology.from_json(json.loads(machine)).layout()
     if not reserved or (reserved | isolated | ordinary) & ~layout.online:
         raise ValueError("its CPUs are not those of its machine")
-    return Plan(layout, validated(Config, json.loads(config), ATTRIBUTE, "config"), reserved, isolated, ordinary)
+    plan = Plan(layout, validated(Config, json.loads(config), ATTRIBUTE, "config"), reserved, isolated, ordinary)
+    return plan, SharedPools(plan, 0)
 
 
 def _pools(empty: SharedPools, machine: Machine, members: list[_Member]) -> SharedPools:

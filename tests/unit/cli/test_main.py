@@ -56,7 +56,7 @@ def test_completion_scripts(shell):
 
 @pytest.mark.parametrize(
     ("typed", "offered"),
-    [("s", ["simulate", "status", "snapshot"]), ("status --w", ["--watch"]), ("status -o y", ["yaml"])],
+    [("s", ["simulate", "status", "snapshot", "scheduler"]), ("status --w", ["--watch"]), ("status -o y", ["yaml"])],
 )
 def test_completion(typed, offered):
     words = {"COMP_WORDS": f"numapin {typed}", "COMP_CWORD": str(len(typed.split()))}

@@ -23,8 +23,12 @@ class Shortage(NamedTuple):
     free: int
     request: CpuRequest
 
+    @property
+    def asked(self) -> str:
+        return _asked(self.request)
+
     def __str__(self) -> str:
-        return f"{_asked(self.request)}, but {_on_offer(*self)}"
+        return f"{self.asked}, but {_on_offer(*self)}"
 
 
 def choose_cpus(machine: Machine, free: int, request: CpuRequest, rank: Rank | None = None) -> Choice:

@@ -1,0 +1,84 @@
+"""ResourceClaims, as a dry run needs them. Filter is asked before the scheduler has chosen a claim's devices."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from numapin.dra.claims import allocations, read_claim
+from numapin.kube.client import Json
+from numapin.kube.fields import section, sections, text
+from numapin.placement import NodeState
+from numapin.policy.claim_parameters import read_parameters
+from numapin.policy.devices import COMPATIBLE_DRIVER, DRIVER, DRIVERS, drivers
+from numapin.policy.guarantees import Constraints, Level
+from numapin.policy.plan import Plan
+from numapin.policy.workloads import Claim, ClaimPart
+from numapin.quantity import parse_millis
+
+CLAIMS = "/apis/resource.k8s.io/v1/resourceclaims"
+_ISOLATED_CLASS = f"isolated-{DRIVER}"
+_DRIVER_OF_CLASS = {DRIVER: DRIVER, _ISOLATED_CLASS: DRIVER, COMPATIBLE_DRIVER: COMPATIBLE_DRIVER}
+
+
+class ClusterClaim(NamedTuple):
+    uid: str
+    namespace: str
+    name: str
+    users: frozenset[str]
+    """The uids of the pods that it is reserved for."""
+    document: Json | None
+    """Its requests and its allocation. None if it is for no CPUs."""
+
+
+def read_cluster_claim(document: Json) -> ClusterClaim:
+    metadata, status = section(document, "metadata"), section(document, "status")
+    identity = {key: text(metadata, key) for key in ("uid", "namespace", "name")}
+    if allocation := section(status, "allocation"):
+        is_ours = any(allocations(document, *DRIVERS))
+        kept: Json = {"status": {"allocation": {"devices": section(allocation, "devices")}}}
+    else:
+        is_ours = any(_own_requests(document))
+        kept = {"spec": section(document, "spec")}
+    users = frozenset(text(each, "uid") for each in sections(status, "reservedFor"))
+    return ClusterClaim(**identity, users=users, document={"metadata": identity, **kept} if is_ours else None)
+
+
+def claim_on(node: NodeState, claim: ClusterClaim) -> Claim:
+    """What the node would be asked to prepare. Raises InputError or Refusal, as the node would."""
+    document = claim.document or {}
+    if "status" in document:
+        return read_claim(document, node.plan, node.ledger.exclusive)
+    return Claim(claim.uid, claim.namespace, claim.name, tuple(_least_parts(document, node.plan)))
+
+
+def _own_requests(document: Json) -> Iterator[tuple[str, Json]]:
+    """Those for the chart's classes. Of a request with alternatives, nothing is certain until it is allocated."""
+    for request in sections(section(document, "spec", "devices"), "requests"):
+        exactly = section(request, "exactly")
+        if text(exactly, "deviceClassName") in _DRIVER_OF_CLASS and not exactly.get("adminAccess"):
+            yield text(request, "name"), exactly
+
+
+def _least_parts(document: Json, plan: Plan) -> Iterator[ClaimPart]:
+    """The best case, with a free choice of devices. So a node that refuses this would refuse any allocation."""
+    for name, exactly in _own_requests(document):
+        driver, isolated = _DRIVER_OF_CLASS[exactly["deviceClassName"]], exactly["deviceClassName"] == _ISOLATED_CLASS
+        if driver not in drivers(plan.config):
+            continue
+        among, constraints = plan.isolated if isolated else plan.ordinary, _constraints(document, name, driver)
+        count = min(exactly.get("count", 1), plan.machine.online.bit_count() + 1)
+        if amounts := list(section(exactly, "capacity", "requests").values()):
+            in_one_device = replace(constraints, single_numa_node=Level.REQUIRE)
+            cpus = -(-parse_millis(amounts[0]) // 1000)
+            yield from [ClaimPart(name, name, cpus, among, isolated, in_one_device)] * count
+        else:
+            each = min(map(int.bit_count, plan.machine.cores)) if driver == DRIVER else 1
+            yield ClaimPart(name, name, count * each, among, isolated, constraints)
+
+
+def _constraints(document: Json, request: str, driver: str) -> Constraints:
+    return read_parameters(
+        entry["opaque"].get("parameters")
+        for entry in sections(section(document, "spec", "devices"), "config")
+        if section(entry, "opaque").get("driver") == driver and request in (entry.get("requests") or [request])
+    )

@@ -1,0 +1,139 @@
+"""What the scheduler keeps of a Pod. There is one for every pod of the cluster, so replicas share most of it."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from numapin.cluster.needs import Needs, read_needs
+from numapin.kube.client import Json
+from numapin.kube.fields import section, sections, text
+from numapin.policy.workloads import Qos
+
+UNREAD = ("env", "args", "command", "volumeMounts")
+_MIRROR = "kubernetes.io/config.mirror"
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+
+
+@dataclass(frozen=True, eq=False)
+class Demand:
+    """What a node's policy is asked about. Replicas share one."""
+
+    needs: Needs
+    key: str
+    """Equal for pods that every node answers alike."""
+    unlabelled_key: str
+    """Equal for pods that a node answers alike if its configuration selects no pods by label."""
+    may_be_exclusive: bool
+    takes_nothing: bool
+
+
+class ClusterPod(NamedTuple):
+    """Equal values mean that nothing of interest has changed."""
+
+    uid: str
+    namespace: str
+    name: str
+    demand: Demand
+    node: str = ""
+    """Empty until it is bound."""
+    uid_on_node: str = ""
+    """The uid that the runtime shows, which differs for a static pod."""
+    claims: tuple[str, ...] = ()
+    """The names of its ResourceClaims."""
+    has_preferences: bool = False
+    """It states a preferred affinity or a soft spread, which the tightest fit must not override."""
+    binds_slowly: bool = False
+    """Its bind may wait for volumes or devices."""
+    phase: str = "Pending"
+    priority: int = 0
+    terminating: bool = False
+    scheduler_name: str = ""
+    controller: str = ""
+    """The kind of the object that would replace it."""
+    created: str = ""
+    bound_at: str = ""
+    unschedulable: str = ""
+    """The scheduler's message, while it finds no node."""
+    container_errors: tuple[str, ...] = ()
+    """The messages of its containers that cannot be created."""
+    movable: bool = False
+    unchecked: tuple[str, ...] = ()
+    """What bears on where it can run, and numapin does not see."""
+
+    @property
+    def needs(self) -> Needs:
+        return self.demand.needs
+
+
+_demands: WeakValueDictionary[str, Demand] = WeakValueDictionary()
+
+
+def read_cluster_pod(document: Json) -> ClusterPod:
+    """Raises InputError."""
+    metadata, spec, status = (section(document, key) for key in ("metadata", "spec", "status"))
+    read = read_needs(document)
+    namespace, name = text(metadata, "namespace", "default"), text(metadata, "name")
+    uid = text(metadata, "uid", f"{namespace}/{name}")
+    scheduled = next((each for each in sections(status, "conditions") if each.get("type") == "PodScheduled"), {})
+    is_scheduled, claims = scheduled.get("status") == "True", _claim_names(spec, status)
+    has_volumes = any(each.keys() & {"persistentVolumeClaim", "ephemeral"} for each in sections(spec, "volumes"))
+    owners = sections(metadata, "ownerReferences")
+    return ClusterPod(
+        uid,
+        namespace,
+        name,
+        _demand_of(read.needs, bool(claims)),
+        node=text(spec, "nodeName"),
+        uid_on_node=text(section(metadata, "annotations"), _MIRROR, uid),
+        claims=claims,
+        has_preferences=_has_preferences(spec),
+        binds_slowly=has_volumes or bool(claims),
+        phase=text(status, "phase", "Pending"),
+        priority=read.needs.template.pod.priority,
+        terminating="deletionTimestamp" in metadata,
+        scheduler_name=text(spec, "schedulerName"),
+        controller=next((text(owner, "kind") for owner in owners if owner.get("controller")), ""),
+        created=text(metadata, "creationTimestamp"),
+        bound_at=text(scheduled, "lastTransitionTime") if is_scheduled else "",
+        unschedulable="" if is_scheduled else text(scheduled, "message"),
+        container_errors=_container_errors(status),
+        movable=read.movable,
+        unchecked=read.unchecked,
+    )
+
+
+def _demand_of(needs: Needs, has_claims: bool) -> Demand:
+    identity = repr((needs, has_claims))
+    if demand := _demands.get(identity):
+        return demand
+    template, pod = needs.template, needs.template.pod
+    has_whole_cpus = any(each.resources.cpu_request >= 1000 for each in pod.containers.values())
+    has_hugepages = any(each.resources.hugepages for each in pod.containers.values())
+    _demands[identity] = demand = Demand(
+        needs,
+        key=repr(template),
+        unlabelled_key=repr(replace(template, labels={})),
+        may_be_exclusive=has_claims or (has_whole_cpus and pod.qos is Qos.GUARANTEED),
+        takes_nothing=pod.qos is Qos.BEST_EFFORT and not (has_claims or has_hugepages),
+    )
+    return demand
+
+
+def _claim_names(spec: Json, status: Json) -> tuple[str, ...]:
+    entries = sections(spec, "resourceClaims") + sections(status, "resourceClaimStatuses")
+    entries.append(section(status, "extendedResourceClaimStatus"))
+    return tuple(dict.fromkeys(name for entry in entries if (name := text(entry, "resourceClaimName"))))
+
+
+def _has_preferences(spec: Json) -> bool:
+    if any(section(spec, "affinity", kind).get(_PREFERRED) for kind in section(spec, "affinity")):
+        return True
+    return any(
+        each.get("whenUnsatisfiable") == "ScheduleAnyway" for each in sections(spec, "topologySpreadConstraints")
+    )
+
+
+def _container_errors(status: Json) -> tuple[str, ...]:
+    reported = sections(status, "initContainerStatuses") + sections(status, "containerStatuses")
+    waits = (section(each, "state", "waiting") for each in reported)
+    return tuple(text(wait, "message") for wait in waits if wait.get("reason") == "CreateContainerError")

@@ -1,0 +1,154 @@
+"""The HTTP side: kube-scheduler's three verbs, the probes and the metrics."""
+
+import asyncio
+import contextlib
+import json
+import logging
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+
+from aiohttp import web
+from prometheus_client import generate_latest
+
+from numapin.errors import InputError
+from numapin.kube.client import ApiError, KubeClient
+from numapin.kube.threads import in_thread
+from numapin.quantity import format_bytes
+from numapin.scheduler import wire
+from numapin.scheduler.extender import Extender
+from numapin.scheduler.metrics import Metrics
+from numapin.scheduler.sources import Sources
+
+log = logging.getLogger(__name__)
+
+LARGEST_REQUEST = 16 << 20
+_BIND_WAIT_SECONDS = 0.05
+_START_WAIT_SECONDS = 0.8  # within the scheduler's httpTimeout of 1 s
+_PARALLEL_BINDS = 8
+
+
+class _NotReady(Exception):
+    pass
+
+
+class Server:
+    def __init__(
+        self, client: KubeClient, extender: Extender, sources: Sources, metrics: Metrics, ready: asyncio.Event
+    ) -> None:
+        self._client = client
+        self._extender = extender
+        self._sources = sources
+        self._metrics = metrics
+        self._ready = ready
+        self._guess_settled = asyncio.Event()
+        self._binds = asyncio.Semaphore(_PARALLEL_BINDS)
+
+    def application(self, *, with_verbs: bool) -> web.Application:
+        """The verbs carry no credentials, so an address that others can reach gets only the probes and metrics."""
+        app = web.Application(client_max_size=LARGEST_REQUEST)
+        app.router.add_get("/healthz", self._healthz)
+        app.router.add_get("/readyz", self._readyz)
+        app.router.add_get("/metrics", self._scrape)
+        if with_verbs:
+            for verb, answer in {"filter": self._filter, "prioritize": self._prioritize, "bind": self._bind}.items():
+                app.router.add_post(f"/{verb}", self._handler(verb, answer))
+        return app
+
+    def _handler(
+        self, verb: str, answer: Callable[[bytes], Awaitable[object]]
+    ) -> Callable[[web.Request], Awaitable[web.Response]]:
+        async def handle(request: web.Request) -> web.Response:
+            with self._metrics.seconds.labels(verb).time():
+                status, result, reply = await _outcome(request, answer)
+            self._metrics.requests.labels(verb, result).inc()
+            if result == "invalid":
+                log.warning("refused a request", extra={"verb": verb, "reply": reply})
+            return web.Response(status=status, body=json.dumps(reply).encode(), content_type="application/json")
+
+        return handle
+
+    async def _filter(self, body: bytes) -> object:
+        question = wire.read_question(body)
+        await self._until_ready()
+        await self._until_guess_settled(question.pod.uid)
+        filtered = self._extender.filter(question.pod, question.names)
+        if filtered.refused and not filtered.passed:
+            self._metrics.unschedulable.inc()
+        return question.filter_reply(filtered)
+
+    async def _prioritize(self, body: bytes) -> object:
+        question = wire.read_question(body)
+        await self._until_ready()
+        return wire.priorities(self._extender.prioritize(question.pod, question.names))
+
+    async def _bind(self, body: bytes) -> object:
+        request = wire.read_bind_request(body)
+        self._extender.binding(request.uid, request.node)
+        if not self._extender.guessed:
+            self._guess_settled.set()
+        try:
+            async with self._binds:
+                await in_thread(lambda: self._client.create(request.path, request.binding))
+        except ApiError as error:
+            self._extender.bind_failed(request.uid, in_doubt=error.outcome_unknown)
+            log.warning("cannot bind", extra={"pod": f"{request.namespace}/{request.name}", "error": str(error)})
+            raise
+        return {}
+
+    async def _until_ready(self) -> None:
+        """An error makes kube-scheduler go on without numapin, so a start that is nearly over is worth a wait."""
+        if not self._ready.is_set() and not self._sources.are_blocked:
+            await _wait(self._ready, _START_WAIT_SECONDS)
+        if not self._ready.is_set():
+            raise _NotReady
+
+    async def _until_guess_settled(self, uid: str) -> None:
+        """kube-scheduler starts on the next pod while it binds the last, and only the bind says where that one went."""
+        guessed = self._extender.guessed
+        if guessed and guessed != uid and guessed in self._extender.view.assumed:
+            self._guess_settled.clear()
+            if not await _wait(self._guess_settled, _BIND_WAIT_SECONDS):
+                self._metrics.late_binds.inc()
+
+    async def _healthz(self, _request: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def _readyz(self, _request: web.Request) -> web.Response:
+        is_ready = self._ready.is_set()
+        lines = (
+            f"[{'!' if is_ready else '-'}]{kind} {'degraded' if is_ready else 'failed'}: {trouble}\n"
+            if (trouble := self._sources.trouble(kind))
+            else f"[+]{kind} ok\n"
+            for kind in self._sources.watches
+        )
+        return web.Response(status=HTTPStatus.OK if is_ready else HTTPStatus.SERVICE_UNAVAILABLE, text="".join(lines))
+
+    async def _scrape(self, _request: web.Request) -> web.Response:
+        for kind in self._sources.watches:
+            self._metrics.watch_ok.labels(kind).set(not self._sources.trouble(kind))
+        headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        return web.Response(body=generate_latest(self._metrics.registry), headers=headers)
+
+
+async def _outcome(request: web.Request, answer: Callable[[bytes], Awaitable[object]]) -> tuple[int, str, object]:
+    """The status, the result for the metrics, and the reply."""
+    too_large = {"Error": f"the request is larger than the limit of {format_bytes(LARGEST_REQUEST)}"}
+    if (request.content_length or 0) > LARGEST_REQUEST:
+        return HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "invalid", too_large
+    try:
+        return HTTPStatus.OK, "ok", await answer(await request.read())
+    except web.HTTPRequestEntityTooLarge:
+        return HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "invalid", too_large
+    except InputError as error:
+        return HTTPStatus.BAD_REQUEST, "invalid", {"Error": str(error)}
+    except _NotReady:
+        return HTTPStatus.SERVICE_UNAVAILABLE, "not_ready", {"Error": "the cluster is not listed yet; see /readyz"}
+    except ApiError as error:  # kube-scheduler reads the error only from a reply with status 200
+        return HTTPStatus.OK, "failed", {"Error": str(error)}
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> bool:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()

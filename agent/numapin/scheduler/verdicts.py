@@ -1,0 +1,164 @@
+"""What a node's agent would say to a pod, and how good a home the node would be. `allocate` decides both."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple, cast
+
+from numapin.cluster.fit import misalignment
+from numapin.errors import InputError, Refusal
+from numapin.placement import Allocation, NodeState
+from numapin.placement.choice.choose import Shortage
+from numapin.placement.claims import allocate_claim
+from numapin.placement.pods import ContainerRefused, PodAllocation, allocate_pod
+from numapin.policy.capacity import headroom
+from numapin.policy.ledger import ClaimGrant
+from numapin.policy.reasons import Reason, Refused, Why
+from numapin.scheduler.claims import ClusterClaim, claim_on
+from numapin.scheduler.pods import Demand
+from numapin.text import printable
+
+_MOST_ANSWERS = 64  # for one node
+_NOT_EXCLUSIVE = 1 << 20  # the slack of a pod that gets no CPUs of its own: any clean grant is better
+
+# kube-scheduler counts the nodes that give the same reason. So these stand in for sentences with a node's own figures.
+_SUMMARIES = {
+    Why.SHARED_HEADROOM: "too few free CPUs beyond those that shared containers request",
+    Why.LAST_SHARED_CPU: "too few free CPUs",
+    Why.NO_NODE_ALLOWED: "no NUMA node meets all its requirements for CPUs and memory",
+    Why.NO_SHARED_CPUS: "no NUMA node that it may use has shared CPUs",
+    Why.CLAIMS_FALL_SHORT: "the CPUs of its claims would not meet its requirements",
+    Why.DEVICES_ON_SEVERAL_NODES: "its devices would be on several NUMA nodes, and one is required",
+}
+
+
+class Flaws(NamedTuple):
+    """Worst first."""
+
+    starved: bool = False
+    """It would wait for its CPUs, or the shared CPUs would not cover the requests."""
+    misaligned: int = 0
+    """Containers whose CPUs or memory would span NUMA nodes."""
+    unmet: int = 0
+    """Other preferences, such as whole cores and few caches."""
+
+
+class Slack(NamedTuple):
+    """What a grant costs later pods. Less is a tighter fit."""
+
+    broken_cores: int = 0
+    free_in_zones: int = 0
+
+
+class Verdict(NamedTuple):
+    refusal: str | None = None
+    """The same text on every node with this fault."""
+    flaws: Flaws = Flaws()
+    slack: Slack = Slack()
+
+
+CLEAN = Verdict()
+
+
+class ClaimRefused(Refusal):
+    pass
+
+
+class Prospect:
+    """One state of a node, and the answers that it has given. Nodes in the same state share one."""
+
+    def __init__(self, state: NodeState) -> None:
+        self.state = state
+        self._selects_by_label = bool(state.plan.config.rules)
+        self._answers: dict[object, Verdict] = {}
+
+    @cached_property
+    def zone_room(self) -> Sequence[int]:
+        """The free ordinary CPUs of each NUMA node, fewest first."""
+        free = self.state.plan.shared(self.state.ledger.exclusive)
+        return sorted((node.cpus & free).bit_count() for node in self.state.plan.machine.cpu_nodes)
+
+    def may_refuse(self, demand: Demand) -> bool:
+        """A container on shared CPUs is refused only for an annotation or a configured rule."""
+        return demand.may_be_exclusive or self._selects_by_label or bool(demand.needs.template.annotations)
+
+    def remembered(self, demand: Demand) -> Verdict | None:
+        """For a pod without claims."""
+        return self._answers.get(demand.key if self._selects_by_label else demand.unlabelled_key)
+
+    def verdict(self, demand: Demand, claims: Sequence[ClusterClaim] = ()) -> Verdict:
+        if claims:
+            return _judge(self.state, demand, claims)
+        if (verdict := self.remembered(demand)) is None:
+            if len(self._answers) >= _MOST_ANSWERS:
+                del self._answers[next(iter(self._answers))]
+            verdict = _judge(self.state, demand, ())
+            self._answers[demand.key if self._selects_by_label else demand.unlabelled_key] = verdict
+        return verdict
+
+
+def dry_run(node: NodeState, demand: Demand, claims: Iterable[ClusterClaim], uid: str) -> PodAllocation:
+    """The claims are prepared, and then the containers start. Raises ContainerRefused or ClaimRefused."""
+    tokens = {}
+    for claim in claims:
+        if claim.document and claim.uid not in node.ledger.claims:
+            node = node.after(node.ledger.changed(add=[_prepared(node, claim)]))
+        tokens[claim.name] = claim.uid if claim.document else ""
+    template = demand.needs.template
+    return allocate_pod(node, replace(template.pod, uid=uid), template.labels, template.annotations, tokens)
+
+
+def _prepared(node: NodeState, claim: ClusterClaim) -> ClaimGrant:
+    try:
+        return allocate_claim(node, claim_on(node, claim), claim.uid)
+    except (Refusal, InputError) as error:
+        cause = _summary(error.reason) if isinstance(error, Refused) else str(error)
+        raise ClaimRefused(f"claim {printable(claim.name)}: {cause}") from None
+
+
+def _judge(node: NodeState, demand: Demand, claims: Sequence[ClusterClaim]) -> Verdict:
+    try:
+        allocations, after = dry_run(node, demand, claims, "candidate")
+    except ContainerRefused as refusal:
+        return Verdict(f"numapin: container {printable(refusal.container)}: {_summary(refusal.reason)}")
+    except ClaimRefused as refusal:
+        return Verdict(f"numapin: {refusal}")
+    return Verdict(
+        None, _flaws(after, allocations.values()), _slack(node, after) if demand.may_be_exclusive else Slack()
+    )
+
+
+def _flaws(after: NodeState, allocations: Collection[Allocation]) -> Flaws:
+    is_short = headroom(after.plan, after.ledger.exclusive, after.pools.requests) < 0
+    return Flaws(
+        starved=is_short or any(each.degraded for each in allocations),
+        misaligned=sum(misalignment(each) is not None for each in allocations),
+        unmet=sum(len(each.decision.unmet) for each in allocations),
+    )
+
+
+def _slack(before: NodeState, after: NodeState) -> Slack:
+    plan, machine = after.plan, after.plan.machine
+    taken = after.ledger.exclusive & ~before.ledger.exclusive
+    if not taken:
+        return Slack(0, _NOT_EXCLUSIVE)
+    free = (plan.isolated if taken & plan.isolated else plan.ordinary) & ~after.ledger.exclusive
+    broken = machine.whole_cores_in(free | taken) & machine.with_siblings(taken) & free
+    return Slack(
+        broken_cores=broken and (machine.with_siblings(broken) & machine.first_threads).bit_count(),
+        free_in_zones=sum((node.cpus & free).bit_count() for node in machine.cpu_nodes if node.cpus & taken),
+    )
+
+
+def _summary(reason: Reason) -> str:
+    facts = reason.facts or {}
+    match reason.kind:
+        case Why.ALL:
+            return _summary(cast(Sequence[Reason], facts["reasons"])[0])
+        case Why.ON_DEVICE:
+            return _summary(cast(Reason, facts["cause"]))
+        case Why.TOO_FEW_ISOLATED:
+            return f"{_summary(cast(Reason, facts['cause']))} among the isolated CPUs"
+        case Why.TOO_FEW_CPUS:
+            return f"no room for {cast(Shortage, facts['shortage']).asked}"
+    return _SUMMARIES.get(reason.kind) or str(reason)
