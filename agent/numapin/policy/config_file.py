@@ -100,9 +100,10 @@ def _names_in_pool(pool: NamedPool) -> Iterator[tuple[str, str, _Form]]:
     yield from (("namespaces", name, _NAMESPACE) for name in pool.namespaces)
     if pool.per and pool.per.startswith(BY_LABEL):
         yield "per", pool.per.removeprefix(BY_LABEL), _LABEL_KEY
-    if pool.match:
-        yield from (("match.containers", name, _CONTAINER) for name in pool.match.containers)
-        for label, values in pool.match.labels.items():
+    for match in pool.match:
+        yield from (("match.namespaces", name, _NAMESPACE) for name in match.namespaces)
+        yield from (("match.containers", name, _CONTAINER) for name in match.containers)
+        for label, values in match.labels.items():
             yield "match.labels", label, _LABEL_KEY
             yield from (("match.labels", value, _LABEL_PATTERN) for value in values)
 

@@ -53,16 +53,22 @@ _Values = Annotated[tuple[str, ...], BeforeValidator(lambda value: list(map(read
 class PoolMatch(Section):
     """All keys must hold, and any one value of each. Names and labels' values may be patterns such as "vllm-*"."""
 
+    namespaces: Namespaces = ()
     containers: Namespaces = ()
     labels: dict[str, Annotated[_Values, Field(min_length=1)]] = Field({}, max_length=64)
     qos: Annotated[tuple[Qos, ...], BeforeValidator(_read_classes), _SCALARS] = ()
 
 
+_Matches = Annotated[
+    tuple[PoolMatch, ...], BeforeValidator(_listed, json_schema_input_type=PoolMatch | list[PoolMatch] | None)
+]
+
+
 class NamedPool(Section):
     name: Annotated[str, BeforeValidator(read_label), WithJsonSchema({"type": ["string", "integer"]})]
     namespaces: Namespaces
-    match: PoolMatch | None = None
-    """None: only an annotation makes a container a member."""
+    match: _Matches = Field((), max_length=64)
+    """Any one must hold. With none, only an annotation makes a container a member."""
     per: str | None = None
     """What one instance serves. None: the pool has no CPUs, and only gives its members `defaults`."""
     min_cpus: CpuCount = Field(1, alias="minCPUs")

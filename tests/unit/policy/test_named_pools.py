@@ -19,16 +19,16 @@ def test_every_key_is_read_and_survives_the_store():
             match: {containers: vllm, labels: {app: [x, "y*"], gpu: true}, qos: burstable},
             siblings: shared, burst: numa, zoneChoice: spread,
             defaults: {spread: 2, numapin.dev/isolated: off, memory-types: [dram, hbm]}}""",
-        "{name: batch, namespaces: '*', match: {}, background: true}",
+        "{name: batch, namespaces: '*', match: [{}, {namespaces: b}], background: true}",
         "{name: 7, namespaces: [a], defaults: {pool: shared}}",
     )
     llm, batch, seven = config.pools
     assert (llm.namespaces, llm.per, llm.cpus) == (("a", "team-*"), "label:app", 0xF0)
     assert (llm.min_cpus, llm.max_cpus, llm.keep) == (2, 4, 2)
-    assert (llm.match.containers, llm.match.qos) == (("vllm",), (Qos.BURSTABLE,))
-    assert llm.match.labels == {"app": ("x", "y*"), "gpu": ("true",)}
+    assert (llm.match[0].containers, llm.match[0].qos) == (("vllm",), (Qos.BURSTABLE,))
+    assert llm.match[0].labels == {"app": ("x", "y*"), "gpu": ("true",)}
     assert llm.settings == {"spread": 2, "isolated": OFF, "memory_types": {"dram", "hbm"}}
-    assert (batch.match is not None, seven.match, seven.name) == (True, None, "7")
+    assert (len(batch.match), seven.match, seven.name) == (2, (), "7")
     assert read_config(config.to_json()) == config
 
 
