@@ -31,8 +31,10 @@ from numapin.dra.driver import DraDriver
 from numapin.guard.publishing import TableWriter
 from numapin.guard.table import boot_id
 from numapin.host.devices import DeviceLocator
+from numapin.host.kubelet_launch import LaunchFinder
 from numapin.host.paths import HostPaths
 from numapin.host.pod_resources import PodResources
+from numapin.host.pod_resources_server import PodResourcesServer
 from numapin.host.sysfs import read_topology
 from numapin.kube.client import KubeClient, connect
 from numapin.kube.pods import PodWatch
@@ -113,17 +115,22 @@ class _Daemon:
         self._events = EventSender(client, settings.node_name) if client else None
         self._devices = DeviceLocator(settings.paths.sys)
         self._table = TableWriter(settings.paths)
+        self._pod_resources = PodResourcesServer(
+            settings.paths.own_pod_resources, settings.paths.kubelet_pod_resources, standalone=client is None
+        )
 
     async def run(self) -> None:
         settings = self._settings
-        configs = ConfigSource(settings.config, settings.paths.kubelet_dir, self._client, settings.node_name)
+        launch = LaunchFinder(settings.paths)
+        configs = ConfigSource(settings.config, settings.paths.kubelet_dir, self._client, settings.node_name, launch)
         reporter = Reporter(self._client, settings.node_name) if self._client else None
         stored = self._store.load()
         tuning = Reconciler(drivers(settings.paths), self._store, self._notify)
         async with asyncio.TaskGroup() as tasks:
             if configs.watch:
                 tasks.create_task(configs.watch.run())
-            manager = await self._manager(stored, configs, _Publishers(self._table, tuning, reporter))
+            publishers = _Publishers(self._table, tuning, reporter, self._pod_resources)
+            manager = await self._manager(stored, configs, publishers)
             for runner in self._runners(manager, stored, configs, reporter, tuning):
                 tasks.create_task(runner.run())
             gc.freeze()  # later collections, some during a reply, need not walk the imported modules
@@ -171,7 +178,7 @@ class _Daemon:
         settings, client, replies = self._settings, self._client, ReplyTimes()
         node_name, paths = settings.node_name, settings.paths
         housekeeping = Housekeeping(manager, configs, paths, self._topology)
-        pod_resources = PodResources(paths.kubelet_dir / "pod-resources/kubelet.sock", manager.devices_located)
+        pod_resources = PodResources(paths.kubelet_pod_resources, manager.devices_located)
         manager.on_sandbox = pod_resources.poke
         nri = NriPlugin(manager, paths, self._devices, replies.observe)
         late_starts = LateStarts(
@@ -204,6 +211,8 @@ class _Daemon:
             late_start_trouble=lambda: late_starts.trouble,
             devices_trouble=lambda: pod_resources.trouble if client else None,  # a standalone node may have no kubelet
             topology_trouble=lambda: housekeeping.trouble,
+            reservation_trouble=lambda: configs.reservation_trouble,
+            pod_resources_trouble=lambda: self._pod_resources.trouble,
         )
         runners: list[_Runner | None] = [
             parts.nri,
@@ -217,6 +226,7 @@ class _Daemon:
             self._table,
             late_starts,
             pod_resources,
+            self._pod_resources,
             reporter,
             self._events,
             parts.pod_watch,

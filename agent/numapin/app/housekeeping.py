@@ -43,7 +43,7 @@ class Housekeeping:
         while self._manager.catch_up():
             await asyncio.sleep(_BREATH_SECONDS)
         if number % _PASSES_PER_TICK == 0:
-            self._configs.read_kubelet()
+            await asyncio.to_thread(self._configs.read_kubelet)
             self._manager.tick()
 
     async def _follow_machine(self, survey: bool) -> None:

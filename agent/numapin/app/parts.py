@@ -49,6 +49,8 @@ class Parts:
     late_start_trouble: Callable[[], str | None] = lambda: None
     devices_trouble: Callable[[], str | None] = lambda: None
     topology_trouble: Callable[[], str | None] = lambda: None
+    reservation_trouble: Callable[[], str | None] = lambda: None
+    pod_resources_trouble: Callable[[], str | None] = lambda: None
 
     def checks(self) -> list[Check]:
         unregistered = None if self.dra.registered else "the kubelet has not registered the driver"

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from numapin.app.journal import Entry
 from numapin.app.parts import Parts
 from numapin.app.views import Problem, Severity
+from numapin.host.kubelet import UNKNOWN_RESERVATION_FIX
 from numapin.manager.cache import ContainerEntry
 from numapin.manager.manager import ResourceManager
 from numapin.manager.ports import EventKind
@@ -42,6 +43,8 @@ KINDS = {
     "drift": Kind("warning", "`numapin doctor` looks for another program that sets cpusets"),
     "devices": Kind("warning"),
     "topology": Kind("warning"),
+    "reservation": Kind("warning", UNKNOWN_RESERVATION_FIX),
+    "pod-resources": Kind("warning", "give the agent a writable --state-dir with a short path"),
     "monitor": Kind("warning", "the agent's log has the details"),
     "partition": Kind("warning", "see docs/isolation.md"),
     "host-setting": Kind("warning"),
@@ -82,6 +85,10 @@ def _of_agent(parts: Parts) -> _Found:
         yield "not-restarted", [trouble]
     if trouble := parts.devices_trouble():
         yield "devices", [trouble]
+    if trouble := parts.reservation_trouble():
+        yield "reservation", [trouble]
+    if trouble := parts.pod_resources_trouble():
+        yield "pod-resources", [trouble]
     if trouble := parts.topology_trouble():
         yield "topology", [f"the agent keeps the last known topology: {trouble}"]
     yield "monitor", [f"{part} failed: {error}" for part, error in parts.monitor.failures.items()]

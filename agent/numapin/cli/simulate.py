@@ -16,6 +16,7 @@ from numapin.documents import read_documents, read_file, source_name
 from numapin.errors import InputError
 from numapin.host.devices import DeviceLocator
 from numapin.host.kubelet import KubeletSettings, read_kubelet
+from numapin.host.kubelet_launch import LaunchFinder
 from numapin.host.paths import HostPaths
 from numapin.host.sysfs import read_topology
 from numapin.simulation.manifests import Manifests
@@ -107,7 +108,8 @@ def _empty_node(example_machine: bool, host_root: Path | None) -> SimulatedNode:
     if example_machine:
         return SimulatedNode(NodeSnapshot.of_idle_node(_NODE_NAME, two_socket(), KubeletSettings()))
     paths = HostPaths.under(host_root or Path("/"))
-    idle = NodeSnapshot.of_idle_node(_NODE_NAME, read_topology(paths.sys), read_kubelet(paths.kubelet_dir))
+    kubelet = read_kubelet(paths.kubelet_dir, LaunchFinder(paths)())
+    idle = NodeSnapshot.of_idle_node(_NODE_NAME, read_topology(paths.sys), kubelet)
     return SimulatedNode(idle, DeviceLocator(paths.sys).named)
 
 
