@@ -36,9 +36,14 @@ class Misfit(NamedTuple):
 
 
 def fit(needs: Needs, node: Node) -> Fit | Misfit:
-    if misfit := _barred(needs, node) or _overbooked(needs, node):
+    if misfit := stock_misfit(needs, node):
         return misfit
     return _by_policy(needs, node, node.state) if node.state else _by_zone_counts(needs, node)
+
+
+def stock_misfit(needs: Needs, node: Node) -> Misfit | None:
+    """What kube-scheduler itself would object to: labels, taints and the sum of the requests."""
+    return _barred(needs, node) or _overbooked(needs, node)
 
 
 def unchecked(pod: PodNeeds, nodes: Sequence[Node]) -> list[str]:

@@ -86,7 +86,7 @@ class Extender:
 
     def _guess(self, pod: ClusterPod, name: str) -> None:
         self.view.assume(pod, name, _SLOW_BIND_SECONDS if pod.binds_slowly else _GUESS_SECONDS)
-        self.guessed = None if pod.demand.takes_nothing else pod.uid
+        self.guessed = pod.uid
 
     def _drop_guess(self, pod: ClusterPod) -> None:
         """The pod's own earlier attempt is over. A pod that the API server does not have will never be bound."""

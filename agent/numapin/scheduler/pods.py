@@ -10,6 +10,7 @@ from numapin.kube.fields import section, sections, text
 from numapin.policy.workloads import Qos
 
 UNREAD = ("env", "args", "command", "volumeMounts")
+ROOM_MADE = "numapin.dev/RoomMade"
 _MIRROR = "kubernetes.io/config.mirror"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 
@@ -24,6 +25,7 @@ class Demand:
     unlabelled_key: str
     """Equal for pods that a node answers alike if its configuration selects no pods by label."""
     may_be_exclusive: bool
+    """By its own requests or claims. A node's pools may give any pod CPUs, and so these two do not hold there."""
     takes_nothing: bool
 
 
@@ -50,6 +52,10 @@ class ClusterPod(NamedTuple):
     scheduler_name: str = ""
     controller: str = ""
     """The kind of the object that would replace it."""
+    controller_uid: str = ""
+    may_preempt: bool = True
+    room: str = ""
+    """The message of its condition ROOM_MADE."""
     created: str = ""
     bound_at: str = ""
     unschedulable: str = ""
@@ -74,10 +80,11 @@ def read_cluster_pod(document: Json) -> ClusterPod:
     read = read_needs(document)
     namespace, name = text(metadata, "namespace", "default"), text(metadata, "name")
     uid = text(metadata, "uid", f"{namespace}/{name}")
-    scheduled = next((each for each in sections(status, "conditions") if each.get("type") == "PodScheduled"), {})
+    conditions = {text(each, "type"): each for each in sections(status, "conditions")}
+    scheduled = conditions.get("PodScheduled", {})
     is_scheduled, claims = scheduled.get("status") == "True", _claim_names(spec, status)
     has_volumes = any(each.keys() & {"persistentVolumeClaim", "ephemeral"} for each in sections(spec, "volumes"))
-    owners = sections(metadata, "ownerReferences")
+    controller = next((owner for owner in sections(metadata, "ownerReferences") if owner.get("controller")), {})
     return ClusterPod(
         uid,
         namespace,
@@ -92,7 +99,10 @@ def read_cluster_pod(document: Json) -> ClusterPod:
         priority=read.needs.template.pod.priority,
         terminating="deletionTimestamp" in metadata,
         scheduler_name=text(spec, "schedulerName"),
-        controller=next((text(owner, "kind") for owner in owners if owner.get("controller")), ""),
+        controller=text(controller, "kind"),
+        controller_uid=text(controller, "uid"),
+        may_preempt=spec.get("preemptionPolicy") != "Never",
+        room=text(conditions.get(ROOM_MADE, {}), "message"),
         created=text(metadata, "creationTimestamp"),
         bound_at=text(scheduled, "lastTransitionTime") if is_scheduled else "",
         unschedulable="" if is_scheduled else text(scheduled, "message"),

@@ -1,5 +1,6 @@
 """What a node's agent would say to a pod, and how good a home the node would be. `allocate` decides both."""
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -19,7 +20,6 @@ from numapin.scheduler.pods import Demand
 from numapin.text import printable
 
 _MOST_ANSWERS = 64  # for one node
-_NOT_EXCLUSIVE = 1 << 20  # the slack of a pod that gets no CPUs of its own: any clean grant is better
 
 # kube-scheduler counts the nodes that give the same reason. So these stand in for sentences with a node's own figures.
 _SUMMARIES = {
@@ -44,10 +44,10 @@ class Flaws(NamedTuple):
 
 
 class Slack(NamedTuple):
-    """What a grant costs later pods. Less is a tighter fit."""
+    """What a grant costs later pods. Less is a tighter fit, and the defaults are for a pod on shared CPUs."""
 
-    broken_cores: int = 0
-    free_in_zones: int = 0
+    broken_cores: float = math.inf
+    free_in_zones: float = math.inf
 
 
 class Verdict(NamedTuple):
@@ -69,7 +69,7 @@ class Prospect:
 
     def __init__(self, state: NodeState) -> None:
         self.state = state
-        self._selects_by_label = bool(state.plan.config.rules)
+        self._selects_by_label = bool(state.plan.config.rules or state.plan.config.pools)
         self._answers: dict[object, Verdict] = {}
 
     @cached_property
@@ -79,7 +79,7 @@ class Prospect:
         return sorted((node.cpus & free).bit_count() for node in self.state.plan.machine.cpu_nodes)
 
     def may_refuse(self, demand: Demand) -> bool:
-        """A container on shared CPUs is refused only for an annotation or a configured rule."""
+        """A container on shared CPUs is refused only for an annotation, a configured rule or a pool."""
         return demand.may_be_exclusive or self._selects_by_label or bool(demand.needs.template.annotations)
 
     def remembered(self, demand: Demand) -> Verdict | None:
@@ -123,9 +123,8 @@ def _judge(node: NodeState, demand: Demand, claims: Sequence[ClusterClaim]) -> V
         return Verdict(f"numapin: container {printable(refusal.container)}: {_summary(refusal.reason)}")
     except ClaimRefused as refusal:
         return Verdict(f"numapin: {refusal}")
-    return Verdict(
-        None, _flaws(after, allocations.values()), _slack(node, after) if demand.may_be_exclusive else Slack()
-    )
+    is_pinned = after.ledger.exclusive != node.ledger.exclusive or any(each.own_cpus for each in allocations.values())
+    return Verdict(None, _flaws(after, allocations.values()), _slack(node, after) if is_pinned else Slack())
 
 
 def _flaws(after: NodeState, allocations: Collection[Allocation]) -> Flaws:
@@ -140,8 +139,6 @@ def _flaws(after: NodeState, allocations: Collection[Allocation]) -> Flaws:
 def _slack(before: NodeState, after: NodeState) -> Slack:
     plan, machine = after.plan, after.plan.machine
     taken = after.ledger.exclusive & ~before.ledger.exclusive
-    if not taken:
-        return Slack(0, _NOT_EXCLUSIVE)
     free = (plan.isolated if taken & plan.isolated else plan.ordinary) & ~after.ledger.exclusive
     broken = machine.whole_cores_in(free | taken) & machine.with_siblings(taken) & free
     return Slack(

@@ -246,10 +246,13 @@ class ClusterView:
         return replay(node.published, self._arrivals(node.published, staying), gone).prospect
 
     def _arrivals(self, published: PublishedNode, pods: Iterable[ClusterPod]) -> tuple[Arrival, ...]:
+        has_pools = bool(published.state.plan.config.pools)
         return tuple(
             Arrival(pod.uid_on_node, pod.demand, self._unheld_claims(pod, published, ()))
             for pod in pods
-            if not (published.counts(pod.uid_on_node) or pod.terminating or pod.demand.takes_nothing)
+            if not (
+                published.counts(pod.uid_on_node) or pod.terminating or (pod.demand.takes_nothing and not has_pools)
+            )
         )
 
     def _unheld_claims(
