@@ -24,6 +24,7 @@ def test_the_dpdk_example_gets_its_variable_after_a_reboot_but_is_not_stopped_by
         isolated=ISOLATED,
     )
     manifest = yaml.safe_load((CHECKOUT / "examples/dpdk.yaml").read_text())
+    manifest["metadata"]["annotations"].pop("numapin.dev/near-device", None)  # this machine has no NIC
     with LiveNode(control_plane, machine) as node, cri_that_stops(node.agent.paths.cri_socket) as stops:
         manifest["spec"] |= {"nodeName": node.name, "terminationGracePeriodSeconds": 7}
         stored = node.client.create(node.pods, manifest)["metadata"]

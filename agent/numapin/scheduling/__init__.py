@@ -1,4 +1,4 @@
-"""Score, constrain and rebalance workloads over zones, whatever those stand for. See docs/library.md.
+"""Score, constrain and rebalance workloads over zones, whatever those stand for. See docs/development/library.md.
 
 The names exported here are the public interface. Nothing does I/O or reads a clock, and no result depends on the
 order of its input.

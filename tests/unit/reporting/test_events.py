@@ -85,5 +85,5 @@ async def test_passing_failures_are_retried_under_one_name(statuses, attempts):
 
 
 def test_the_manual_lists_every_reason():
-    manual = (CHECKOUT / "docs/reporting.md").read_text()
+    manual = (CHECKOUT / "docs/troubleshooting.md").read_text()
     assert [kind for kind in EventKind if f"| `{kind.value}` |" not in manual] == []

@@ -33,7 +33,7 @@ from tests.support.shared import CHECKOUT
 
 BUSY, IDLE, NO_CPUS = ZoneStats("busy", 4, 4, 0, 8), ZoneStats("idle", 0, 4, 0, 8), ZoneStats("cxl", 0, 0, 0, 8)
 JOB = WorkloadStats(cpu=2, maxcpu=2)
-MANUAL = CHECKOUT / "docs/library.md"
+MANUAL = CHECKOUT / "docs/development/library.md"
 
 
 def usage_with(**placements):
