@@ -14,7 +14,7 @@ from numapin.policy.peer_annotations import PEER_READERS, WITHOUT_EQUIVALENT
 from numapin.policy.pod_rules import RULE_ANNOTATIONS
 from tests.support.shared import CHECKOUT
 
-PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md")), CHECKOUT / "e2e/README.md"]
+PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/**/*.md")), CHECKOUT / "e2e/README.md"]
 
 
 def section(page, heading):
@@ -72,3 +72,8 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (CHECKOUT / "README.md").read_text()
+    assert [page.name for page in CHECKOUT.glob("docs/**/*.md") if f"({page.relative_to(CHECKOUT)}" not in readme] == []
