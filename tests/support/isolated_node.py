@@ -76,7 +76,7 @@ class IsolatedNode(MemoryStore):
     def call(self, method, payload, *_timeouts):
         try:
             if method == "Configure":
-                self.manager.runtime_connected(self.runtime.name)
+                self.events.runtime_connected(wire.ConfigureRequest.FromString(payload))
                 return wire.ConfigureResponse(events=0x7FF).SerializeToString()
             if method == "Synchronize":
                 request = wire.SynchronizeRequest.FromString(payload)

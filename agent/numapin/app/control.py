@@ -249,9 +249,8 @@ def _read_cgroups(root: Path, entries: list[ContainerEntry]) -> list[Pinning | N
 
     def read(entry: ContainerEntry) -> Pinning | None:
         found = cpusets.pinning(path := entry.container.cgroups_path)
-        if found and entry.delivery.fenced:  # it lists the CPUs of others' partitions, but cannot run on them
-            return found._replace(cpus=cpusets.effective(path) or found.cpus)
-        return found
+        # It may list CPUs that it cannot run on: those of others' partitions, or those that an ancestor lacks.
+        return found and found.updated(cpusets.effective_pinning(path))
 
     return list(map(read, entries))
 

@@ -189,6 +189,7 @@ class _Daemon:
             has_api_server=client is not None,
             last_run_enforced=stored.config is not None and stored.config.mode != "observe",
         )
+        monitor = Monitor(manager, paths, self._notify)
         parts = Parts(
             node_name=node_name,
             paths=paths,
@@ -197,7 +198,9 @@ class _Daemon:
             dra=DraDriver(manager, client, paths, node_name, self._store.synced),
             reporter=reporter,
             pod_watch=PodWatch(client, node_name, manager) if client else None,
-            monitor=Monitor(manager, paths),
+            monitor=monitor,
+            update_trouble=lambda: nri.update_trouble,
+            confined=lambda: monitor.drift.confined,
             tuning=tuning,
             isolation=Isolation(manager, paths.cgroups, tuning, self._notify),
             journal=self._journal,

@@ -61,6 +61,8 @@ class Metrics:
         yield _gauges("mode", "1 for the present mode.", "mode", {each: each == mode for each in get_args(Mode)})
         yield _gauge("ready", "Whether /readyz succeeds.", parts.is_ready)
         yield _gauge("nri_connected", "Whether the runtime consults the agent.", parts.nri.synchronized)
+        deliverable = not parts.update_trouble()
+        yield _gauge("updates_deliverable", "0 while updates have to wait for a container event.", deliverable)
         yield _gauge("dra_registered", "Whether the kubelet has registered the driver.", parts.dra.registered)
         yield _gauge("config_valid", "0 while the newest configuration is refused.", not parts.config_trouble())
         yield _gauge("store_healthy", "0 while the ledger cannot be written.", not parts.store_trouble())

@@ -51,6 +51,8 @@ class Parts:
     topology_trouble: Callable[[], str | None] = lambda: None
     reservation_trouble: Callable[[], str | None] = lambda: None
     pod_resources_trouble: Callable[[], str | None] = lambda: None
+    update_trouble: Callable[[], str | None] = lambda: None
+    confined: Callable[[], Mapping[str, str]] = dict
 
     def checks(self) -> list[Check]:
         unregistered = None if self.dra.registered else "the kubelet has not registered the driver"

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from numapin.app.journal import Entry
+from numapin.app.monitor.drift import CONFINED
 from numapin.app.parts import Parts
 from numapin.app.views import Problem, Severity
 from numapin.host.kubelet import UNKNOWN_RESERVATION_FIX
@@ -41,6 +42,10 @@ KINDS = {
     ),
     "not-restarted": Kind("warning"),
     "drift": Kind("warning", "`numapin doctor` looks for another program that sets cpusets"),
+    "confined": Kind(
+        "warning", "widen the cpuset of the kubepods cgroup, or restart the kubelet if CPUs were added after its start"
+    ),
+    "updates": Kind("warning"),
     "devices": Kind("warning"),
     "topology": Kind("warning"),
     "reservation": Kind("warning", UNKNOWN_RESERVATION_FIX),
@@ -55,6 +60,7 @@ KINDS = {
     "annotations": Kind("info", "`numapin explain` lists a pod's"),
     "no-partitions": Kind("info", "see docs/isolation.md"),
     "pod-quota": Kind("info"),
+    "outside-a-pod": Kind("info"),
     "not-mounted": Kind("info"),
     "unmovable-interrupts": Kind("info", "`numapin doctor` gives the boot argument that helps"),
 }
@@ -81,6 +87,8 @@ def problems_of(parts: Parts) -> list[Problem]:
 def _of_agent(parts: Parts) -> _Found:
     if parts.manager.released:
         yield "released", ["the node has been released, so the agent pins nothing"]
+    elif trouble := parts.update_trouble():
+        yield "updates" if parts.manager.own_container_id else "outside-a-pod", [trouble]
     if trouble := parts.late_start_trouble():
         yield "not-restarted", [trouble]
     if trouble := parts.devices_trouble():
@@ -134,7 +142,10 @@ def _of_workloads(parts: Parts) -> _Found:
         yield "starved", [f"{_name(entry)} {cause}" for entry in shared if entry.container.id not in system]
     late = (entry for entry, allocation in placed if allocation.own_cpus and _started_unpinned(entry))
     yield "late", [f"{_name(entry)} started before it had CPUs of its own" for entry in late]
-    yield "drift", [_describe(entry) for entry in _recent(parts, EventKind.DRIFT)]
+    confined = ((manager.container(container_id), gets) for container_id, gets in parts.confined().items())
+    yield "confined", [f"{_name(entry)} {gets}" for entry, gets in confined if entry]
+    drifted = (entry for entry in _recent(parts, EventKind.DRIFT) if not entry.notice.message.endswith(CONFINED))
+    yield "drift", list(map(_describe, drifted))
     yield "throttled", list(_throttled(parts))
     mistyped = ((pod.sandbox, pod.complaints[0]) for pod in manager.pod_entries() if pod.complaints)
     yield "annotations", [f"{pod.namespace}/{pod.name}: {complaint}" for pod, complaint in mistyped]

@@ -7,15 +7,17 @@ have a cpuset and a quota, and both count.
 """
 
 import errno
+import math
 import os
 import re
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 from numapin.policy.workloads import DEFAULT_PERIOD, NO_QUOTA, Pinning, is_unreachable_quota, unreachable_quota
 from numapin.topology.cpuset import parse_cpulist
 
 _CRUN_CHILD = "container"
+_CPUSETS = ("cpuset.cpus", "cpuset.mems")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _LONGEST_FILE = 64 * 1024
 _USAGE_V2 = re.compile(r"^usage_usec (\d+)", re.MULTILINE)
@@ -97,12 +99,49 @@ class Cgroups:
         return self._cpuset(path, "cpuset.cpus")
 
     def pinning(self, path: str, *, with_quota: bool = True) -> Pinning | None:
-        """Of a container. Its quota is the tightest of its levels, and counts as lifted if it is out of reach."""
+        """Of a container: what all its levels allow. Its ancestors and others' partitions may allow less."""
+        levels = self.pinnings(path, with_quota=with_quota)
+        if not levels:
+            return None
+        outer, inner = levels[0], levels[-1]
+        return outer.updated(Pinning(outer.cpus & inner.cpus, outer.mems & inner.mems))
+
+    def pinnings(self, path: str, *, with_quota: bool = True) -> list[Pinning]:
+        """Of each level of a container. Each has the tightest quota, which counts as lifted if it is out of reach."""
         cpus = self.cpus(path)
         if cpus is None:
-            return None
+            return []
         quota = self._tightest_quota(path, cpus) if with_quota else 0
-        return Pinning(cpus, self._cpuset(path, "cpuset.mems") or 0, quota)
+        outer = Pinning(cpus, self._cpuset(path, "cpuset.mems") or 0, quota)
+        children = self.levels(path)[1:]
+        return [outer, *(outer.updated(Pinning(*map(partial(self._listed, each), _CPUSETS))) for each in children)]
+
+    def given(self, path: str) -> Pinning | None:
+        """Like `pinning`, but a cpuset that the container only inherits is not set."""
+        found = self.pinning(path)
+        if found is None:
+            return None
+        has_cpus, has_mems = (self._listed(path, name) for name in _CPUSETS)
+        return Pinning(has_cpus and found.cpus, has_mems and found.mems, found.quota)
+
+    def effective_pinning(self, path: str) -> Pinning:
+        """Where a container's processes can really run. Nothing is set on v1, whose cpusets never exceed a parent's."""
+        leaf = self.levels(path)[-1]
+        return Pinning(*(self._listed(leaf, f"{name}.effective") for name in _CPUSETS))
+
+    def memory_limit(self, path: str) -> int | None:
+        """None also for no limit."""
+        limit = self._read(path, "memory.max" if self._unified else "memory.limit_in_bytes") or ""
+        return int(limit) if limit.isdecimal() else None
+
+    def has_shares(self, path: str, shares: int) -> bool:
+        """On v2 they become a weight: by a line in older OCI runtimes, and by a curve from runc 1.3.2 and crun 1.23."""
+        found = self._read(path, "cpu.weight" if self._unified else "cpu.shares") or ""
+        if not (self._unified and found.isdecimal()):
+            return found == str(shares)
+        bits = math.log2(shares)
+        line, curve = 1 + (shares - 2) * 9999 / 262142, 10 ** ((bits**2 + 125 * bits) / 612 - 7 / 34)
+        return min(abs(int(found) - line), abs(int(found) - curve)) <= 1
 
     def quotas(self, path: str) -> list[int]:
         """Of each level of a container that can be read."""
@@ -170,6 +209,12 @@ class Cgroups:
             return parse_cpulist(listed or "") or None
         except ValueError:
             return None
+
+    def _listed(self, path: str, name: str) -> int:
+        try:
+            return parse_cpulist(self._read(path, name) or "")
+        except ValueError:
+            return 0
 
     def _file(self, path: str, name: str) -> str | None:
         directory = cgroup_directory(path)

@@ -38,7 +38,8 @@ class Cpusets(Cgroups):
 
     def set_cpus(self, path: str, cpus: int) -> None:
         """Raises OSError."""
-        write_file(self._path(path, "cpuset.cpus"), format_cpulist(cpus))
+        for level in self.levels(path):
+            write_file(self._path(level, "cpuset.cpus"), format_cpulist(cpus))
 
     def exclusive(self, path: str) -> int | None:
         """None if the cgroup is gone. Raises OSError."""

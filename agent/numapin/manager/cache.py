@@ -190,6 +190,7 @@ class Cache:
             quota=entry.quota,
             devices=self._devices(entry, options),
             host_obstacles=self._host_obstacles(options) if options.asks_for_tuning else (),
+            on_crio=self.on_crio,
             is_agent=pod.sandbox.uid == self.own_pod_uid,
             awaits_pod_object=self.expects_pod_objects and self.pod_objects is None,
         )
@@ -214,5 +215,5 @@ class Cache:
             entry.container = container._replace(resources=resources)
         if grant:
             entry.quota = grant.quota
-        elif container.announced_cpus and entry.sandbox.qos is Qos.GUARANTEED:
+        elif (container.announced_cpus or entry.sandbox.quota) and entry.sandbox.qos is Qos.GUARANTEED:
             entry.quota = entry.container.resources.cpu_request * QUOTA_PER_MILLICORE

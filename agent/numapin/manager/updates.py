@@ -15,6 +15,7 @@ answer        That answer goes out, with its partition   Clean
 desire        Its allocation or its pool changes         Urgent, unless it has that already
 sort          A change of the node is complete           Urgent, deferred or fenced, as above
 written       Its cgroup's CPUs are set directly         `last_sent` follows; at least deferred, to tell the runtime
+outdated      The runtime lists what it had earlier      At least deferred, to tell the runtime
 partition     It is to become a partition, or end one    Urgent, and all its updates name the partition's type
 has_partition It is found to be a partition              All its updates name that type
 take          A reply or an unsolicited update goes out  Clean and in flight, and `last_sent` is `desired`
@@ -224,6 +225,10 @@ class Updates:
             delivery.untold = True
             self.overwritten(delivery, delivery.last_sent._replace(cpus=cpus))
         self.sort(*self._sorted_for)
+
+    def outdated(self, container_ids: Iterable[str]) -> None:
+        deliveries = filter(None, map(self._containers.get, container_ids))
+        self.written((each, each.last_sent.cpus) for each in deliveries if each.desired.cpus)
 
     def partition(self, delivery: Delivery, kind: str) -> None:
         self.partitioned[delivery.id] = kind

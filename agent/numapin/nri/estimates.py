@@ -18,6 +18,11 @@ def request_of(shares: int) -> int:
     return -(-shares * 1000 // 1024) if shares > _FEWEST_SHARES else 0
 
 
+def shares_of(request: int) -> int:
+    """As the kubelet works them out."""
+    return min(max(request * 1024 // 1000, _FEWEST_SHARES), MOST_SHARES)
+
+
 def may_want_own_cpus(pod: wire.PodSandbox, container: wire.Container) -> bool:
     """A rough answer, for when the manager has failed or is away."""
     if any(variable.startswith(CLAIM_VARIABLE.encode()) for variable in container.env):

@@ -1,16 +1,18 @@
 """Pod and container events: each one is told to the manager, and answered with what the manager decides."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from numapin.errors import Refusal
+from numapin.host.cgroups import Cgroups
 from numapin.host.devices import DeviceLocator
 from numapin.manager.manager import ResourceManager
 from numapin.manager.updates import Batch
 from numapin.nri import marks, reading, replies, ttrpc
 from numapin.nri.connection import CallFailed
 from numapin.nri.estimates import may_want_own_cpus
+from numapin.nri.listing import Listed
 from numapin.nri.quotas import Quota, quota_to_send
 from numapin.nri.session import EventMessage
 from numapin.nri.wire import nri_pb2 as wire
@@ -51,6 +53,7 @@ class Events:
         self._cgroup_root = cgroup_root
         self._manager = manager
         self._devices = devices
+        self._on_crio = False
         self.wanted = reading.WANTED._replace(label_keys=self._label_keys)
         # Each event holds up the node's runtime, so those that tell nothing new are not asked for.
         self.handlers: dict[str, Callable[[EventMessage], bytes | None]] = {
@@ -66,6 +69,10 @@ class Events:
         }
         if manager.plan.config.isolation.partitions == "auto":
             self.handlers["StartContainer"] = self._starting
+
+    def runtime_connected(self, runtime: wire.ConfigureRequest) -> None:
+        self._on_crio = runtime.runtime_name.lower() == "cri-o"
+        self._manager.runtime_connected(runtime.runtime_name)
 
     def handle(self, name: str, event: EventMessage) -> bytes:
         """The reply. Raises CallFailed to make the runtime refuse the container or its resize."""
@@ -86,8 +93,21 @@ class Events:
             for container in containers
             if container.pod_sandbox_id in sandboxes and container.state != wire.CONTAINER_STOPPED
         ]
-        self._manager.synchronize(list(sandboxes.values()), found)
+        checked = self._checked(sandboxes, found)
+        self._manager.synchronize(list(sandboxes.values()), checked)
+        outdated = [now.id for listed, now in zip(found, checked, strict=True) if listed.current != now.current]
+        if outdated and self._manager.pinning_enabled:
+            # The agent may have written those cgroups itself, and systemd would undo that at its next reload.
+            self._manager.updates.outdated(outdated)
+            self._manager.update_node_resources()
         return self._updates(replies.IN_OTHERS)
+
+    def _checked(self, sandboxes: Mapping[str, Sandbox], containers: list[Container]) -> list[Container]:
+        if self._cgroup_root is None:
+            return containers
+        cgroups = Cgroups(self._cgroup_root)
+        listed = (Listed(self._manager, sandboxes[each.sandbox_id], each, cgroups) for each in containers)
+        return [each.checked(forgets_updates=self._on_crio) for each in listed]
 
     def _label_keys(self) -> set[str]:
         selectors = [rule.selector for rule in self._manager.plan.config.rules]

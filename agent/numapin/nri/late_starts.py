@@ -12,15 +12,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
 
-import grpc
-
 from numapin.errors import Refusal
-from numapin.host.channel import unix_channel
 from numapin.host.paths import HostPaths
 from numapin.manager.cache import ContainerEntry
 from numapin.manager.manager import ResourceManager
 from numapin.manager.ports import Event, EventKind
-from numapin.nri.wire.cri_pb2 import StopContainerRequest
+from numapin.nri.connection import CallFailed
+from numapin.nri.cri import Cri
 from numapin.placement import Trigger, allocate
 from numapin.policy.guarantees import Level
 from numapin.policy.workloads import Pod, Role
@@ -29,7 +27,6 @@ log = logging.getLogger(__name__)
 
 FILE_NAME = "late-starts.json"
 
-_STOP_METHOD = "/runtime.v1.RuntimeService/StopContainer"
 _STOP_SECONDS = 120  # on top of the pod's grace period
 _REVIEW_SECONDS = 1
 _EAGER_SECONDS = 0.1
@@ -52,6 +49,7 @@ class LateStarts:
         """`last_run_enforced` comes from the stored configuration, which a release by any version deletes."""
         self._manager = manager
         self._paths = paths
+        self._cri = Cri(paths)
         self._notify = notify
         self._is_connected = is_connected
         self._has_api_server = has_api_server
@@ -160,14 +158,11 @@ class LateStarts:
         return None
 
     async def _restart(self, entry: ContainerEntry, grace_seconds: int) -> None:
-        container_id, socket = entry.container.id, self._paths.cri_socket
-        request = StopContainerRequest(container_id=container_id, timeout=grace_seconds)
+        container_id = entry.container.id
         try:
-            async with unix_channel(socket) as channel:
-                stop: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_STOP_METHOD)
-                await stop(request.SerializeToString(), timeout=grace_seconds + _STOP_SECONDS)
-        except grpc.aio.AioRpcError as error:
-            self._report(entry, f"the CRI socket {socket} answers: {error.details()}")
+            await self._cri.stop(container_id, grace_seconds, grace_seconds + _STOP_SECONDS)
+        except CallFailed as error:
+            self._report(entry, f"{error}; see the chart's host.criSocket")
             await asyncio.sleep(_STOP_SECONDS)  # before the next attempt
         else:
             self._late.discard(container_id)

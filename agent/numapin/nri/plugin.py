@@ -58,11 +58,15 @@ class NriPlugin:
         told = session.runtime
         return Runtime(told.runtime_name, told.runtime_version, told.nri_version, pusher.way)
 
+    @property
+    def update_trouble(self) -> str | None:
+        return self._active[1].trouble if self._active else None
+
     async def run(self) -> None:
         # A handshake can stall every container operation on the node, so a failing one is not repeated eagerly.
         backoff = Backoff(0.1, 30)
         while True:
-            new_session = partial(Session, self._events, self._on_reply, self._manager.runtime_connected)
+            new_session = partial(Session, self._events, self._on_reply, self._events.runtime_connected)
             session, connection = await dial(self._paths.nri_socket, new_session, Backoff(0.05, 1), self._report)
             try:
                 self.trouble = _WAITING
@@ -77,7 +81,7 @@ class NriPlugin:
             await asyncio.sleep(backoff.delay())
 
     async def _serve(self, session: Session, connection: Connection) -> str:
-        pusher = Pusher(self._manager, connection, session.runtime.nri_version, self._paths)
+        pusher = Pusher(self._manager, connection, session.runtime, self._paths)
         self._manager.on_pending = pusher.wake
         self._active, self.trouble = (session, pusher), None
         told = session.runtime

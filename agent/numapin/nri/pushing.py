@@ -11,24 +11,20 @@ import time
 from contextlib import suppress
 from enum import StrEnum
 
-import grpc
-
 from numapin.backoff import Backoff
-from numapin.host.channel import unix_channel
 from numapin.host.paths import HostPaths
 from numapin.manager.manager import ResourceManager
 from numapin.manager.updates import SMALL_BATCH
 from numapin.nri import replies
 from numapin.nri.connection import CallFailed, Connection
+from numapin.nri.cri import Cri, usual_socket
 from numapin.nri.events import take_updates
-from numapin.nri.wire.cri_pb2 import UpdateContainerResourcesRequest
+from numapin.nri.wire import nri_pb2 as wire
 
 log = logging.getLogger(__name__)
 
 _FIRST_SAFE_RELEASE = (0, 12, 1)  # before it, an unsolicited update that overlaps any event can deadlock the runtime
 _VERSION = re.compile(r"v?([0-9]{1,9})\.([0-9]{1,9})\.([0-9]{1,9})(-.*)?(\+.*)?")
-_PROMPT_METHOD = "/runtime.v1.RuntimeService/UpdateContainerResources"
-_PROMPT_TIMEOUT = 30
 _LONGEST_HOLD_SECONDS = 15  # on a node where some container is always starting
 
 
@@ -47,12 +43,18 @@ def takes_unsolicited_updates(nri_version: str) -> bool:
 
 
 class Pusher:
-    def __init__(self, manager: ResourceManager, connection: Connection, nri_version: str, paths: HostPaths) -> None:
+    def __init__(
+        self, manager: ResourceManager, connection: Connection, runtime: wire.ConfigureRequest, paths: HostPaths
+    ) -> None:
         self._manager = manager
         self._connection = connection
-        self._unsolicited = takes_unsolicited_updates(nri_version)
+        self._unsolicited = takes_unsolicited_updates(runtime.nri_version)
+        self._runtime = runtime
         self._paths = paths
-        self._cri_socket = paths.cri_socket
+        self._cri = Cri(paths)
+        self._has_socket = bool(self._cri.sockets())
+        self._failure = ""
+        """Of the last push."""
         self._woken = asyncio.Event()
         self._rests_until = 0.0
         self._held_since: float | None = None
@@ -61,19 +63,35 @@ class Pusher:
     def way(self) -> Way:
         if self._unsolicited:
             return Way.UNSOLICITED
-        return Way.PROMPT if self._manager.own_container_id and self._cri_socket.exists() else Way.NEXT_REPLY
+        return Way.PROMPT if self._manager.own_container_id and self._has_socket else Way.NEXT_REPLY
+
+    @property
+    def trouble(self) -> str | None:
+        """Why updates wait for the next container event, and what to do about it."""
+        way, name, version = self.way, self._runtime.runtime_name, self._runtime.runtime_version
+        if way is Way.UNSOLICITED or (way is Way.PROMPT and not self._failure):
+            return None
+        causes = []
+        if not self._manager.own_container_id:
+            causes.append("that takes a container of the agent's own. Run it in a pod, with NUMAPIN_POD_UID")
+        if cause := (self._failure if self._has_socket else self._cri.absence):
+            causes.append(f"{cause}. Set the chart's host.criSocket to {usual_socket(name, version)}")
+        waiting = f"freed CPUs wait for the next container event: {name} {version} has to be prompted"
+        return f"{waiting}, but {'. Also, '.join(causes)}"
 
     def wake(self) -> None:
         self._woken.set()
 
     async def run(self) -> None:
         """Pushes one at a time, so that an older push never overtakes a newer one."""
-        backoff, updates, works = Backoff(0.1, 10), self._manager.updates, True
+        backoff, updates = Backoff(0.1, 10), self._manager.updates
         while True:
             self._woken.clear()
+            self._has_socket = self._has_socket or self._unsolicited or bool(self._cri.sockets())
             way = self.way
-            updates.set_pushed(works and way is not Way.NEXT_REPLY)
-            if not self._manager.has_pending or way is Way.NEXT_REPLY:
+            updates.set_pushed(not self._failure and way is not Way.NEXT_REPLY)
+            # A prompt that has failed is repeated even with nothing to carry, or the trouble would never clear.
+            if not (self._manager.has_pending or (self._failure and way is Way.PROMPT)) or way is Way.NEXT_REPLY:
                 self._held_since = None
                 await self._woken.wait()
                 continue
@@ -86,11 +104,13 @@ class Pusher:
             try:
                 await (self._send() if way is Way.UNSOLICITED else self._prompt())
                 backoff.reset()
-                now, works = time.monotonic(), True
+                now, self._failure = time.monotonic(), ""
                 self._rests_until = now + (now - began)
             except CallFailed as error:
-                updates.set_pushed(works := False)
-                log.warning("cannot update running containers, and will try again: %s", error, extra={"way": way})
+                if str(error) != self._failure:
+                    log.warning("cannot update running containers, and will try again: %s", error, extra={"way": way})
+                self._failure = str(error)
+                updates.set_pushed(False)
                 await asyncio.sleep(backoff.delay())
 
     def _seconds_to_wait(self) -> float:
@@ -117,14 +137,7 @@ class Pusher:
             self._manager.updates_settled(batch, applied)
 
     async def _prompt(self) -> None:
-        """An empty resize of the agent's own container makes the runtime call UpdateContainer."""
-        request = UpdateContainerResourcesRequest(container_id=self._manager.own_container_id, linux={})
         batches = self._manager.updates.batches
-        async with unix_channel(self._cri_socket) as channel:
-            update: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(_PROMPT_METHOD)
-            try:
-                await update(request.SerializeToString(), timeout=_PROMPT_TIMEOUT)
-            except grpc.aio.AioRpcError as error:
-                raise CallFailed(f"the CRI socket {self._cri_socket} answers: {error.details()}") from error
+        socket = await self._cri.prompt(self._manager.own_container_id or "")
         if self._manager.has_pending and self._manager.updates.batches == batches and not self._woken.is_set():
-            raise CallFailed(f"the runtime at {self._cri_socket} did not ask numapin; is it the one that NRI serves?")
+            raise CallFailed(f"the runtime at {socket} did not ask numapin; is it the one that NRI serves?")

@@ -41,7 +41,7 @@ class Session:
         self,
         events: EventHandlers,
         on_reply: Callable[[str, float], None],
-        on_runtime: Callable[[str], None] = lambda _name: None,
+        on_runtime: Callable[[wire.ConfigureRequest], None] = lambda _runtime: None,
         *,
         reads_listing: bool = True,
     ) -> None:
@@ -93,7 +93,7 @@ class Session:
 
     def _configure(self, request: wire.ConfigureRequest) -> bytes:
         self.runtime = request
-        self._on_runtime(request.runtime_name)
+        self._on_runtime(request)
         wanted = sum(1 << number - 1 for number, name in _EVENT_NAMES.items() if name in self._events.handlers)
         return wire.ConfigureResponse(events=wanted).SerializeToString()
 

@@ -78,7 +78,7 @@ def check_claims_arrived(node: NodeState, request: ContainerRequest, arrived: tu
             is_named = (claim.namespace, claim.name) == (request.sandbox.namespace, use.claim)
             is_ours = not use.request or any(name.partition("/")[0] == use.request for name in claim.requests)
             if is_named and is_ours and claim.cpus and claim.name not in names:
-                raise Refused(Why.CDI_IS_OFF(claim=claim))
+                raise Refused((Why.CDI_NOT_READ if request.on_crio else Why.CDI_IS_OFF)(claim=claim))
 
 
 def allocate_on_claims(

@@ -54,6 +54,7 @@ class ContainerRequest(NamedTuple):
     """Why the store has just failed. Whatever would have to be stored is then refused."""
     host_obstacles: tuple[tuple[HostSetting, str], ...] = ()
     """The settings that it asks for and that the host is known to lack, each with the cause."""
+    on_crio: bool = False
 
     @property
     def owner(self) -> Owner:

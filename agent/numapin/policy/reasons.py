@@ -149,6 +149,10 @@ class Why(Enum):
         "{claim} did not reach the container, so CDI is off in the runtime; "
         "set enable_cdi = true in containerd's configuration"
     )
+    CDI_NOT_READ = (
+        "{claim} did not reach the container, so the runtime does not read numapin's CDI files; "
+        "list the chart's host.cdiDir in cdi_spec_dirs of CRI-O's configuration"
+    )
     CLAIMS_FALL_SHORT = "its claims have CPUs {cpus:list}, but it requires {missed:commas}; ask for that in the claim"
     OVER_NAMESPACE_LIMIT = (
         "it asks for {count:#CPU}, and other claims of namespace {namespace:printable} hold {held} on this node; "

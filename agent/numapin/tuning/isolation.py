@@ -6,6 +6,9 @@ partition. Failing that, the agent narrows the others' cgroups itself. What is l
 A partition is never changed in place, because a kernel may grow one without taking the CPUs from everybody else. The
 neighbours are narrowed, the partition is ended, and a new one is requested.
 
+Under crun the partition is the child that holds the processes, and the container's own cgroup is one more ancestor.
+That one does not exist when the creation is answered, so the partition is requested again once it does.
+
 All of this runs on the loop. The manager calls `follow` after each change, before any reply is encoded.
 """
 
@@ -52,6 +55,8 @@ class Way(StrEnum):
 @dataclass(slots=True)
 class _Tracked:
     entry: ContainerEntry
+    path: str
+    """Of the cgroup that is the partition."""
     partition: Partition
     since: float
     """When it was last seen waiting to be sent, or when it failed."""
@@ -59,10 +64,6 @@ class _Tracked:
     """The workload has not started, so the partition can still be read back in time."""
     failures: int = 0
     reported: str = ""
-
-    @property
-    def path(self) -> str:
-        return self.entry.container.cgroups_path
 
     @property
     def is_standing(self) -> bool:
@@ -198,7 +199,7 @@ class Isolation:
         for container_id, partition in wanted.items():
             if container_id in self._tracked or not (entry := self._manager.container(container_id)):
                 continue
-            tracked = self._tracked[container_id] = _Tracked(entry, partition, self._clock())
+            tracked = self._tracked[container_id] = _Tracked(entry, self._leaf(entry), partition, self._clock())
             if (before := ended.get(entry)) and before.partition.cpus == partition.cpus:
                 tracked.failures, tracked.reported = before.failures, before.reported
             if tracked.is_standing and entry in stuck:
@@ -249,7 +250,8 @@ class Isolation:
         if tracked.partition.state is not _VALID:
             self._manager.update_node_resources()
             options = tracked.entry.options
-            if options.tuning is Level.REQUIRE and not options.load_balancing:
+            follows_start = tracked.is_standing and tracked.path != tracked.entry.container.cgroups_path
+            if options.tuning is Level.REQUIRE and not options.load_balancing and not follows_start:
                 cause = tracked.partition.cause if not tracked.is_standing else "the runtime did not make it"
                 message = printable(f"requires no load balancing, but has no isolated cpuset partition: {cause}")
                 self._tell(tracked, EventKind.REFUSED, message)
@@ -260,6 +262,12 @@ class Isolation:
         before, tracked.trusted = tracked.partition.state, False
         if not tracked.is_standing:
             return False
+        if (
+            tracked.path == tracked.entry.container.cgroups_path != (leaf := self._leaf(tracked.entry))
+            and before is _REQUESTED
+        ):
+            self._request_in_child(tracked, leaf)
+            return True
         found = read_back(self._cpusets, tracked.path, tracked.partition)
         if found and found.state is _FAILED:
             self._fail(tracked, found.cause)
@@ -273,6 +281,19 @@ class Isolation:
         elif self._clock() - tracked.since > PATIENCE_SECONDS:
             self._fail(tracked, "the runtime did not make it in the container's cgroup")
         return tracked.partition.state is not before
+
+    def _leaf(self, entry: ContainerEntry) -> str:
+        return self._cpusets.levels(entry.container.cgroups_path)[-1]
+
+    def _request_in_child(self, tracked: _Tracked, child: str) -> None:
+        """The runtime has made it invalid, for want of the last ancestor."""
+        tracked.path, tracked.since = child, self._clock()
+        if cause := self._end(tracked):
+            self._fail(tracked, cause)
+            return
+        self._write_ancestors([tracked])
+        if tracked.is_standing:
+            self._updates.partition(tracked.entry.delivery, tracked.partition.kind)
 
     def _fail(self, tracked: _Tracked, cause: str) -> None:
         tracked.partition = tracked.partition._replace(state=_FAILED, cause=cause)
@@ -351,13 +372,13 @@ class Isolation:
         if self._no_partitions or (self._not_writable and not self._tuning.has_originals(self._driver)):
             return
         for entry in self._manager.containers():
-            path = entry.container.cgroups_path
+            path = self._leaf(entry)
             if (text := self._cpusets.partition(path)) and text != MEMBER:
                 seen = Partition(_REQUESTED, text.split()[0], self._cpusets.cpus(path) or 0)
                 checked = read_back(self._cpusets, path, seen)
                 # With no CPUs it matches nothing that is wanted, so it is ended and requested again.
                 partition = checked if checked and checked.state is _VALID else seen._replace(cpus=0)
-                self._tracked[entry.container.id] = _Tracked(entry, partition, self._clock())
+                self._tracked[entry.container.id] = _Tracked(entry, path, partition, self._clock())
                 self._updates.has_partition(entry.delivery, seen.kind)
 
     def _probe(self) -> None:

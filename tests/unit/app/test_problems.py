@@ -152,6 +152,14 @@ def test_host_settings_show(kind, driver, by_design, expected):
     assert problems_of(parts)[0].severity == expected[1]
 
 
+def test_undeliverable_updates_and_a_narrow_ancestor_show():
+    node = Node()
+    confined = {node.guaranteed(2).id: "gets less", "stopped": "gets less"}
+    found = shown(replace(healthy_parts(node), update_trouble=lambda: "no socket", confined=lambda: confined))
+    assert (list(found), found["outside-a-pod"]) == (["confined", "outside-a-pod"], "no socket")
+    assert found["confined"].endswith("/main gets less")
+
+
 def test_the_guard_s_table_and_late_starts_that_stay_show():
     parts = replace(healthy_parts(Node()), guard_trouble=lambda: "no table", late_start_trouble=lambda: "left running")
     assert shown(parts) == {"store": "no table", "not-restarted": "left running"}
@@ -205,6 +213,7 @@ def test_every_kind_has_an_alert_unless_a_healthy_node_has_it():
         "pod-quota",
         "no-partitions",
         "not-mounted",
+        "outside-a-pod",
         "unmovable-interrupts",
         "refused",
     }  # NumapinRefusing counts refusals

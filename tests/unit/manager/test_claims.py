@@ -73,6 +73,9 @@ def test_a_claim_that_does_not_reach_its_container_means_cdi_is_off():
     node.manager.pod_changed(pod_object(pod, **{name: spec(2, claims=(use,)) for name, use in uses.items()}))
     with pytest.raises(Refusal, match="CDI is off in the runtime"):
         node.create(pod, "main", demand(2))
+    node.manager.runtime_connected("cri-o")
+    with pytest.raises(Refusal, match="cdi_spec_dirs of CRI-O's configuration"):
+        node.create(pod, "main", demand(2))
     assert node.create(pod, "gpu", demand(2)).cpus == "1,9"
 
 

@@ -65,7 +65,8 @@ async def test_a_container_that_is_pinned_late_cannot_reach_its_quota(node):
     assert db.updates == updates
 
 
-@pytest.mark.parametrize(("is_late", "lose_store"), [(False, False), (False, True), (True, False)])
+@pytest.mark.parametrize("lose_store", [False, True])
+@pytest.mark.parametrize("is_late", [False, True])
 def test_a_release_after_a_restart_gives_the_quota_back(node, is_late, lose_store):
     db = pinned_late(node) if is_late else node.runtime.run("db", cpu=2)
     if lose_store:

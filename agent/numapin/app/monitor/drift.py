@@ -5,19 +5,25 @@ the cgroup has already shown what was last sent. Otherwise it has to last for se
 
 A container may list the CPUs of others' partitions, and may be ahead of the runtime because the agent has narrowed its
 cgroup. Neither is drift.
+
+A cgroup can also list the right cpuset and not get it, because a cgroup above it is narrower. If it gets none of the
+CPUs, it runs on all of that one's. No update mends this, so it is only reported.
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from numapin.host.cgroups import Cgroups
 from numapin.host.paths import HostPaths
 from numapin.manager.cache import ContainerEntry
 from numapin.manager.manager import ResourceManager
+from numapin.manager.ports import Event, EventKind
 from numapin.policy.workloads import NO_QUOTA, Pinning
+from numapin.topology.cpuset import format_cpulist
 
 CHECKS_FOR_AN_UPDATE = 3
+CONFINED = "because a cgroup above it does not have them all"
 
 
 @dataclass(slots=True)
@@ -27,6 +33,7 @@ class _Expectation:
     wanted: Pinning
     patience: int = CHECKS_FOR_AN_UPDATE
     """How many more differences are put down to an update on its way."""
+    confined_checks: int = 0
 
     @property
     def is_current(self) -> bool:
@@ -44,10 +51,15 @@ class _Expectation:
 
 
 class DriftWatch:
-    def __init__(self, manager: ResourceManager, paths: HostPaths) -> None:
+    def __init__(
+        self, manager: ResourceManager, paths: HostPaths, notify: Callable[[Event], None] = lambda _event: None
+    ) -> None:
+        self._notify = notify
         self._manager = manager
         self._paths = paths
         self._expected: dict[ContainerEntry, _Expectation] = {}
+        self.confined: dict[str, str] = {}
+        """By container id: what it gets in place of the cpuset that its cgroup lists."""
 
     async def check(self) -> None:
         earlier, self._expected = self._expected, {}
@@ -57,11 +69,15 @@ class DriftWatch:
             elif entry.desired.cpus and (entry.settled or (entry.delivery.untold and entry.delivery.deferred)):
                 self._expected[entry] = _Expectation(entry, entry.last_sent, entry.desired)
         expected = list(self._expected.values())
-        for expectation, actual in zip(expected, await asyncio.to_thread(self._read, expected), strict=True):
-            if actual is None:
+        self.confined = {name: text for name, text in self.confined.items() if self._manager.container(name)}
+        readings = await asyncio.to_thread(self._read, expected)
+        for expectation, (levels, effective) in zip(expected, readings, strict=True):
+            if not levels:
                 continue
-            if expectation.is_met_by(actual):
+            actual = next((level for level in levels if not expectation.is_met_by(level)), None)
+            if actual is None:
                 expectation.patience = 0
+                self._check_effective(expectation, effective)
             elif expectation.is_current and expectation.is_undone_write(actual):
                 del self._expected[expectation.entry]
                 self._manager.updates.written([(expectation.entry.delivery, actual.cpus)])
@@ -72,10 +88,34 @@ class DriftWatch:
                 del self._expected[expectation.entry]
                 self._manager.drift_seen(expectation.entry.container.id, actual)
 
-    def _read(self, expected: Sequence[_Expectation]) -> list[Pinning | None]:
-        """A quota is read only where it should have been lifted."""
-        cgroups = Cgroups(self._paths.cgroups)
-        return [
-            cgroups.pinning(each.entry.container.cgroups_path, with_quota=each.wanted.quota == NO_QUOTA)
-            for each in expected
-        ]
+    def _check_effective(self, expectation: _Expectation, effective: Pinning) -> None:
+        entry, listed, node = expectation.entry, expectation.sent, self._manager.node
+        if not (expectation.is_current and node.offering):
+            return
+        strays = effective.cpus & ~listed.cpus
+        lacks = listed.cpus & ~effective.cpus & node.plan.machine.online if effective.cpus else 0
+        lacks &= entry.own_cpus | ~node.ledger.exclusive
+        wrong = [f"CPUs {format_cpulist(effective.cpus)} instead of {format_cpulist(listed.cpus)}"] * bool(
+            strays or lacks
+        )
+        if (mems := expectation.wanted.mems) and effective.mems not in (0, mems):
+            wrong.append(f"memory nodes {format_cpulist(effective.mems)} instead of {format_cpulist(mems)}")
+        expectation.confined_checks = expectation.confined_checks + 1 if wrong else 0
+        if not wrong:
+            self.confined.pop(entry.container.id, None)
+        elif expectation.confined_checks > CHECKS_FOR_AN_UPDATE:  # a partition outlasts its container for a moment
+            message = f"gets {' and '.join(wrong)}, {CONFINED}"
+            # A shared pool that is only smaller would mean an Event for every pod, which none of them can act on.
+            if entry.container.id not in self.confined and (strays or entry.own_cpus):
+                pod = entry.sandbox
+                self._notify(Event(EventKind.DRIFT, message, pod.namespace, pod.name, pod.uid, entry.container.name))
+            self.confined[entry.container.id] = message
+
+    def _read(self, expected: Sequence[_Expectation]) -> list[tuple[list[Pinning], Pinning]]:
+        """What each level lists, and what is effective. A quota is read only where it should have been lifted."""
+        cgroups, readings = Cgroups(self._paths.cgroups), []
+        for each in expected:
+            path = each.entry.container.cgroups_path
+            levels = cgroups.pinnings(path, with_quota=each.wanted.quota == NO_QUOTA)
+            readings.append((levels, cgroups.effective_pinning(path)))
+        return readings

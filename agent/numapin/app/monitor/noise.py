@@ -212,7 +212,7 @@ class _Reading:
             unknown.setdefault("strangers", self._no_cgroup)
         elif "strangers" not in unknown:
             strangers = sum(self._task_seconds[cpu] for cpu in cpus) - own_seconds
-        cgroups = {path for each in group.containers for path in (each.cgroup, each.pod_cgroup)}
+        cgroups = {path for each in group.containers for path in (*self._cgroups.levels(each.cgroup), each.pod_cgroup)}
         if (throttled := _sum(map(self._cgroups.throttled_seconds, cgroups))) is None:
             unknown["throttling"] = self._no_cgroup
         return Figures(self._time, interrupts, strangers, throttled, unknown)

@@ -12,6 +12,7 @@ from numapin.app.monitor.noise import NoiseWatch
 from numapin.host.cgroups import Cgroups
 from numapin.host.paths import HostPaths
 from numapin.manager.manager import ResourceManager
+from numapin.manager.ports import Event
 from numapin.rebalance.rebalancer import Balance
 
 log = logging.getLogger(__name__)
@@ -24,11 +25,13 @@ _Part = Callable[[], Awaitable[None]]
 
 
 class Monitor:
-    def __init__(self, manager: ResourceManager, paths: HostPaths) -> None:
+    def __init__(
+        self, manager: ResourceManager, paths: HostPaths, notify: Callable[[Event], None] = lambda _event: None
+    ) -> None:
         self._manager = manager
         self._paths = paths
         self._load = LoadWatch(manager, paths)
-        self._drift = DriftWatch(manager, paths)
+        self.drift = DriftWatch(manager, paths, notify)
         self.noise = NoiseWatch(manager, paths)
         self.failures: dict[str, str] = {}
         """The parts whose last run raised an error."""
@@ -47,7 +50,7 @@ class Monitor:
             periods: dict[_Part, float] = {
                 self._load.watch_memory: min(interval, _MEMORY_SECONDS),
                 self._load.rebalance: interval,
-                self._drift.check: check_interval,
+                self.drift.check: check_interval,
                 self._end_vanished_pods: check_interval,
                 self.noise.measure_if_due: 0,
             }
