@@ -7,13 +7,15 @@ runtime.run("db", env=kubelet.prepare(claim))
 kubelet.unprepare(claim)
 """
 
+import contextlib
 import json
 import uuid
+from collections import Counter
 
 import grpc
 
 from numapin.dra.claims import claim_path
-from numapin.dra.wire import dra_pb2, registration_pb2
+from numapin.dra.wire import dra_health_pb2, dra_pb2, registration_pb2
 from numapin.host.paths import HostPaths
 from numapin.policy.devices import DRIVER
 from tests.support.agent import eventually
@@ -37,12 +39,12 @@ class FakeKubelet:
         _call(socket, "/pluginregistration.Registration/NotifyRegistrationStatus", status)
         return self
 
-    def prepare(self, claim):
-        """Returns the variables that the runtime would take from the CDI files."""
+    def prepare(self, claim, request=None):
+        """Returns the variables that the runtime would take from the CDI files, for the claim or for one request."""
         (answer,) = self.prepare_all([claim])
         if answer.error:
             raise ClaimFailed(answer.error)
-        return self.environment({name for device in answer.devices for name in device.cdi_device_ids})
+        return self.environment(device_ids(answer, request))
 
     def prepare_all(self, claims):
         return self._ask("NodePrepareResources", claims, dra_pb2.PrepareResponse)
@@ -51,6 +53,16 @@ class FakeKubelet:
         (answer,) = self._ask("NodeUnprepareResources", [claim], dra_pb2.UnprepareResponse)
         if answer.error:
             raise ClaimFailed(answer.error)
+
+    @contextlib.contextmanager
+    def health(self, version="v1"):
+        """The stream of reports."""
+        service = f"{version}.DRAResourceHealth"
+        assert service in self.info.supported_versions
+        socket = self.paths.root / self.info.endpoint.lstrip("/")
+        with grpc.insecure_channel(f"unix:{socket}", [("grpc.use_local_subchannel_pool", 1)]) as channel:
+            reports = channel.unary_stream(f"/{service}/NodeWatchResources")(b"", timeout=120)
+            yield map(dra_health_pb2.HealthReport.FromString, reports)
 
     def environment(self, device_ids):
         devices = self.cdi_devices()
@@ -81,27 +93,38 @@ class FakeKubelet:
         return [answers[reference["uid"]] for reference in references]
 
 
+def device_ids(answer, request=None):
+    """The CDI ids that the kubelet gives a container that names the claim, or one request of it."""
+    named = (device for device in answer.devices if request is None or request in device.request_names)
+    return {name for device in named for name in device.cdi_device_ids}
+
+
 def _call(socket, method, request):
     with grpc.insecure_channel(f"unix:{socket}", [("grpc.use_local_subchannel_pool", 1)]) as channel:
         return channel.unary_unary(method)(request.SerializeToString(), timeout=45)
 
 
 def allocated_claim(name, devices, parameters=None, namespace="default", node_name="node1", driver=DRIVER):
-    """A claim as the scheduler leaves it. `devices` maps a name to CPUs, or to None for a device taken whole."""
+    """A claim as the scheduler leaves it.
+
+    `devices` maps a name to CPUs, or to None for a device taken whole. "a:numa-0" is for request a, not for "cpus".
+    """
     results = []
-    for device, count in devices.items():
-        results.append({"request": "cpus", "driver": driver, "pool": node_name, "device": device})
+    for key, count in devices.items():
+        request, _, device = key.rpartition(":")
+        results.append({"request": request or "cpus", "driver": driver, "pool": node_name, "device": device})
         if count is not None:
             capacity = "cpu" if driver == DRIVER else f"{driver}/cpu"
             results[-1] |= {"shareID": str(uuid.uuid4()), "consumedCapacity": {capacity: str(count)}}
     opaque = {"driver": driver, "parameters": parameters}
     config = [{"source": "FromClaim", "opaque": opaque}] if parameters is not None else []
-    request = {"name": "cpus", "exactly": {"deviceClassName": driver, "count": len(devices)}}
+    counts = Counter(result["request"] for result in results) or {"cpus": 0}
+    requests = [{"name": each, "exactly": {"deviceClassName": driver, "count": n}} for each, n in counts.items()]
     return {
         "apiVersion": "resource.k8s.io/v1",
         "kind": "ResourceClaim",
         "metadata": {"namespace": namespace, "name": name, "uid": str(uuid.uuid4())},
-        "spec": {"devices": {"requests": [request]}},
+        "spec": {"devices": {"requests": requests}},
         "status": {"allocation": {"devices": {"results": results, "config": config}}},
     }
 

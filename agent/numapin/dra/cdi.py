@@ -1,4 +1,4 @@
-"""CDI files, which put a claim's token into its containers.
+"""CDI files, which put the token of a claim's request into the containers that name it.
 
 Each also holds the claim's record, so that a lost store loses no claim.
 """
@@ -78,8 +78,8 @@ class CdiDirectory:
         )
 
 
-def device_id(grant: ClaimGrant) -> str:
-    return f"{_KIND}={_device_name(grant)}"
+def device_id(grant: ClaimGrant, request: str = "") -> str:
+    return f"{_KIND}={_device_name(grant, request)}"
 
 
 def recover_claims(cdi_dir: Path) -> list[ClaimGrant]:
@@ -106,18 +106,26 @@ def _files(directory: Path) -> dict[str, Path]:
     return {match[1]: directory / name for name in names if (match := _FILE_NAME.fullmatch(name))}
 
 
-def _device_name(grant: ClaimGrant) -> str:
-    """A claim that is prepared anew gets a new name, so a runtime's stale cache cannot hand out the old token."""
-    return f"{grant.uid}-{hashlib.sha256(grant.token.encode()).hexdigest()[:8]}"
+def _device_name(grant: ClaimGrant, request: str) -> str:
+    """Most kubelets keep every id that a claim was ever given, so it depends on nothing that a lost store changes."""
+    if grant.by_request:
+        return f"{grant.uid}_{request}"
+    return f"{grant.uid}-{hashlib.sha256(grant.token.encode()).hexdigest()[:8]}"  # as release 0.1.0 named it
+
+
+def _device(grant: ClaimGrant, request: str, number: int) -> dict[str, object]:
+    """A container may name several requests, so each has a variable of its own."""
+    suffix = f"_{number}" if number else ""
+    variables = [f"{CLAIM_VARIABLE}{grant.uid.replace('-', '_')}{suffix}={grant.token_of(request)}"]
+    if any(map(is_compatible, grant.devices)):
+        variables.append(f"DRA_CPUSET_{grant.uid}={format_cpulist(grant.usable)}")
+    return {"name": _device_name(grant, request), "containerEdits": {"env": variables}}
 
 
 def _specification(grant: ClaimGrant) -> dict[str, object]:
-    variables = [f"{CLAIM_VARIABLE}{grant.uid.replace('-', '_')}={grant.token}"]
-    if any(map(is_compatible, grant.devices)):
-        variables.append(f"DRA_CPUSET_{grant.uid}={format_cpulist(grant.usable)}")
     return {
         "cdiVersion": _VERSION,
         "kind": _KIND,
         "annotations": {_RECORD: json.dumps(to_record(grant))},
-        "devices": [{"name": _device_name(grant), "containerEdits": {"env": variables}}],
+        "devices": [_device(grant, request, number) for number, request in enumerate(grant.by_request or [""])],
     }

@@ -9,8 +9,17 @@ from urllib.parse import quote
 from numapin.errors import InputError, Refusal
 from numapin.kube.client import Json
 from numapin.kube.fields import section, sections, text
-from numapin.policy.claim_parameters import read_parameters
-from numapin.policy.devices import COMPATIBLE_DRIVER, DRIVER, Device, devices_by_name, drivers, free_twin
+from numapin.policy.claim_parameters import asks_for_shared_cpus, read_parameters
+from numapin.policy.devices import (
+    ANY_DRIVER,
+    COMPATIBLE_DRIVER,
+    DRIVER,
+    Device,
+    claim_step,
+    devices_by_name,
+    drivers,
+    free_twin,
+)
 from numapin.policy.guarantees import Constraints
 from numapin.policy.plan import Plan
 from numapin.policy.workloads import Claim, ClaimPart
@@ -18,6 +27,8 @@ from numapin.quantity import format_millis, parse_millis
 from numapin.text import quoted
 from numapin.topology.cpuset import union
 
+EXTENDED_RESOURCE_CLAIM = "resource.kubernetes.io/extended-resource-claim"
+"""The annotation of the claim that the scheduler makes for a pod's extended resources."""
 _CAPACITY_NAMES = {DRIVER: ("cpu", f"{DRIVER}/cpu"), COMPATIBLE_DRIVER: (f"{COMPATIBLE_DRIVER}/cpu",)}
 
 
@@ -60,7 +71,9 @@ def read_claim(document: Json, plan: Plan, held: int = 0) -> Claim:
     """`held` is the CPUs that have an owner. Raises InputError for wrong parameters, Refusal for an unknown device."""
     allocated = _devices(document, plan)
     unavailable = held | union(device.cpus for _, device in allocated)
+    is_extended = EXTENDED_RESOURCE_CLAIM in section(document, "metadata", "annotations")
     parts: dict[object, ClaimPart] = {}
+    steps: dict[object, int] = {}
     booked: Counter[str] = Counter()
     for position, (allocation, device) in enumerate(allocated):
         count = _count(allocation, device)
@@ -69,16 +82,24 @@ def read_claim(document: Json, plan: Plan, held: int = 0) -> Claim:
             # Someone else got this core first. The claim is tied to it, and would wait for their end.
             device = free_twin(plan, device, unavailable) or device
             unavailable |= device.cpus
-        # Whole devices count together, node by node: two single CPUs can make the whole core that is required.
-        key = position if device.divisible else (allocation.request, device.node, device.isolated)
+        key: object
+        if is_extended or allocation.driver == ANY_DRIVER:
+            # The amount of an extended resource becomes a count of devices, but means CPUs: the best among theirs.
+            key, count = (allocation.request, device.isolated), 1
+            steps[key] = claim_step(plan, device)
+        else:
+            # Whole devices count together, node by node: two single CPUs can make the whole core that is required.
+            key = position if device.divisible else (allocation.request, device.node, device.isolated)
         if part := parts.get(key):
             name = f"{part.device}, {device.name}"
             parts[key] = replace(part, device=name, count=part.count + count, among=part.among | device.cpus)
         else:
-            constraints = _constraints(document, allocation)
+            parameters = _parameters(document, allocation)
             parts[key] = ClaimPart(
-                allocation.main_request, device.name, count, device.cpus, device.isolated, constraints
+                allocation.main_request, device.name, count, device.cpus, device.isolated, *parameters
             )
+    for key, step in steps.items():
+        parts[key] = replace(parts[key], count=-(-parts[key].count // step) * step)
     metadata = section(document, "metadata")
     identity = (text(metadata, "uid"), text(metadata, "namespace", "default"), text(metadata, "name"))
     return Claim(*identity, parts=tuple(parts.values()), devices=dict(booked))
@@ -94,6 +115,9 @@ def _devices(document: Json, plan: Plan) -> list[tuple[Allocation, Device]]:
 
 
 def _count(allocation: Allocation, device: Device) -> int:
+    """The CPUs that the scheduler booked."""
+    if allocation.driver == ANY_DRIVER:
+        return 1
     amounts = [allocation.consumed[name] for name in _CAPACITY_NAMES[allocation.driver] if name in allocation.consumed]
     if not (amounts and device.divisible):
         return device.cpus.bit_count()
@@ -105,15 +129,16 @@ def _count(allocation: Allocation, device: Device) -> int:
     return millis // 1000
 
 
-def _constraints(document: Json, allocation: Allocation) -> Constraints:
+def _parameters(document: Json, allocation: Allocation) -> tuple[Constraints, bool]:
     entries = [
         entry
         for entry in sections(section(document, "status", "allocation", "devices"), "config")
         if section(entry, "opaque").get("driver") == allocation.driver and _applies(entry, allocation)
     ]
     entries.sort(key=lambda entry: entry.get("source") != "FromClass")
+    layers = [entry["opaque"].get("parameters") for entry in entries]
     try:
-        return read_parameters(entry["opaque"].get("parameters") for entry in entries)
+        return read_parameters(layers), asks_for_shared_cpus(layers)
     except InputError as error:
         raise InputError(f"request {quoted(allocation.request)}: {error}") from None
 

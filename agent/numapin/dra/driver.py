@@ -2,16 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 from numapin.dra.cdi import CdiDirectory, CdiError
 from numapin.dra.endpoint import Endpoint, SocketError
+from numapin.dra.health import HealthService
 from numapin.dra.service import ClaimService
 from numapin.dra.status import StatusWriter
 from numapin.host.paths import HostPaths
 from numapin.kube.client import KubeClient
 from numapin.manager.manager import ResourceManager
-from numapin.policy.devices import COMPATIBLE_DRIVER, DRIVER, is_compatible
+from numapin.policy.devices import DRIVER, DRIVERS, drivers, held_devices
 
 log = logging.getLogger(__name__)
 
@@ -27,23 +28,25 @@ class DraDriver:
         paths: HostPaths,
         node_name: str,
         synced: Callable[[], Awaitable[None]],
+        shapes: Callable[[], Mapping[str, bool]] = dict,
     ) -> None:
-        """`synced` returns once the stored claims are on the disk."""
+        """`synced` returns once the stored claims are on the disk. `shapes` is as for `HealthService`."""
         self._manager = manager
         self._cdi = CdiDirectory(paths.cdi_dir)
-        self._status = StatusWriter(manager, client) if client else None
+        self._status = StatusWriter(manager, client, node_name) if client else None
         service = self._service = ClaimService(manager, client, self._cdi, node_name, self._show_status, synced)
-        self._own = Endpoint(DRIVER, service, paths)
-        self._compatible = Endpoint(COMPATIBLE_DRIVER, service, paths)
+        health = HealthService(manager, node_name, shapes)
+        self._endpoints = {driver: Endpoint(driver, service, health, paths) for driver in DRIVERS}
         self._faults: list[str] = []
 
     @property
     def registered(self) -> bool:
-        return self._own.registered
+        return self._endpoints[DRIVER].registered
 
     @property
     def trouble(self) -> str | None:
-        return "; ".join(filter(None, [*self._faults, self._own.rejection, self._compatible.rejection])) or None
+        rejections = (endpoint.rejection for endpoint in self._endpoints.values())
+        return "; ".join(filter(None, [*self._faults, *rejections])) or None
 
     async def run(self) -> None:
         try:
@@ -55,7 +58,7 @@ class DraDriver:
                     await self._put_right()
                     await asyncio.sleep(_CHECK_SECONDS)
         finally:
-            await asyncio.gather(self._own.close(), self._compatible.close())
+            await asyncio.gather(*(endpoint.close() for endpoint in self._endpoints.values()))
 
     async def _free_leaked(self) -> None:
         while not self._manager.synchronized:
@@ -74,8 +77,8 @@ class DraDriver:
         except CdiError as error:
             faults.append(str(error))
         try:
-            await self._own.keep_open()
-            await (self._compatible.keep_open() if self._serves_compatible_claims() else self._compatible.close())
+            for driver, endpoint in self._endpoints.items():
+                await (endpoint.keep_open() if self._serves(driver) else endpoint.close())
         except SocketError as error:
             faults.append(str(error))
         for fault in set(faults) - set(self._faults):
@@ -83,12 +86,15 @@ class DraDriver:
         self._faults = faults
         self._show_status()
 
-    def _serves_compatible_claims(self) -> bool:
-        """Registering takes the name from dra-driver-cpu, so observe mode does not. A held claim needs unpreparing."""
+    def _serves(self, driver: str) -> bool:
+        """Registering dra.cpu takes the name from dra-driver-cpu, so observe mode does not.
+
+        A held claim needs unpreparing.
+        """
         manager = self._manager
-        if manager.plan.config.dra.dra_cpu_compatibility and manager.pinning_enabled:
+        if driver == DRIVER or (driver in drivers(manager.plan.config) and manager.pinning_enabled):
             return True
-        return any(is_compatible(device) for claim in manager.ledger.claims.values() for device in claim.devices)
+        return bool(held_devices(manager.ledger, driver))
 
     def _show_status(self) -> None:
         if self._status:

@@ -1,14 +1,16 @@
 """The two sockets by which the kubelet finds and calls one driver."""
 
+import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import grpc
 
+from numapin.dra.health import HealthService
 from numapin.dra.service import ClaimService
-from numapin.dra.wire import dra_pb2, registration_pb2
+from numapin.dra.wire import dra_health_pb2, dra_pb2, registration_pb2
 from numapin.errors import NumapinError
 from numapin.host.paths import HostPaths
 from numapin.policy.devices import DRIVER
@@ -17,6 +19,7 @@ from numapin.text import printable
 log = logging.getLogger(__name__)
 
 _VERSIONS = ("v1", "v1beta1")  # the kubelet takes the first that it knows
+_HEALTH_SERVICES = ("v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth")
 _LONGEST_SOCKET_PATH = 107
 _GRACE_SECONDS = 1.0
 
@@ -26,12 +29,14 @@ class SocketError(NumapinError):
 
 
 class Endpoint:
-    def __init__(self, driver: str, service: ClaimService, paths: HostPaths) -> None:
+    def __init__(self, driver: str, service: ClaimService, health: HealthService, paths: HostPaths) -> None:
         self._driver = driver
         self._service = service
+        self._health = health
         socket = paths.kubelet_dir / "plugins" / DRIVER / ("dra.sock" if driver == DRIVER else f"{driver}.sock")
         self._socket_on_host = "/" / socket.relative_to(paths.root) if socket.is_relative_to(paths.root) else socket
-        self._claims = _Listener(socket, [self._claims_handler(version) for version in _VERSIONS])
+        handlers = [*map(self._claims_handler, _VERSIONS), *map(self._health_handler, _HEALTH_SERVICES)]
+        self._claims = _Listener(socket, handlers)
         # Not <driver>-reg.sock for another project's driver name: that socket may still be its own.
         name = DRIVER if driver == DRIVER else f"numapin-{driver}"
         registry = paths.kubelet_dir / "plugins_registry"
@@ -68,6 +73,16 @@ class Endpoint:
         }
         return grpc.method_handlers_generic_handler(f"k8s.io.kubelet.pkg.apis.dra.{version}.DRAPlugin", methods)
 
+    def _health_handler(self, service: str) -> grpc.GenericRpcHandler:
+        async def watch(_request: object, _context: object) -> AsyncIterator[dra_health_pb2.HealthReport]:
+            async for report in self._health.watch(self._driver, self._claims.closing):
+                yield report
+
+        method: grpc.RpcMethodHandler[Any, Any] = grpc.unary_stream_rpc_method_handler(
+            watch, dra_health_pb2.WatchRequest.FromString, dra_health_pb2.HealthReport.SerializeToString
+        )
+        return grpc.method_handlers_generic_handler(service, {"NodeWatchResources": method})
+
     def _registration_handler(self) -> grpc.GenericRpcHandler:
         methods = {
             "GetInfo": _method(self._describe, registration_pb2.InfoRequest),
@@ -80,7 +95,7 @@ class Endpoint:
             type="DRAPlugin",
             name=self._driver,
             endpoint=str(self._socket_on_host),
-            supported_versions=[f"{version}.DRAPlugin" for version in _VERSIONS],
+            supported_versions=[*(f"{version}.DRAPlugin" for version in _VERSIONS), *_HEALTH_SERVICES],
         )
 
     async def _hear_verdict(
@@ -108,6 +123,8 @@ class _Listener:
         self._handlers = handlers
         self._server: grpc.aio.Server | None = None
         self._inode: int | None = None
+        self.closing = asyncio.Event()
+        """Ends the streams, for which a stopping server would wait."""
 
     @property
     def is_open(self) -> bool:
@@ -124,7 +141,7 @@ class _Listener:
             self._path.unlink(missing_ok=True)
             server = grpc.aio.server(handlers=self._handlers)
             server.add_insecure_port(f"unix:{self._path}")
-            self._server = server
+            self._server, self.closing = server, asyncio.Event()
             await server.start()
             self._inode = self._path.stat().st_ino
         except (OSError, RuntimeError) as error:
@@ -135,4 +152,5 @@ class _Listener:
         """Stopping the server removes its socket."""
         server, self._server, self._inode = self._server, None, None
         if server:
+            self.closing.set()
             await server.stop(_GRACE_SECONDS)

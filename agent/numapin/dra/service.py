@@ -7,6 +7,7 @@ gives up on has done everything or nothing. Only then does it wait for the disk,
 import asyncio
 import contextlib
 import logging
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from functools import partial
 from http import HTTPStatus
@@ -20,7 +21,7 @@ from numapin.kube.client import ApiError, Json, KubeClient
 from numapin.kube.fields import section
 from numapin.kube.threads import in_thread
 from numapin.manager.manager import ResourceManager
-from numapin.policy.devices import DRIVERS, drivers
+from numapin.policy.devices import ANY_DRIVER, DRIVERS, drivers
 from numapin.policy.ledger import ClaimGrant
 from numapin.text import printable, quoted
 
@@ -115,10 +116,10 @@ class ClaimService:
         manager = self._manager
         if not (manager.synchronized and manager.ledger.claims):
             return []
-        shown = {
-            (entry.sandbox.namespace, token) for entry in manager.containers() for token in entry.container.claim_tokens
-        }
-        return [grant for grant in manager.ledger.claims.values() if (grant.namespace, grant.token) not in shown]
+        shown: dict[str, set[str]] = defaultdict(set)
+        for entry in manager.containers():
+            shown[entry.sandbox.namespace].update(entry.container.claim_tokens)
+        return [grant for grant in manager.ledger.claims.values() if not grant.requests_for(shown[grant.namespace])]
 
     def _is_live(self, grant: ClaimGrant, document: Json | None) -> bool:
         if document is None or section(document, "metadata").get("uid") != grant.uid:
@@ -152,7 +153,8 @@ class ClaimService:
             self._cdi.write(grant)  # no rollback: containers may be running on it
             return grant
         if driver not in drivers(self._manager.plan.config):
-            raise Refusal(f"this node no longer serves {driver}; turn dra.draCPUCompatibility on, or use another class")
+            key = "extendedResource" if driver == ANY_DRIVER else "draCPUCompatibility"
+            raise Refusal(f"this node no longer serves {driver}; turn dra.{key} on, or use another class")
         claim = read_claim(document, self._manager.plan, self._manager.ledger.exclusive)
         try:
             grant = self._manager.claim_allocated(claim)
@@ -203,7 +205,7 @@ def _device(allocation: Allocation, grant: ClaimGrant | None) -> wire.Device:
         request_names=[allocation.main_request],
         pool_name=allocation.pool,
         device_name=allocation.device,
-        cdi_device_ids=[device_id(grant)] if grant and not allocation.admin_access else [],
+        cdi_device_ids=[device_id(grant, allocation.main_request)] if grant and not allocation.admin_access else [],
         share_id=allocation.share_id or None,
     )
 

@@ -1,12 +1,22 @@
-"""Showing each claim's CPUs in its status, after the prepare has been answered."""
+"""Showing each claim's CPUs in its status, after the prepare has been answered.
+
+The API server compares opaque JSON byte by byte: the allocation's may not change, and from Kubernetes 1.36 neither may
+that of other drivers' entries. A merge patch would sort its keys. A JSON patch keeps their order, but drops white
+space, so the server refuses it for a claim that was written with some. Only protobuf keeps every byte.
+"""
 
 import asyncio
+import json
 import logging
+import random
+import time
+from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
 
 from numapin.backoff import Backoff
 from numapin.dra.claims import Allocation, allocations, claim_path
+from numapin.dra.wire import dra_claim_pb2 as wire
 from numapin.kube.client import ApiError, Json, KubeClient
 from numapin.kube.fields import section, sections
 from numapin.kube.threads import in_thread
@@ -17,57 +27,90 @@ from numapin.topology.cpuset import format_cpulist
 
 log = logging.getLogger(__name__)
 
-_HOPELESS = (HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
+_REFUSED = (HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)
 _HEAD_START_SECONDS = 0.1  # for the kubelet's answer and the node's reports: a status is only for people to read
+_RECHECK_SECONDS = (30.0, 45.0)  # nothing tells of a status that a restore of etcd has taken back
+_MAGIC = b"k8s\0"
 
 
 class StatusWriter:
-    def __init__(self, manager: ResourceManager, client: KubeClient) -> None:
+    def __init__(self, manager: ResourceManager, client: KubeClient, node_name: str) -> None:
         self._manager = manager
         self._client = client
+        self._node_name = node_name
         self._shown: dict[str, ClaimGrant] = {}
+        self._refused: set[str] = set()
         self._woken = asyncio.Event()
 
     def wake(self) -> None:
         self._woken.set()
 
     async def run(self) -> None:
-        backoff = Backoff(0.2, 10.0)
+        backoff, recheck = Backoff(0.2, 10.0), 0.0
         while True:
-            await self._woken.wait()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._woken.wait(), recheck - time.monotonic())
             await asyncio.sleep(_HEAD_START_SECONDS)
             self._woken.clear()
+            if time.monotonic() >= recheck:
+                self._shown, recheck = {}, time.monotonic() + random.uniform(*_RECHECK_SECONDS)
             claims = self._manager.ledger.claims
             self._shown = {uid: grant for uid, grant in self._shown.items() if claims.get(uid) is grant}
+            self._refused &= claims.keys()
             for grant in [grant for uid, grant in claims.items() if uid not in self._shown]:
                 try:
-                    await in_thread(partial(_show, self._client, grant))
+                    await in_thread(partial(show, self._client, grant, self._node_name))
                 except Exception as error:
-                    if isinstance(error, ApiError) and error.status not in _HOPELESS:
+                    if isinstance(error, ApiError) and error.status not in _REFUSED:
                         await asyncio.sleep(error.retry_after + backoff.delay())
                         self.wake()
                         continue
-                    log.warning("cannot show a claim's CPUs in its status", extra={"error": repr(error)})
+                    if grant.uid not in self._refused:
+                        log.warning("cannot show a claim's CPUs in its status", extra={"error": repr(error)})
+                    self._refused.add(grant.uid)
                 backoff.reset()
                 self._shown[grant.uid] = grant
 
 
-def _show(client: KubeClient, grant: ClaimGrant) -> None:
-    """Other drivers share the list, so it is replaced only at the resourceVersion that was read."""
+def show(client: KubeClient, grant: ClaimGrant, node_name: str) -> None:
+    """Other drivers share the list, so it is changed only at the resourceVersion that was read."""
     path = claim_path(grant.namespace, grant.name)
     claim = client.find(path)
     if claim is None or claim["metadata"]["uid"] != grant.uid:
         return
-    data = {"cpuset": format_cpulist(grant.usable)}
-    own = [each for each in allocations(claim, *DRIVERS) if each.device in grant.devices and not each.admin_access]
+    held = (each for each in allocations(claim, *DRIVERS) if each.pool == node_name and each.device in grant.devices)
+    wanted = [_entry(each, grant) for each in held if not each.admin_access]
     entries = sections(section(claim, "status"), "devices")
-    others = [entry for entry in entries if entry["driver"] not in DRIVERS]
-    if [entry.get("data") for entry in entries if entry not in others] != [data] * len(own):
-        metadata = {"resourceVersion": claim["metadata"]["resourceVersion"]}
-        status = {"devices": others + [_entry(allocation, data) for allocation in own]}
-        client.patch(f"{path}/status", {"metadata": metadata, "status": status})
+    own = [index for index, entry in enumerate(entries) if entry["driver"] in DRIVERS and entry["pool"] == node_name]
+    if [entries[index].get("data") for index in own] == [entry["data"] for entry in wanted]:
+        return
+    version = claim["metadata"]["resourceVersion"]
+    operations: list[Json] = [{"op": "replace", "path": "/metadata/resourceVersion", "value": version}]
+    operations += [] if entries else [{"op": "add", "path": "/status/devices", "value": []}]
+    operations += ({"op": "remove", "path": f"/status/devices/{index}"} for index in reversed(own))
+    operations += ({"op": "add", "path": "/status/devices/-", "value": entry} for entry in wanted)
+    try:
+        client.json_patch(f"{path}/status", operations)
+    except ApiError as error:
+        if error.status not in _REFUSED:
+            raise
+        _update_in_protobuf(client, path, version, own, wanted)
 
 
-def _entry(allocation: Allocation, data: Json) -> Json:
+def _update_in_protobuf(client: KubeClient, path: str, version: str, own: list[int], wanted: list[Json]) -> None:
+    envelope = wire.Envelope.FromString(client.get_protobuf(path).removeprefix(_MAGIC))
+    if envelope.claim.metadata.resource_version != version:
+        raise ApiError("the claim has changed", HTTPStatus.CONFLICT)
+    entries = envelope.claim.status.devices
+    for index in reversed(own):
+        del entries[index]
+    for entry in wanted:
+        names = {key: entry[key] for key in ("driver", "pool", "device")}
+        entries.add(**names, share_id=entry.get("shareID"), data=wire.Data(json=json.dumps(entry["data"]).encode()))
+    client.put_protobuf(f"{path}/status", _MAGIC + envelope.SerializeToString())
+
+
+def _entry(allocation: Allocation, grant: ClaimGrant) -> Json:
+    data = {"cpuset": format_cpulist(grant.cpus_of(allocation.main_request) & grant.usable)}
     entry = {"driver": allocation.driver, "pool": allocation.pool, "device": allocation.device, "data": data}
     return entry | ({"shareID": allocation.share_id} if allocation.share_id else {})

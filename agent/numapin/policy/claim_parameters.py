@@ -11,7 +11,7 @@ from numapin.text import quoted, suggestion
 _Choice = TypeVar("_Choice", bound=StrEnum)
 
 _GUARANTEES = {"wholeCores": "whole_cores", "singleNUMANode": "single_numa_node", "singleCache": "single_cache"}
-KEYS = (*_GUARANTEES, "oneThreadPerCore", "coreKind")
+KEYS = (*_GUARANTEES, "oneThreadPerCore", "coreKind", "sharedCPUs")
 _CUSTOMARY_KEYS = ("apiVersion", "kind")  # other drivers need them, so people write them
 
 
@@ -29,9 +29,17 @@ def read_parameters(layers: Iterable[object]) -> Constraints:
                 constraints["one_thread_per_core"] = _flag(key, value)
             elif key == "coreKind":
                 constraints["core_kind"] = _choice(CoreKind, key, value)
-            elif key not in _CUSTOMARY_KEYS:
+            elif key not in (*KEYS, *_CUSTOMARY_KEYS):
                 raise InputError(f"unknown parameter {quoted(key)}; {suggestion(str(key), KEYS)}")
     return Constraints(**constraints)
+
+
+def asks_for_shared_cpus(layers: Iterable[object]) -> bool:
+    """Whether the request's containers run on shared CPUs too. The last layer that says counts."""
+    said = [
+        _flag("sharedCPUs", each["sharedCPUs"]) for each in layers if isinstance(each, dict) and "sharedCPUs" in each
+    ]
+    return bool(said) and said[-1]
 
 
 def _choice(choices: type[_Choice], key: str, value: object) -> _Choice:

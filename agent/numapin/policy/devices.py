@@ -1,17 +1,25 @@
 """The DRA devices that stand for a node's CPUs. A name means the same CPUs for as long as the plan lasts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from numapin.policy.config import Config
 from numapin.policy.guarantees import Level
+from numapin.policy.ledger import Ledger
 from numapin.policy.plan import Plan
 from numapin.topology.cpuset import lowest, members
 
 DRIVER = "cpu.numapin.dev"
 COMPATIBLE_DRIVER = "dra.cpu"  # dra-driver-cpu's name, for the claims written for it
-DRIVERS = (DRIVER, COMPATIBLE_DRIVER)
+ANY_DRIVER = "any-cpu.numapin.dev"
+"""Each of its devices is one CPU, which numapin picks. An extended resource can only count devices."""
+DRIVERS = (DRIVER, COMPATIBLE_DRIVER, ANY_DRIVER)
+EXTENDED_RESOURCE = "numapin.dev/cpus"
+NO_NODE = -1
 _COMPATIBLE_PREFIX = "cpudev"
+_ANY_PREFIX = "any-"
+_DIVISIBLE_PREFIXES = ("numa-", "cpudevnuma", "cpudevsocket", "cpudevmachine")  # the last two are dra-driver-cpu's
+_SHAPES = {"auto": None, "cores": False, "individual": False, "numa": True, "grouped": True}
 
 
 class Device(NamedTuple):
@@ -24,7 +32,35 @@ class Device(NamedTuple):
 
 
 def drivers(config: Config) -> tuple[str, ...]:
-    return DRIVERS if config.dra.dra_cpu_compatibility else (DRIVER,)
+    served = {
+        DRIVER: True,
+        COMPATIBLE_DRIVER: config.dra.dra_cpu_compatibility,
+        ANY_DRIVER: config.dra.extended_resource,
+    }
+    return tuple(driver for driver in DRIVERS if served[driver])
+
+
+def driver_of(device_name: str) -> str:
+    if device_name.startswith(_ANY_PREFIX):
+        return ANY_DRIVER
+    return COMPATIBLE_DRIVER if is_compatible(device_name) else DRIVER
+
+
+def held_devices(ledger: Ledger, driver: str) -> list[str]:
+    return [name for claim in ledger.claims.values() for name in claim.devices if driver_of(name) == driver]
+
+
+def configured_shape(config: Config, driver: str) -> bool | None:
+    """Whether the driver's devices are to be divisible; None for `auto`."""
+    if driver == ANY_DRIVER:
+        return False
+    return _SHAPES[config.dra.device_shape if driver == DRIVER else config.dra.dra_cpu_mode]
+
+
+def divisible_among(device_names: Iterable[str]) -> bool | None:
+    """None unless they are of one shape."""
+    shapes = {name.startswith(_DIVISIBLE_PREFIXES) for name in device_names}
+    return shapes.pop() if len(shapes) == 1 else None
 
 
 def is_compatible(device_name: str) -> bool:
@@ -35,6 +71,9 @@ def devices(plan: Plan, driver: str, *, divisible: bool) -> Iterator[Device]:
     """Divisible devices need the cluster's consumable capacity."""
     if driver == COMPATIBLE_DRIVER:
         return _compatible_devices(plan, divisible)
+    if driver == ANY_DRIVER:
+        numbers = range(plan.ordinary.bit_count())
+        return (Device(f"{_ANY_PREFIX}{number}", NO_NODE, plan.ordinary, False, False) for number in numbers)
     return _own_devices(plan, divisible)
 
 

@@ -8,20 +8,22 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from http import HTTPStatus
+from pathlib import Path
 
 from numapin.backoff import Backoff
 from numapin.kube.client import ApiError, Json, KubeClient
 from numapin.kube.threads import in_thread
 from numapin.kube.watch import Watch
 from numapin.manager.ports import Snapshot
+from numapin.policy.devices import DRIVER
 from numapin.reporting.extended import ExtendedResourcesSubject
 from numapin.reporting.queue import SnapshotQueue
 from numapin.reporting.slices import SliceSubject
 from numapin.reporting.stamps import Versions
 from numapin.reporting.topology import TopologySubject
-from numapin.reporting.writer import Writer
+from numapin.reporting.writer import Subject, Writer
 
 log = logging.getLogger(__name__)
 
@@ -31,20 +33,29 @@ _RECHECK_SECONDS = (45.0, 60.0)  # no watch tells of an object that a restore of
 _ROUTINE_CONFLICTS = 2  # in a row; the kubelet writes the Node too
 
 
-def make_writers(queue: SnapshotQueue, client: KubeClient, node_name: str) -> list[Writer]:
-    kinds = (TopologySubject, ExtendedResourcesSubject, SliceSubject)
-    return [Writer(queue, kind(client, node_name)) for kind in kinds]
+def make_writers(
+    queue: SnapshotQueue, client: KubeClient, node_name: str, shapes_file: Path | None = None
+) -> list[Writer]:
+    slices = SliceSubject(client, node_name, shapes_file)
+    subjects: tuple[Subject, ...] = (
+        TopologySubject(client, node_name),
+        ExtendedResourcesSubject(client, node_name),
+        slices,
+    )
+    return [Writer(queue, subject) for subject in subjects]
 
 
 class Reporter:
     """The manager's publisher."""
 
-    def __init__(self, client: KubeClient, node_name: str) -> None:
+    def __init__(self, client: KubeClient, node_name: str, kubelet_dir: Path | None = None) -> None:
         self._queue = SnapshotQueue()
         self._progress = asyncio.Event()
-        self.lanes = [
-            Lane(client, writer, self._progress.set) for writer in make_writers(self._queue, client, node_name)
-        ]
+        # Not in the state directory, so that it outlasts a lost store.
+        shapes_file = kubelet_dir and kubelet_dir / "plugins" / DRIVER / "device-shapes.json"
+        writers = make_writers(self._queue, client, node_name, shapes_file)
+        self.lanes = [Lane(client, writer, self._progress.set) for writer in writers]
+        self._slices = next(each.subject for each in writers if isinstance(each.subject, SliceSubject))
 
     def publish(self, snapshot: Snapshot) -> None:
         self._queue.put(snapshot)
@@ -63,6 +74,10 @@ class Reporter:
         while any(lane.writer.version < version or lane.trouble for lane in self.lanes):
             self._progress.clear()
             await self._progress.wait()
+
+    def device_shapes(self) -> Mapping[str, bool]:
+        """By driver: whether the published devices are divisible."""
+        return self._slices.shapes
 
     @property
     def queued_version(self) -> int:
@@ -102,6 +117,9 @@ class Lane:
 
     @property
     def trouble(self) -> str | None:
+        subject = self.writer.subject
+        if self._error is None and isinstance(subject, SliceSubject):
+            return subject.trouble
         return self._error or ("the node's pods have not been listed yet" if self.writer.lacks_input else None)
 
     @property

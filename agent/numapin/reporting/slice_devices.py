@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from numapin.kube.client import Json
 from numapin.manager.ports import Snapshot
 from numapin.policy.capacity import booked_on_devices, device_capacities
-from numapin.policy.devices import COMPATIBLE_DRIVER, Device, claim_step, devices
+from numapin.policy.devices import ANY_DRIVER, COMPATIBLE_DRIVER, NO_NODE, Device, claim_step, devices
 from numapin.policy.guarantees import CoreKind
 from numapin.policy.plan import Plan
 from numapin.topology.cpuset import lowest
@@ -16,10 +16,12 @@ _COMPATIBLE_CORE_TYPES = {CoreKind.PERFORMANCE: "p-core", CoreKind.EFFICIENCY: "
 
 
 def render_devices(snapshot: Snapshot, driver: str, *, divisible: bool, roomiest_first: bool = False) -> list[Json]:
+    if driver == ANY_DRIVER:
+        return _any_cpu_entries(snapshot)
     plan = snapshot.plan
     offered = devices(plan, driver, divisible=divisible)
     capacities = list(device_capacities(plan, snapshot.ledger, snapshot.shared_requests, offered).items())
-    if roomiest_first:
+    if roomiest_first and divisible:
         booked = booked_on_devices(snapshot.ledger)
         capacities.sort(key=lambda pair: booked[pair[0].name] - pair[1])
     compatible = driver == COMPATIBLE_DRIVER
@@ -33,6 +35,19 @@ def render_devices(snapshot: Snapshot, driver: str, *, divisible: bool, roomiest
         if plan.config.dra.node_allocatable:
             entry |= _node_allocatable(entry, device, amount)
         entries.append(entry)
+    return entries
+
+
+def _any_cpu_entries(snapshot: Snapshot) -> list[Json]:
+    """Those that claims hold, and one more for each CPU that could be granted."""
+    plan, booked = snapshot.plan, booked_on_devices(snapshot.ledger)
+    machine = Device("", NO_NODE, plan.ordinary, isolated=False, divisible=True)
+    further = device_capacities(plan, snapshot.ledger, snapshot.shared_requests, [machine])[machine]
+    entries: list[Json] = []
+    for device in devices(plan, ANY_DRIVER, divisible=False):
+        if booked[device.name] or (further := further - 1) >= 0:
+            mapping = _node_allocatable({}, device, 1) if plan.config.dra.node_allocatable else {}
+            entries.append({"name": device.name} | mapping)
     return entries
 
 

@@ -3,24 +3,34 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import combinations
 from typing import NamedTuple
 
 from numapin.errors import Refusal
 from numapin.kube.client import Json
 from numapin.manager.ports import Snapshot
-from numapin.policy.devices import COMPATIBLE_DRIVER, DRIVER, drivers
+from numapin.policy.devices import (
+    ANY_DRIVER,
+    COMPATIBLE_DRIVER,
+    DRIVER,
+    configured_shape,
+    divisible_among,
+    drivers,
+    held_devices,
+)
 from numapin.quantity import parse_millis
 from numapin.reporting.slice_devices import render_devices
 from numapin.simulation.schema import Alternative, ClaimSpec, Constraint, DeviceClassSpec, DeviceRequest
-from numapin.simulation.selectors import Device, qualified, selects
+from numapin.simulation.selectors import Device, selects
 from numapin.text import counted, quoted, suggestion
 
 _MOST_ATTEMPTS = 20_000
+_MOST_RESULTS = 32
+_OPTIONS = {COMPATIBLE_DRIVER: "draCPUCompatibility", ANY_DRIVER: "extendedResource"}
 _CHART_CLASSES: Mapping[str, Callable[[Device], bool]] = {
     DRIVER: lambda device: device.attributes.get(f"{DRIVER}/isolated") is False,
     f"isolated-{DRIVER}": lambda device: device.attributes.get(f"{DRIVER}/isolated") is True,
     COMPATIBLE_DRIVER: lambda device: device.driver == COMPATIBLE_DRIVER,
+    ANY_DRIVER: lambda device: device.driver == ANY_DRIVER,
 }
 
 
@@ -33,25 +43,35 @@ class _Share(NamedTuple):
 
 
 class Allocator:
-    def __init__(self, snapshot: Snapshot, classes: Mapping[str, DeviceClassSpec], node_name: str) -> None:
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        classes: Mapping[str, DeviceClassSpec],
+        node_name: str,
+        shapes: Mapping[str, bool] = {},
+    ) -> None:
+        """`shapes` tells, by driver, whether the real node's devices were divisible."""
         self._classes = classes
+        self._drivers = drivers(snapshot.plan.config)
         self._node_name = node_name
         self._devices = [
             Device.from_slice(driver, entry)
-            for driver in drivers(snapshot.plan.config)
-            for entry in render_devices(snapshot, driver, divisible=True)
+            for driver in self._drivers
+            for entry in render_devices(snapshot, driver, divisible=_is_divisible(snapshot, driver, shapes))
         ]
         self._free = Counter({device.name: device.cpus for device in self._devices})
         for claim in snapshot.ledger.claims.values():
             self._free.subtract(claim.devices)
         self._attempts = 0
+        self._constraints: Sequence[Constraint] = ()
 
     def allocate(self, claim: ClaimSpec) -> Json | None:
         """Its `status.allocation`; None if it asks only other drivers, which are taken to have what it wants."""
         requests = [request for request in claim.devices.requests if self._is_for_cpus(request)]
         if not requests:
             return None
-        shares = self._search(requests, claim.devices.constraints, ())
+        self._constraints = claim.devices.constraints
+        shares = self._search(requests, ())
         if shares is None:
             raise Refusal(self._why_not(requests))
         classes = {share.request: self._classes.get(share.asked.device_class_name) for share in shares}
@@ -70,36 +90,48 @@ class Allocator:
         if name in self._classes:
             expressions = " ".join(selector.cel.expression for selector in self._classes[name].selectors)
             return DRIVER in expressions or COMPATIBLE_DRIVER in expressions
-        if name == COMPATIBLE_DRIVER and not any(device.driver == name for device in self._devices):
-            raise Refusal(f"the class {name} needs `dra.draCPUCompatibility: true` in the configuration")
+        if name in _OPTIONS and name not in self._drivers:
+            raise Refusal(f"the class {name} needs `dra.{_OPTIONS[name]}: true` in the configuration")
         if name not in _CHART_CLASSES and ("numapin" in name.lower() or name.lower().startswith("cpu.")):
             raise Refusal(f"there is no DeviceClass {quoted(name)}; {suggestion(name, _CHART_CLASSES)}")
         return name in _CHART_CLASSES
 
-    def _search(
-        self, requests: Sequence[DeviceRequest], constraints: Sequence[Constraint], taken: tuple[_Share, ...]
-    ) -> tuple[_Share, ...] | None:
+    def _search(self, requests: Sequence[DeviceRequest], taken: tuple[_Share, ...]) -> tuple[_Share, ...] | None:
         if not requests:
             return taken
         for shares in self._options(requests[0], taken):
-            self._attempts += 1
-            if self._attempts > _MOST_ATTEMPTS:
-                raise Refusal(f"no allocation was found in {_MOST_ATTEMPTS} attempts; simplify the claim")
-            if all(_holds(constraint, taken + shares) for constraint in constraints):
-                found = self._search(requests[1:], constraints, taken + shares)
-                if found is not None:
-                    return found
+            if (found := self._search(requests[1:], shares)) is not None:
+                return found
         return None
 
-    def _options(self, request: DeviceRequest, taken: Sequence[_Share]) -> Iterator[tuple[_Share, ...]]:
+    def _options(self, request: DeviceRequest, taken: tuple[_Share, ...]) -> Iterator[tuple[_Share, ...]]:
+        """Each begins with what is `taken`."""
         for name, asked in request.alternatives.items():
             if not self._is_cpu_class(asked.device_class_name):
-                yield ()
+                yield taken
                 continue
             selected = [_Share(name, asked, device, _cpus_asked(asked, device)) for device in self._selected(asked)]
             fitting = [share for share in selected if self._fits(share, taken)]
             count = asked.count if asked.allocation_mode == "ExactCount" else max(len(selected), 1)
-            yield from combinations(fitting, count)
+            if len(taken) + count <= _MOST_RESULTS:
+                yield from self._choices(fitting, count, taken)
+
+    def _choices(
+        self, fitting: Sequence[_Share], count: int, taken: tuple[_Share, ...]
+    ) -> Iterator[tuple[_Share, ...]]:
+        self._attempts += 1
+        if self._attempts > _MOST_ATTEMPTS:
+            raise Refusal(f"no allocation was found in {_MOST_ATTEMPTS} attempts; simplify the claim")
+        if not count:
+            yield taken
+            return
+        allowed = [share for share in fitting if all(_holds(each, (*taken, share)) for each in self._constraints)]
+        tried = []
+        for index, share in enumerate(allowed[: max(len(allowed) - count + 1, 0)]):
+            # Where one core has failed, another that no claim can tell from it fails too.
+            if share.device.divisible or (look := (share.device.attributes, share.cpus)) not in tried:
+                yield from self._choices(allowed[index + 1 :], count - 1, (*taken, share))
+                tried += [] if share.device.divisible else [look]
 
     def _selected(self, asked: Alternative) -> list[Device]:
         if device_class := self._classes.get(asked.device_class_name):
@@ -113,41 +145,66 @@ class Allocator:
         return share.asked.admin_access or share.cpus <= self._free[share.device.name] - used
 
     def _result(self, share: _Share) -> Json:
+        consumed = {share.device.capacity_name: str(share.cpus)} if share.device.divisible else {}
         return {
             "request": share.request,
             "driver": share.device.driver,
             "pool": self._node_name,
             "device": share.device.name,
-            "consumedCapacity": {share.device.capacity_name: str(share.cpus)},
+            "consumedCapacity": consumed,
             "adminAccess": share.asked.admin_access,
         }
 
     def _why_not(self, requests: Sequence[DeviceRequest]) -> str:
+        self._constraints, self._attempts = (), 0
         for request in requests:
             if next(self._options(request, ()), None) is None:
                 return "; ".join(self._shortage(name, asked) for name, asked in request.alternatives.items())
+        cause = "its requests cannot all be met together with its constraints"
+        if not all(device.divisible for device in self._devices):
+            return f"{cause}, in at most {_MOST_RESULTS} of the devices that are free"
         free = ", ".join(f"{name} has {max(cpus, 0)}" for name, cpus in self._free.items())
-        return f"its requests cannot all be met together with its constraints; of free CPUs, {free}"
+        return f"{cause}; of free CPUs, {free}"
 
     def _shortage(self, name: str, asked: Alternative) -> str:
         devices = self._selected(asked)
         if not devices:
             return f"the request {quoted(name)} matches no device of the class {asked.device_class_name} on this node"
+        if not devices[0].divisible:
+            return f"the request {quoted(name)} {self._too_few_whole(asked, devices)}"
         where = "one device" if asked.count == 1 and asked.allocation_mode != "All" else "each of several devices"
         free = ", ".join(f"{device.name} has {max(self._free[device.name], 0)} free" for device in devices)
         return (
             f"the request {quoted(name)} needs {counted(_cpus_asked(asked, devices[0]), 'CPU')} of {where}, but {free}"
         )
 
+    def _too_few_whole(self, asked: Alternative, devices: Sequence[Device]) -> str:
+        if all(_cpus_asked(asked, device) > device.cpus for device in devices):
+            return "asks for more capacity than one core has; this node offers cores, so ask for a count of them"
+        count = asked.count if asked.allocation_mode == "ExactCount" else len(devices)
+        if count > _MOST_RESULTS:
+            return f"needs {count} devices, and a claim can have {_MOST_RESULTS}"
+        free = sum(self._free[device.name] > 0 for device in devices)
+        return f"needs {counted(count, 'device')} such as {devices[0].name}, but the node has {free} free"
+
+
+def _is_divisible(snapshot: Snapshot, driver: str, shapes: Mapping[str, bool]) -> bool:
+    """`auto` is as on the real node, or else as on a new cluster."""
+    held = divisible_among(held_devices(snapshot.ledger, driver))
+    known = (configured_shape(snapshot.plan.config, driver), shapes.get(driver), held)
+    return next((shape for shape in known if shape is not None), True)
+
 
 def _cpus_asked(asked: Alternative, device: Device) -> int:
     for name in asked.capacity.requests:
-        if qualified(name, device.driver) != qualified(device.capacity_name, device.driver):
-            raise Refusal(f'{device.name} has no capacity {quoted(name)}; ask for "{device.capacity_name}"')
+        if name != device.capacity_name:  # the scheduler does not add the driver's domain
+            remedy = f'"{device.capacity_name}"' if device.capacity_name else "a count"
+            raise Refusal(f"{device.name} has no capacity {quoted(name)}; ask for {remedy}")
     amount = next(iter(asked.capacity.requests.values()), None)
     if amount is None:
         return device.default_cpus
-    return max(math.ceil(parse_millis(amount) / 1000 / device.step), 1) * device.step
+    cpus = max(math.ceil(parse_millis(amount) / 1000 / device.step), 1) * device.step
+    return cpus if device.divisible else max(cpus, device.cpus)
 
 
 def _holds(constraint: Constraint, shares: Sequence[_Share]) -> bool:

@@ -21,21 +21,26 @@ class Device:
     driver: str
     name: str
     capacity_name: str
+    """Empty for a device that is one CPU."""
     cpus: int
     default_cpus: int
     """What a request gets that names no amount."""
     step: int
     """Amounts are rounded up to a multiple of it."""
+    divisible: bool
     attributes: Json = field(compare=False)
     """By names that have their domain. They follow from the device's name."""
 
     @classmethod
     def from_slice(cls, driver: str, entry: Json) -> Self:
-        [(capacity_name, capacity)] = entry["capacity"].items()
+        [(capacity_name, capacity)] = entry.get("capacity", {"": {"value": "1"}}).items()
         cpus, policy = int(capacity["value"]), capacity.get("requestPolicy", {})
         default, step = int(policy.get("default", cpus)), int(policy.get("default", 1))  # numapin's default is one step
-        attributes = {qualified(key, driver): next(iter(value.values())) for key, value in entry["attributes"].items()}
-        return cls(driver, entry["name"], capacity_name, cpus, default, step, attributes)
+        typed = entry.get("attributes", {})
+        attributes = {qualified(key, driver): next(iter(value.values())) for key, value in typed.items()}
+        return cls(
+            driver, entry["name"], capacity_name, cpus, default, step, "allowMultipleAllocations" in entry, attributes
+        )
 
 
 def qualified(name: str, driver: str) -> str:
@@ -56,11 +61,12 @@ def selects(expression: str, device: Device) -> bool:
     from celpy.celtypes import BoolType
     from celpy.evaluation import CELEvalError
 
+    capacity = {qualified(device.capacity_name, device.driver): device.cpus * 1000} if device.capacity_name else {}
     variable = {
         "driver": device.driver,
         "attributes": _by_domain(device.attributes),
-        "capacity": _by_domain({qualified(device.capacity_name, device.driver): device.cpus * 1000}),
-        "allowMultipleAllocations": True,
+        "capacity": _by_domain(capacity),
+        "allowMultipleAllocations": device.divisible,
     }
     try:
         result = _program(expression).evaluate({"device": json_to_cel(variable)})

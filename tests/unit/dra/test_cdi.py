@@ -4,6 +4,7 @@ from dataclasses import replace
 import pytest
 
 from numapin.dra.cdi import CdiDirectory, device_id, recover_claims
+from numapin.policy.ledger import RequestGrant
 from tests.support.snapshots import claimed
 
 GRANT = claimed("db", "4,12", "numa-1")
@@ -24,8 +25,10 @@ def test_a_compatible_claim_also_gets_the_variable_that_its_workload_expects(tmp
     assert "DRA_CPUSET_uid-db=4,12" in next(tmp_path.iterdir()).read_text()
 
 
-def test_a_new_token_is_a_new_device():
-    assert device_id(GRANT) != device_id(replace(GRANT, token="another"))
+def test_a_device_id_depends_only_on_the_claims_uid_and_the_request():
+    grant = replace(GRANT, by_request={"cpus": RequestGrant(GRANT.cpus)})
+    assert device_id(grant, "cpus") == device_id(replace(grant, token="another"), "cpus")
+    assert device_id(grant, "cpus") == "cpu.numapin.dev/claim=uid-db_cpus"
 
 
 @pytest.mark.parametrize(

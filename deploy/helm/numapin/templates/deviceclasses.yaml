@@ -29,3 +29,15 @@ spec:
     - cel:
         expression: device.driver == "dra.cpu"
 {{- end }}
+---
+# Nodes offer its devices under dra.extendedResource. Without the gate DRAExtendedResource, the server drops the name.
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: any-cpu.numapin.dev
+  labels: {{- include "numapin.labels" . | nindent 4 }}
+spec:
+  extendedResourceName: numapin.dev/cpus
+  selectors:
+    - cel:
+        expression: device.driver == "any-cpu.numapin.dev"
