@@ -189,6 +189,7 @@ class ControlServer:
 
         parts = self._parts
         idle = NodeSnapshot.of_idle_node(parts.node_name, parts.topology(), parts.kubelet())
+        idle = replace(idle, divisible_devices=dict(parts.reporter.device_shapes() if parts.reporter else {}))
         return take_snapshot(idle, parts.manager, parts.node_labels(), DeviceLocator(parts.paths.sys).named)
 
     async def _release(self, query: Query) -> View:

@@ -123,7 +123,7 @@ class _Daemon:
         settings = self._settings
         launch = LaunchFinder(settings.paths)
         configs = ConfigSource(settings.config, settings.paths.kubelet_dir, self._client, settings.node_name, launch)
-        reporter = Reporter(self._client, settings.node_name) if self._client else None
+        reporter = Reporter(self._client, settings.node_name, settings.paths.kubelet_dir) if self._client else None
         stored = self._store.load()
         tuning = Reconciler(drivers(settings.paths), self._store, self._notify)
         async with asyncio.TaskGroup() as tasks:
@@ -195,7 +195,9 @@ class _Daemon:
             paths=paths,
             manager=manager,
             nri=nri,
-            dra=DraDriver(manager, client, paths, node_name, self._store.synced),
+            dra=DraDriver(
+                manager, client, paths, node_name, self._store.synced, reporter.device_shapes if reporter else dict
+            ),
             reporter=reporter,
             pod_watch=PodWatch(client, node_name, manager) if client else None,
             monitor=monitor,

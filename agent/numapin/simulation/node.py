@@ -7,7 +7,7 @@ from typing import NamedTuple
 from numapin.app.describing import container_view, containers_of
 from numapin.app.snapshot import NodeSnapshot
 from numapin.app.views import ContainerView
-from numapin.dra.claims import read_claim
+from numapin.dra.claims import EXTENDED_RESOURCE_CLAIM, read_claim
 from numapin.errors import NumapinError, Refusal
 from numapin.kube.client import Json
 from numapin.kube.pods import read_pod
@@ -22,6 +22,7 @@ from numapin.policy.plan import make_plan
 from numapin.policy.workloads import Container, Pod, PodContainer, Role, Sandbox
 from numapin.reporting.topology import render
 from numapin.simulation.allocator import Allocator
+from numapin.simulation.extended import ExtendedClaimSpec, add_extended_claims
 from numapin.simulation.fit import Bookings
 from numapin.simulation.manifests import Manifests, PodManifest
 from numapin.simulation.selectors import CelUnavailable
@@ -54,6 +55,7 @@ class _Outside:
 class SimulatedNode:
     def __init__(self, saved: NodeSnapshot, locate: Locate | None = None) -> None:
         self._name = saved.node
+        self._shapes = saved.divisible_devices
         self._outside = _Outside()
         self._outcomes: list[Outcome | str] = []
         """A running container is kept by its id, as later pods may still change its CPUs."""
@@ -84,6 +86,7 @@ class SimulatedNode:
         return changed
 
     def run(self, manifests: Manifests) -> None:
+        add_extended_claims(manifests)
         for manifest in manifests.pods:
             self._run_pod(manifest, manifests)
         used = {(pod.namespace, claim.resource_claim_name) for pod in manifests.pods for claim in pod.claims}
@@ -171,10 +174,12 @@ class SimulatedNode:
                 return grant
         spec = manifests.claim_spec(namespace, name, template)
         try:
-            allocation = Allocator(self._outside.newest, manifests.classes, self._name).allocate(spec)
+            allocation = Allocator(self._outside.newest, manifests.classes, self._name, self._shapes).allocate(spec)
             if allocation is None:
                 return None
-            metadata = {"uid": f"{namespace}/{name}", "namespace": namespace, "name": name}
+            metadata: Json = {"uid": f"{namespace}/{name}", "namespace": namespace, "name": name}
+            if isinstance(spec, ExtendedClaimSpec):
+                metadata["annotations"] = {EXTENDED_RESOURCE_CLAIM: "true"}
             document = {"metadata": metadata, "status": {"allocation": allocation}}
             return self.manager.claim_allocated(read_claim(document, self.manager.plan))
         except CelUnavailable:

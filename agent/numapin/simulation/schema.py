@@ -306,6 +306,7 @@ class ResourceClaimTemplate(Part):
 
 
 class DeviceClassSpec(Part):
+    extended_resource_name: str = ""
     selectors: tuple[Selector, ...] = Field((), max_length=32)
     config: tuple[DeviceConfig, ...] = Field((), max_length=32)
 

@@ -101,7 +101,7 @@ def check_dra(client: KubeClient, node_name: str) -> Iterator[Finding]:
         yield FEATURE_GATE.warning(
             "DRAConsumableCapacity is off, so claims must ask for a count of cores; one for a capacity stays Pending",
             "pass --feature-gates=DRAConsumableCapacity=true to the API server, the scheduler and the kubelets, "
-            "or upgrade to Kubernetes 1.36",
+            "or upgrade to Kubernetes 1.36; then change the claims, and set dra.deviceShape: numa",
         )
 
 
