@@ -274,9 +274,11 @@ def print_table(pool, traces, level):
 def chosen_traces(arguments):
     if arguments.fresh is not None:
         return {
-            f"{name}-16n-{round(100 * use)}, {mix}": fresh_trace(name, 16, use, mix, arguments.fresh)
+            f"{name}-{arguments.nodes}n-{use}, {mix}": fresh_trace(
+                name, arguments.nodes, use / 100, mix, arguments.fresh
+            )
             for mix in arguments.mix or MIXES
-            for use in (0.8, 0.9)
+            for use in arguments.use or [90]
             for name in MACHINES
         }
     paths = arguments.traces or sorted(TRACES.glob("*.json"))
@@ -290,7 +292,9 @@ def main():
     parser.add_argument("traces", nargs="*", metavar="TRACE", help="by default, all of ../shared/placement/cluster")
     parser.add_argument("--json", action="store_true", help="print the steered figures alone, and judge none")
     parser.add_argument("--require", action="store_true", help="with singleNUMANode: require")
-    parser.add_argument("--fresh", type=int, metavar="SEED", help="make new traces of several mixes, for 16 nodes")
+    parser.add_argument("--fresh", type=int, metavar="SEED", help="make new traces of several mixes")
+    parser.add_argument("--nodes", type=int, default=16, help="with --fresh")
+    parser.add_argument("--use", type=int, action="append", metavar="PERCENT", help="with --fresh; by default 90")
     parser.add_argument("--mix", action="append", choices=MIXES, help="only this mix, with --fresh")
     arguments = parser.parse_args()
     level = "require" if arguments.require else "prefer"

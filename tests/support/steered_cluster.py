@@ -197,13 +197,18 @@ class SteeredCluster(contextlib.ExitStack):
     def delete(self, name):
         if name in self.running:
             self.stop(name)
-        if self.pod(name):
-            self.client.delete(f"{self.pods}/{name}?gracePeriodSeconds=0")
+        self.delete_objects(name)
+
+    def delete_objects(self, name=None):
+        """Of one pod or of all, at once: no kubelet would end a grace period."""
+        query = {"fieldSelector": f"metadata.name={name}"} if name else {}
+        self.client._request("DELETE", self.pods, query, {"gracePeriodSeconds": 0})
 
     def clear(self):
         """Deletes the pods, waits until every node has published that, and goes on in a new namespace."""
-        for name in {*self.all_pods(), *self.running}:
-            self.delete(name)
+        self.delete_objects()
+        for name in list(self.running):
+            self.stop(name)
         for node in self.nodes.values():
             eventually(lambda node=node: not _has_exclusive_cpus(node.topology()))
         self.new_namespace()

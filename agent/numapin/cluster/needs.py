@@ -152,7 +152,8 @@ def _amounts(by_resource: dict[str, int]) -> Amounts:
 def _unchecked(spec: Json) -> Iterator[str]:
     if spec.get("resourceClaims"):
         yield "its claims"
-    if any("requiredDuringSchedulingIgnoredDuringExecution" in kind for kind in section(spec, "affinity").values()):
+    affinities = (section(spec, "affinity", kind) for kind in section(spec, "affinity"))
+    if any("requiredDuringSchedulingIgnoredDuringExecution" in kind for kind in affinities):
         yield "its required affinity"
     if any(each.get("whenUnsatisfiable") == "DoNotSchedule" for each in sections(spec, "topologySpreadConstraints")):
         yield "its topology spread constraints"

@@ -9,7 +9,7 @@ from numapin.kube.client import Json
 from numapin.kube.fields import section, sections, text
 from numapin.placement import NodeState
 from numapin.policy.claim_parameters import read_parameters
-from numapin.policy.devices import COMPATIBLE_DRIVER, DRIVER, DRIVERS, drivers
+from numapin.policy.devices import COMPATIBLE_DRIVER, DRIVER, DRIVERS, Device, claim_step, drivers
 from numapin.policy.guarantees import Constraints, Level
 from numapin.policy.plan import Plan
 from numapin.policy.workloads import Claim, ClaimPart
@@ -29,6 +29,10 @@ class ClusterClaim(NamedTuple):
     document: Json | None
     """Its requests and its allocation. None if it is for no CPUs."""
 
+    @property
+    def awaits_devices(self) -> bool:
+        return self.document is not None and "status" not in self.document
+
 
 def read_cluster_claim(document: Json) -> ClusterClaim:
     metadata, status = section(document, "metadata"), section(document, "status")
@@ -46,7 +50,7 @@ def read_cluster_claim(document: Json) -> ClusterClaim:
 def claim_on(node: NodeState, claim: ClusterClaim) -> Claim:
     """What the node would be asked to prepare. Raises InputError or Refusal, as the node would."""
     document = claim.document or {}
-    if "status" in document:
+    if not claim.awaits_devices:
         return read_claim(document, node.plan, node.ledger.exclusive)
     return Claim(claim.uid, claim.namespace, claim.name, tuple(_least_parts(document, node.plan)))
 
@@ -66,14 +70,20 @@ def _least_parts(document: Json, plan: Plan) -> Iterator[ClaimPart]:
         if driver not in drivers(plan.config):
             continue
         among, constraints = plan.isolated if isolated else plan.ordinary, _constraints(document, name, driver)
+        step = claim_step(plan, Device(name, 0, among, isolated, divisible=True))
         count = min(exactly.get("count", 1), plan.machine.online.bit_count() + 1)
         if amounts := list(section(exactly, "capacity", "requests").values()):
             in_one_device = replace(constraints, single_numa_node=Level.REQUIRE)
-            cpus = -(-parse_millis(amounts[0]) // 1000)
+            cpus = _rounded_up(_rounded_up(parse_millis(amounts[0]), 1000) // 1000, step)
             yield from [ClaimPart(name, name, cpus, among, isolated, in_one_device)] * count
-        else:
-            each = min(map(int.bit_count, plan.machine.cores)) if driver == DRIVER else 1
-            yield ClaimPart(name, name, count * each, among, isolated, constraints)
+        else:  # a device may be one CPU or a core, so it is not known whether the count makes whole cores
+            yield ClaimPart(
+                name, name, _rounded_up(count, step), among, isolated, replace(constraints, whole_cores=Level.PREFER)
+            )
+
+
+def _rounded_up(amount: int, step: int) -> int:
+    return -(-amount // step) * step
 
 
 def _constraints(document: Json, request: str, driver: str) -> Constraints:

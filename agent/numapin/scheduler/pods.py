@@ -1,18 +1,32 @@
 """What the scheduler keeps of a Pod. There is one for every pod of the cluster, so replicas share most of it."""
 
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from numapin.cluster.needs import Needs, read_needs
+from numapin.errors import InputError
 from numapin.kube.client import Json
 from numapin.kube.fields import section, sections, text
 from numapin.policy.workloads import Qos
+from numapin.text import quoted
 
 UNREAD = ("env", "args", "command", "volumeMounts")
+MOST_CONTAINERS = 64  # each is a dry run on every node, while other pods wait
 ROOM_MADE = "numapin.dev/RoomMade"
 _MIRROR = "kubernetes.io/config.mirror"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+
+
+class Preference(Enum):
+    """What a pod's spec would like of its node. The tightest fit must not override that."""
+
+    NONE = auto()
+    SPREAD = auto()
+    """A soft spread or anti-affinity, which most nodes satisfy."""
+    SOME_NODES = auto()
+    """A preferred node or pod affinity, which may point at any one node."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,8 +56,7 @@ class ClusterPod(NamedTuple):
     """The uid that the runtime shows, which differs for a static pod."""
     claims: tuple[str, ...] = ()
     """The names of its ResourceClaims."""
-    has_preferences: bool = False
-    """It states a preferred affinity or a soft spread, which the tightest fit must not override."""
+    preference: Preference = Preference.NONE
     binds_slowly: bool = False
     """Its bind may wait for volumes or devices."""
     phase: str = "Pending"
@@ -77,6 +90,7 @@ _demands: WeakValueDictionary[str, Demand] = WeakValueDictionary()
 def read_cluster_pod(document: Json) -> ClusterPod:
     """Raises InputError."""
     metadata, spec, status = (section(document, key) for key in ("metadata", "spec", "status"))
+    _check(metadata, spec)
     read = read_needs(document)
     namespace, name = text(metadata, "namespace", "default"), text(metadata, "name")
     uid = text(metadata, "uid", f"{namespace}/{name}")
@@ -93,7 +107,7 @@ def read_cluster_pod(document: Json) -> ClusterPod:
         node=text(spec, "nodeName"),
         uid_on_node=text(section(metadata, "annotations"), _MIRROR, uid),
         claims=claims,
-        has_preferences=_has_preferences(spec),
+        preference=_preference(spec),
         binds_slowly=has_volumes or bool(claims),
         phase=text(status, "phase", "Pending"),
         priority=read.needs.template.pod.priority,
@@ -110,6 +124,16 @@ def read_cluster_pod(document: Json) -> ClusterPod:
         movable=read.movable,
         unchecked=read.unchecked,
     )
+
+
+def _check(metadata: Json, spec: Json) -> None:
+    count = len(sections(spec, "initContainers")) + len(sections(spec, "containers"))
+    if not 0 < count <= MOST_CONTAINERS:
+        raise InputError(f"it has {count} containers, and a pod with 1 to {MOST_CONTAINERS} can be steered")
+    for parent, key in ((metadata, "labels"), (metadata, "annotations"), (spec, "nodeSelector")):
+        for name, value in section(parent, key).items():
+            if not isinstance(value, str):
+                raise InputError(f"{key}: text belongs under {quoted(name)}, not {quoted(value)}")
 
 
 def _demand_of(needs: Needs, has_claims: bool) -> Demand:
@@ -135,12 +159,12 @@ def _claim_names(spec: Json, status: Json) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for entry in entries if (name := text(entry, "resourceClaimName"))))
 
 
-def _has_preferences(spec: Json) -> bool:
-    if any(section(spec, "affinity", kind).get(_PREFERRED) for kind in section(spec, "affinity")):
-        return True
-    return any(
-        each.get("whenUnsatisfiable") == "ScheduleAnyway" for each in sections(spec, "topologySpreadConstraints")
-    )
+def _preference(spec: Json) -> Preference:
+    stated = {kind for kind in section(spec, "affinity") if section(spec, "affinity", kind).get(_PREFERRED)}
+    if stated - {"podAntiAffinity"}:
+        return Preference.SOME_NODES
+    spreads = (each.get("whenUnsatisfiable") for each in sections(spec, "topologySpreadConstraints"))
+    return Preference.SPREAD if stated or "ScheduleAnyway" in spreads else Preference.NONE
 
 
 def _container_errors(status: Json) -> tuple[str, ...]:

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 LARGEST_REQUEST = 16 << 20
 _BIND_WAIT_SECONDS = 0.05
+_DUE_BIND_WAIT_SECONDS = 0.5  # on a busy machine, even a bind that waits for nothing can be late
 _START_WAIT_SECONDS = 0.8  # within the scheduler's httpTimeout of 1 s
 _PARALLEL_BINDS = 8
 
@@ -42,6 +43,8 @@ class Server:
         self._ready = ready
         self._guess_settled = asyncio.Event()
         self._binds = asyncio.Semaphore(_PARALLEL_BINDS)
+        self._binds_are_prompt = True
+        extender.view.pod_listeners.append(self._note_progress)
 
     def application(self, *, with_verbs: bool) -> web.Application:
         """The verbs carry no credentials, so an address that others can reach gets only the probes and metrics."""
@@ -84,13 +87,14 @@ class Server:
     async def _bind(self, body: bytes) -> object:
         request = wire.read_bind_request(body)
         self._extender.binding(request.uid, request.node)
-        if not self._extender.guessed:
-            self._guess_settled.set()
+        self._binds_are_prompt = True
+        self._note_progress(request.uid)
         try:
             async with self._binds:
                 await in_thread(lambda: self._client.create(request.path, request.binding))
         except ApiError as error:
-            self._extender.bind_failed(request.uid, in_doubt=error.outcome_unknown)
+            may_be_bound = error.outcome_unknown or error.status == HTTPStatus.CONFLICT
+            self._extender.bind_failed(request.uid, in_doubt=may_be_bound)
             log.warning("cannot bind", extra={"pod": f"{request.namespace}/{request.name}", "error": str(error)})
             raise
         return {}
@@ -104,11 +108,17 @@ class Server:
 
     async def _until_guess_settled(self, uid: str) -> None:
         """kube-scheduler starts on the next pod while it binds the last, and only the bind says where that one went."""
-        guessed = self._extender.guessed
-        if guessed and guessed != uid and guessed in self._extender.view.assumed:
+        guessed = self._extender.unsettled_guess()
+        if guessed and guessed.uid != uid:
             self._guess_settled.clear()
-            if not await _wait(self._guess_settled, _BIND_WAIT_SECONDS):
+            is_due = self._binds_are_prompt and not guessed.binds_slowly
+            if not await _wait(self._guess_settled, _DUE_BIND_WAIT_SECONDS if is_due else _BIND_WAIT_SECONDS):
+                self._binds_are_prompt = False
                 self._metrics.late_binds.inc()
+
+    def _note_progress(self, _uid: str) -> None:
+        if not self._extender.unsettled_guess():
+            self._guess_settled.set()
 
     async def _healthz(self, _request: web.Request) -> web.Response:
         return web.Response(text="ok\n")

@@ -69,9 +69,11 @@ class Service:
         while not self._sources.are_listed:
             await asyncio.sleep(0.02)
         gc.freeze()  # a full collection would otherwise walk every node and pod, in the middle of a reply
+        running = asyncio.gather(self._expire(), *(task(self) for task in tasks))
+        await asyncio.sleep(0)  # the tasks add their vetoes and listeners before the first filter
         self.ready.set()
         log.info("ready", extra={"nodes": len(self.view.node_names()), "pods": len(self.view.pods)})
-        await asyncio.gather(self._expire(), *(task(self) for task in tasks))
+        await running
 
     async def _expire(self) -> None:
         while True:

@@ -56,6 +56,10 @@ class Verdict(NamedTuple):
     flaws: Flaws = Flaws()
     slack: Slack = Slack()
 
+    @property
+    def is_clean(self) -> bool:
+        return not self.refusal and not any(self.flaws)
+
 
 CLEAN = Verdict()
 
@@ -74,9 +78,10 @@ class Prospect:
 
     @cached_property
     def zone_room(self) -> Sequence[int]:
-        """The free ordinary CPUs of each NUMA node, fewest first."""
-        free = self.state.plan.shared(self.state.ledger.exclusive)
-        return sorted((node.cpus & free).bit_count() for node in self.state.plan.machine.cpu_nodes)
+        """The free CPUs of each NUMA node, fewest first. Its isolated ones count apart."""
+        plan, granted = self.state.plan, self.state.ledger.exclusive
+        kinds = [cpus & ~granted for cpus in (plan.ordinary, plan.isolated) if cpus] or [0]
+        return sorted((node.cpus & free).bit_count() for node in plan.machine.cpu_nodes for free in kinds)
 
     def may_refuse(self, demand: Demand) -> bool:
         """A container on shared CPUs is refused only for an annotation, a configured rule or a pool."""
@@ -120,6 +125,8 @@ def _judge(node: NodeState, demand: Demand, claims: Sequence[ClusterClaim]) -> V
     try:
         allocations, after = dry_run(node, demand, claims, "candidate")
     except ContainerRefused as refusal:
+        if refusal.reason.kind is Why.CLAIMS_FALL_SHORT and any(claim.awaits_devices for claim in claims):
+            return Verdict(None, Flaws(unmet=1))  # the devices that the scheduler picks may be better than the guess
         return Verdict(f"numapin: container {printable(refusal.container)}: {_summary(refusal.reason)}")
     except ClaimRefused as refusal:
         return Verdict(f"numapin: {refusal}")

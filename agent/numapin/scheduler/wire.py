@@ -62,8 +62,8 @@ def read_question(body: bytes) -> Question:
     """Raises InputError."""
     request = _parsed(body)
     document = section(request, "Pod")
-    if not sections(section(document, "spec"), "containers"):
-        raise InputError("Pod: a pod with at least one container is required")
+    if not document:
+        raise InputError("Pod is required")
     try:
         pod = read_cluster_pod(document)
     except InputError as error:
