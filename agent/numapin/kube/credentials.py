@@ -32,7 +32,33 @@ def load_api(kubeconfig: Path | None, context: str | None) -> Any:
     settings.retries = False  # urllib3 would silently send a write again
     settings.socket_options = tcp_keepalive_socket_options(idle=10, interval=5, count=3)  # a dead watch is silent
     settings.connection_pool_maxsize = _POOLED_CONNECTIONS
-    return ApiClient(settings)
+    api = ApiClient(settings)
+    _verify_like_kubectl(api.rest_client.pool_manager)
+    return api
+
+
+def _verify_like_kubectl(pools: Any) -> None:
+    """From Python 3.13, urllib3 demands certificate extensions that the CAs of older clusters lack.
+
+    The chain and the host name are still checked. Each connection has its own context, into which urllib3 loads the
+    files, so a rotated CA is followed.
+    """
+    import ssl
+
+    from urllib3.util import create_urllib3_context, resolve_cert_reqs
+
+    usual_pool = pools.pool_classes_by_scheme["https"]
+
+    class Connection(usual_pool.ConnectionCls):  # type: ignore[misc,name-defined]
+        def connect(self) -> None:
+            self.ssl_context = context = create_urllib3_context(cert_reqs=resolve_cert_reqs(self.cert_reqs))
+            context.verify_flags = context.verify_flags & ~ssl.VERIFY_X509_STRICT | ssl.VERIFY_X509_PARTIAL_CHAIN
+            if not (self.ca_certs or self.ca_cert_data):
+                context.load_default_certs()
+            super().connect()
+
+    pool = type(usual_pool.__name__, (usual_pool,), {"ConnectionCls": Connection})
+    pools.pool_classes_by_scheme = pools.pool_classes_by_scheme | {"https": pool}
 
 
 def default_namespace(kubeconfig: Path | None, context: str | None) -> str:
