@@ -25,6 +25,7 @@ _PAGE_SIZE = 10  # bounds the memory that a list takes: one object may have 1.5 
 _WATCH_SECONDS = (90, 150)
 _WATCHES_PER_LIST = 15  # in case a restored server had already passed the position when it was asked
 _HEALTHY_SECONDS = 1.0
+_LONGEST_BACKOFF_SECONDS = 30.0  # as client-go: every node retries against a server that is trying to recover
 
 
 class Watch(Generic[T]):
@@ -68,7 +69,7 @@ class Watch(Generic[T]):
             self._stopped.set()
 
     def _follow(self, loop: asyncio.AbstractEventLoop) -> None:
-        backoff = Backoff(0.2, 3.0)
+        backoff = Backoff(0.2, _LONGEST_BACKOFF_SECONDS)
         while not self._stopped.is_set():
             started = time.monotonic()
             retry_after = 0.0
@@ -79,6 +80,8 @@ class Watch(Generic[T]):
                 self._watch(loop, self._check_position if resumed else self._opened)
             except ApiError as error:
                 retry_after = error.retry_after
+                if self.trouble is None and time.monotonic() - started > _HEALTHY_SECONDS:
+                    backoff.reset()  # a new outage
                 self._failed(error)
             except Exception as error:  # something in between answered in the server's place
                 self._position = None
