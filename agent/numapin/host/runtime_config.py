@@ -8,15 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from numapin.errors import InputError
+from numapin.host.platforms import PLATFORMS, on_host
 
 CONTAINERD = "containerd"
 CRI_O = "cri-o"
 
-_CONTAINERD_FILES = (
-    "var/lib/rancher/rke2/agent/etc/containerd/config.toml",
-    "var/lib/rancher/k3s/agent/etc/containerd/config.toml",
-    "etc/containerd/config.toml",
-)
+_CONTAINERD_FILES = (*filter(None, (each.containerd_config for each in PLATFORMS)), "/etc/containerd/config.toml")
 _NRI_PLUGIN = "io.containerd.nri.v1.nri"
 _CRI_PLUGINS = ("cri", "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime")  # in formats 1, 2 and 3
 _LARGEST_FILE = 1 << 20
@@ -48,7 +45,7 @@ def read_runtime_config(root: Path, runtime: str | None = None) -> RuntimeConfig
 
 
 def _containerd(root: Path) -> RuntimeConfig | None:
-    main = next((root / name for name in _CONTAINERD_FILES if (root / name).is_file()), None)
+    main = next(filter(Path.is_file, (on_host(root, name) for name in _CONTAINERD_FILES)), None)
     if main is None:
         return None
     documents = [_parse(main)]

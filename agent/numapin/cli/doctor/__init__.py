@@ -17,6 +17,7 @@ from numapin.cli.main import EXIT_FAILED
 from numapin.cli.output import print_data, progress, show, table
 from numapin.errors import InputError
 from numapin.host.paths import HostPaths
+from numapin.host.platforms import on_host, platform_at
 from numapin.text import printable
 
 _STYLES = {
@@ -66,6 +67,8 @@ def command(
         raise InputError("name a node, or pass --host-root / on the node itself")
     if kubelet_dir and not host_root:
         raise InputError("--kubelet-dir is for a check on the node itself; pass --host-root too")
+    if host_root and not kubelet_dir and (platform := platform_at(host_root)) and platform.kubelet_dir:
+        kubelet_dir = on_host(host_root, platform.kubelet_dir)
     examination = Examination(
         Finder(None, None, kubeconfig, context, agent_namespace),
         node,

@@ -1,8 +1,8 @@
 """Checks of the API server: what it serves, and who may do what. Nothing is stored in the cluster."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from http import HTTPStatus
-from typing import NamedTuple
 
 from numapin.cli.doctor.findings import Check, Finding
 from numapin.kube.client import ApiError, Json, KubeClient
@@ -39,10 +39,28 @@ _INSTALLER_RIGHTS: Rights = (
 )
 
 
-class Installation(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Installation:
     namespace: str
     service_account: str
     config_map: str | None
+    template: Json = field(default_factory=dict)
+    """Of the agent's pods."""
+
+    @property
+    def host_paths(self) -> set[str]:
+        volumes = self.template["spec"].get("volumes", ())
+        return {volume["hostPath"]["path"].rstrip("/") for volume in volumes if "hostPath" in volume}
+
+    @property
+    def state_dir(self) -> str | None:
+        volumes = self.template["spec"].get("volumes", ())
+        return next((each.get("hostPath", {}).get("path") for each in volumes if each["name"] == "state"), None)
+
+    @property
+    def has_selinux_type(self) -> bool:
+        contexts = (each.get("securityContext", {}) for each in self.template["spec"]["containers"])
+        return any(context.get("privileged") or context.get("seLinuxOptions") for context in contexts)
 
 
 def find_installations(client: KubeClient, namespace: str | None) -> list[Installation]:
@@ -54,7 +72,8 @@ def find_installations(client: KubeClient, namespace: str | None) -> list[Instal
         spec = daemon_set["spec"]["template"]["spec"]
         config_maps = (volume["configMap"].get("name") for volume in spec.get("volumes", ()) if "configMap" in volume)
         account = spec.get("serviceAccountName", "default")
-        installations.append(Installation(daemon_set["metadata"]["namespace"], account, next(config_maps, None)))
+        found_in, template = daemon_set["metadata"]["namespace"], daemon_set["spec"]["template"]
+        installations.append(Installation(found_in, account, next(config_maps, None), template))
     return installations
 
 
@@ -131,7 +150,7 @@ def check_crd(client: KubeClient, installed: bool) -> Finding:
 
 
 def check_agent_rights(client: KubeClient, installation: Installation) -> Finding:
-    namespace, account, _ = installation
+    namespace, account = installation.namespace, installation.service_account
     subject = {
         "user": f"system:serviceaccount:{namespace}:{account}",
         "groups": ["system:authenticated", "system:serviceaccounts", f"system:serviceaccounts:{namespace}"],

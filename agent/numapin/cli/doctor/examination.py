@@ -9,7 +9,7 @@ from pathlib import Path
 from numapin.app.noise_sources import noise_sources
 from numapin.app.views import SOCKET_NAME, NoiseSources, Status
 from numapin.cli.agents import Agent, Finder
-from numapin.cli.doctor import cluster, rivals
+from numapin.cli.doctor import admission, cluster, rivals
 from numapin.cli.doctor.findings import ON_THE_NODE, Check, Finding
 from numapin.cli.doctor.kubelet import (
     Reservation,
@@ -18,12 +18,17 @@ from numapin.cli.doctor.kubelet import (
     check_managers,
     check_reservation,
     check_reserved_room,
+    check_which_cpus,
 )
+from numapin.cli.doctor.neighbours import check_neighbours
+from numapin.cli.doctor.platform import check_cri_socket, check_platform, check_selinux, platform_of
 from numapin.cli.doctor.runtime import Runtime, check_runtime
 from numapin.documents import parse_documents
 from numapin.errors import InputError, NumapinError
 from numapin.host.kubelet import KubeletSettings, read_kubelet
+from numapin.host.kubelet_launch import LaunchFinder
 from numapin.host.paths import HostPaths
+from numapin.host.platforms import OPENSHIFT, TALOS, Platform, platform_at
 from numapin.host.sysfs import read_topology
 from numapin.kube.client import ApiError, Json
 from numapin.kube.nodes import NODES
@@ -64,11 +69,21 @@ class Examination:
     status: Status | None = None
     machine: Machine | None = None
     config: Config = field(default_factory=Config)
+    kubelet: KubeletSettings = field(default_factory=KubeletSettings)
     plan: Plan | None = None
 
     @property
     def _root(self) -> Path | None:
         return self.paths.root if self.paths else None
+
+    @property
+    def _platform(self) -> Platform | None:
+        return platform_of(self.node) or (platform_at(self.paths.root) if self.paths else None)
+
+    @property
+    def _runtime_in_use(self) -> Runtime | None:
+        named = self.node.get("status", {}).get("nodeInfo", {}).get("containerRuntimeVersion")
+        return Runtime.parse(named or (self.status.runtime if self.status else ""))
 
     def findings(self) -> Iterator[Finding]:
         try:
@@ -84,7 +99,8 @@ class Examination:
         yield from self._configuration()
         yield from self._runtime()
         yield from self._kubelet()
-        yield from self._rivals()
+        yield from self._chart_values()
+        yield from self._other_programs()
 
     def noise(self) -> Iterator[Finding]:
         """Call it after `findings`. A running agent is asked, since it knows the configuration that is in force."""
@@ -124,6 +140,7 @@ class Examination:
                 yield cluster.check_agent_rights(client, self.installation)
             else:
                 yield cluster.check_installer_rights(client)
+        yield from self._admission()
         yield cluster.check_crd(client, installed=self.installation is not None)
         try:
             live_here = f"spec.nodeName={name},status.phase!=Succeeded,status.phase!=Failed"
@@ -132,6 +149,12 @@ class Examination:
             yield cluster.unanswered(rivals.PLUGINS, error, "list the node's pods, among which rivals would be")
         if self.installation:
             yield from cluster.check_guard(self.installation, self.pods or ())
+
+    def _admission(self) -> Iterator[Finding]:
+        if self.installation:
+            yield from admission.check_installed_pods(self.finder.client, self.installation)
+        elif self._platform is not OPENSHIFT:  # which labels a namespace by the constraints that its accounts may use
+            yield from admission.check_namespace(self.finder.client, self.finder.agent_namespace or "numapin")
 
     def _no_such_node(self, name: str) -> Json:
         try:
@@ -195,7 +218,7 @@ class Examination:
     def _installed_configuration(self) -> ConfigFile | None:
         if not (self.installation and self.installation.config_map):
             return None
-        namespace, _, name = self.installation
+        namespace, name = self.installation.namespace, self.installation.config_map
         source = f"the ConfigMap {namespace}/{name}"
         stored = self.finder.client.find(f"/api/v1/namespaces/{namespace}/configmaps/{name}")
         if stored is None:
@@ -203,12 +226,11 @@ class Examination:
         return ConfigFile(parse_documents(stored.get("data", {}).get("config.yaml", "").encode(), source), source)
 
     def _runtime(self) -> Iterator[Finding]:
-        connected_to = self.status.runtime if self.status else ""
-        named = self.node.get("status", {}).get("nodeInfo", {}).get("containerRuntimeVersion")
-        return check_runtime(Runtime.parse(named or connected_to), self._root, bool(connected_to))
+        is_connected = bool(self.status and self.status.runtime)
+        return check_runtime(self._runtime_in_use, self._root, is_connected, may_ship_nri_off=self._platform is TALOS)
 
     def _kubelet(self) -> Iterator[Finding]:
-        kubelet = self._kubelet_settings().with_node(self.node)
+        kubelet = self.kubelet = self._kubelet_settings().with_node(self.node)
         yield from check_managers(kubelet)
         if self.machine:
             self.plan = make_plan(self.machine, kubelet.as_default_for(self.config, self.machine))
@@ -217,6 +239,7 @@ class Examination:
         else:
             ours = Reservation.planned(self.config, kubelet, self.machine)
         yield check_reservation(ours, kubelet)
+        yield from check_which_cpus(kubelet)
         if self.plan:
             yield from check_handed_out(self.plan, kubelet)
             yield from check_isolated(self.plan, kubelet)
@@ -229,9 +252,20 @@ class Examination:
             with suppress(NumapinError, KeyError):
                 configz = self.finder.client.get(f"{NODES}/{self.node_name}/proxy/configz")
                 return KubeletSettings.from_config(configz["kubeletconfig"])
-        return read_kubelet(self.paths.kubelet_dir) if self.paths else KubeletSettings()
+        return read_kubelet(self.paths.kubelet_dir, LaunchFinder(self.paths)()) if self.paths else KubeletSettings()
 
-    def _rivals(self) -> Iterator[Finding]:
+    def _chart_values(self) -> Iterator[Finding]:
+        if self.status and not self.installation:
+            return  # an agent runs with values that cannot be seen, and has reported what it lacks
+        platform, kubelet = self._platform, self.kubelet
+        if platform:
+            needs_files = bool(kubelet.reserved_cpus or kubelet.doubt) and not self.config.reserved_cpus
+            yield check_platform(platform, self.installation, needs_files)
+        if not self.status:
+            yield from check_cri_socket(platform, self._runtime_in_use, kubelet, self.installation)
+        yield from check_selinux(platform, self._root, self.installation)
+
+    def _other_programs(self) -> Iterator[Finding]:
         if self.pods is None and not self.paths:
             return
         programs = list(rivals.programs_in_pods(self.pods or ()))
@@ -243,6 +277,8 @@ class Examination:
             with suppress(ApiError):
                 topology = self.finder.client.find(f"{TOPOLOGIES}/{self.node_name}")
         yield from rivals.check_exporters(programs, bool(topology and not is_stamped(topology)))
+        state_dir = (self.installation and self.installation.state_dir) or "/var/lib/numapin"
+        yield from check_neighbours(self.pods or (), programs, os.path.join(state_dir, "pod-resources"))
 
 
 def _check_node(node: Json) -> Finding:

@@ -80,7 +80,8 @@ def check_reservation(ours: Reservation | None, kubelet: KubeletSettings) -> Fin
         return RESERVATION.failed(
             f"the kubelet keeps {Reservation.of(kubelet.reserved_cpus)} for the system, but numapin reserves {ours} "
             "and would grant the system's to containers",
-            f'set reservedCPUs: "{format_cpulist(kubelet.reserved_cpus)}" in numapin\'s configuration',
+            f'set reservedCPUs: "{format_cpulist(kubelet.reserved_cpus)}" in numapin\'s configuration, or leave it out '
+            "and give the chart the kubelet's files (docs/platforms.md)",
         )
     if ours.size != theirs:
         effect = "a full node refuses pods that the scheduler sent" if ours.size > theirs else "some CPUs go unused"
@@ -88,7 +89,13 @@ def check_reservation(ours: Reservation | None, kubelet: KubeletSettings) -> Fin
             f"the kubelet reserves {counted(theirs, 'CPU')}, but numapin reserves {ours}, so {effect}",
             "leave reservedCPUs and reservedCPUCount out of numapin's configuration, or make the kubelet's match",
         )
-    return RESERVATION.ok(f"numapin reserves {ours}, in step with the kubelet")
+    agreement = "as many as the kubelet" if kubelet.doubt else "in step with the kubelet"
+    return RESERVATION.ok(f"numapin reserves {ours}, {agreement}")
+
+
+def check_which_cpus(kubelet: KubeletSettings) -> Iterator[Finding]:
+    if kubelet.doubt:
+        yield RESERVATION.unknown(f"cannot tell which CPUs the kubelet reserves: {kubelet.doubt}", _TO_SEE_THE_KUBELET)
 
 
 def check_handed_out(plan: Plan, kubelet: KubeletSettings) -> Iterator[Finding]:

@@ -12,7 +12,7 @@ EXPORTERS = Check("rival-exporters")
 
 # Each is part of the name of an image or of a program.
 _PINNERS = ("nri-resource-policy", "cri-resmgr", "dra-driver-cpu", "dracpu", "koordlet", "katalyst-agent")
-_EXPORTERS = ("resource-topology-exporter", "topology-updater")
+EXPORTER_NAMES = ("resource-topology-exporter", "topology-updater")
 _PREINSTALLED_PINNERS = (*_PINNERS, "topology-aware", "balloons")
 
 Program = tuple[str, str]
@@ -40,7 +40,7 @@ def check_plugins(programs: Iterable[Program], root: Path | None) -> list[Findin
     fix = "take it off this node before numapin enforces; docs/switching.md has the steps"
     found = [
         PLUGINS.failed(f"{place} runs {name}, which also sets cpusets", fix)
-        for place, name in _matches(programs, _PINNERS)
+        for place, name in matches(programs, _PINNERS)
     ]
     preinstalled = _names_in(root / "opt/nri/plugins") if root else []
     found += [
@@ -57,7 +57,7 @@ def check_exporters(programs: Iterable[Program], has_foreign_topology: bool) -> 
             f"{place} runs {name}, which would fight numapin over the NodeResourceTopology",
             "take it off this node before numapin enforces; numapin publishes that object itself",
         )
-        for place, name in _matches(programs, _EXPORTERS)
+        for place, name in matches(programs, EXPORTER_NAMES)
     ]
     if not found and has_foreign_topology:
         return [
@@ -69,7 +69,7 @@ def check_exporters(programs: Iterable[Program], has_foreign_topology: bool) -> 
     return found or [EXPORTERS.ok("no other program that is known to write the NodeResourceTopology")]
 
 
-def _matches(programs: Iterable[Program], known: Iterable[str]) -> Iterable[tuple[str, str]]:
+def matches(programs: Iterable[Program], known: Iterable[str]) -> Iterable[tuple[str, str]]:
     """One for each place."""
     return {place: name for place, names in programs for name in known if name in names}.items()
 

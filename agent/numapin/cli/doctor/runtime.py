@@ -50,7 +50,9 @@ class Runtime(NamedTuple):
         return self.name == CRI_O or self.nri_by_default
 
 
-def check_runtime(runtime: Runtime | None, root: Path | None, agent_is_connected: bool) -> Iterator[Finding]:
+def check_runtime(
+    runtime: Runtime | None, root: Path | None, agent_is_connected: bool, *, may_ship_nri_off: bool = False
+) -> Iterator[Finding]:
     if runtime and not runtime.has_nri:
         if not agent_is_connected:
             yield RUNTIME.failed(f"{runtime} has no NRI", "use containerd 1.7 or CRI-O 1.26, or a later version")
@@ -70,6 +72,11 @@ def check_runtime(runtime: Runtime | None, root: Path | None, agent_is_connected
         nri = NRI.ok("the agent is connected")
     elif root:
         nri = _nri_on_host(root, runtime, config)
+    elif may_ship_nri_off:
+        nri = NRI.unknown(
+            "some releases of this platform turn it off, and its settings cannot be seen from here",
+            f"make sure that its containerd has {_NRI_SWITCHES[CONTAINERD]}",
+        )
     else:
         nri = _nri_by_default(runtime)
     yield nri
