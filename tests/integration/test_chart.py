@@ -117,7 +117,7 @@ def test_the_guard_overlaps_its_successor_and_can_reach_nothing_but_the_runtime_
     guard = render()["DaemonSet", "numapin-guard"]["spec"]
     pod = guard["template"]["spec"]
     (container,) = pod["containers"]
-    assert guard["updateStrategy"]["rollingUpdate"] == {"maxSurge": 1, "maxUnavailable": 0}
+    assert guard["updateStrategy"]["rollingUpdate"] == {"maxSurge": 2, "maxUnavailable": 0}
     assert pod["automountServiceAccountToken"] is False
     assert [volume["hostPath"]["path"] for volume in pod["volumes"]] == ["/var/run/nri", "/var/run/numapin"]
     assert all(mount["readOnly"] for mount in container["volumeMounts"])
@@ -132,7 +132,9 @@ def test_the_guard_can_be_left_out_or_told_not_to_refuse():
 
 
 def test_values_reused_from_the_first_release_give_the_defaults():
-    reused, plain = render(guard=None, isolation=None, host={"irqbalanceDir": None}), render()
+    host = dict.fromkeys(("irqbalanceDir", "kubeletConfigDir", "kubeletFlags"))
+    reused, plain = render(guard=None, isolation=None, openShift=None, priorityQuota=None, host=host), render()
+    assert reused.keys() == plain.keys()
     assert all(reused["DaemonSet", name] == plain["DaemonSet", name] for name in ("numapin", "numapin-guard"))
 
 

@@ -24,29 +24,31 @@ class ToolsError(Exception):
 
 
 def tool(name):
-    """The path of kube-apiserver, kubelet, kubectl, helm, etcd and so on."""
+    """The path of kube-apiserver, kubelet, kubectl, helm, etcd and so on. `helm` is Helm 4, and `helm3` is Helm 3."""
+    if name == "helm3":
+        return install(PREFIX.with_name("helm3"), ("kubernetes-helm=3",)) / "helm"
     return install() / name
 
 
-def install():
-    PREFIX.parent.mkdir(exist_ok=True)
-    receipt = PREFIX / "installed.txt"  # written last, so that an interrupted install is done again
-    wanted = " ".join(PACKAGES)
-    with PREFIX.with_suffix(".lock").open("w") as lock:
+def install(prefix=PREFIX, packages=PACKAGES):
+    prefix.parent.mkdir(exist_ok=True)
+    receipt = prefix / "installed.txt"  # written last, so that an interrupted install is done again
+    wanted = " ".join(packages)
+    with prefix.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not receipt.exists() or receipt.read_text() != wanted:
-            _create_environment()
+            _create_environment(prefix, packages)
             receipt.write_text(wanted)
-    return PREFIX / "bin"
+    return prefix / "bin"
 
 
-def _create_environment():
+def _create_environment(prefix, packages):
     micromamba = shutil.which("micromamba")
     if not micromamba:
         raise ToolsError("micromamba is needed to install etcd, Kubernetes and Helm; install it and put it on the PATH")
-    print(f"Installing {', '.join(PACKAGES)} into {PREFIX}", file=sys.stderr)
-    shutil.rmtree(PREFIX, ignore_errors=True)
-    command = [micromamba, "create", "--quiet", "--yes", "--prefix", PREFIX, "--channel", "conda-forge", *PACKAGES]
+    print(f"Installing {', '.join(packages)} into {prefix}", file=sys.stderr)
+    shutil.rmtree(prefix, ignore_errors=True)
+    command = [micromamba, "create", "--quiet", "--yes", "--prefix", prefix, "--channel", "conda-forge", *packages]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise ToolsError(f"micromamba failed:\n{done.stdout}{done.stderr}")

@@ -56,10 +56,14 @@ scheduler:
   affinity: {}
   tolerations: []
 
+# platforms/ has these paths for GKE, EKS, AKS, OpenShift, k3s, RKE2, MicroK8s and Talos (docs/platforms.md).
 host:
   kubeletDir: /var/lib/kubelet
   # Tells the agent which CPUs the kubelet reserves. Without it, the agent learns only how many. Empty mounts nothing.
   kubeletConfig: /var/lib/kubelet/config.yaml
+  # What overrides that file: the kubelet's --config-dir, and a file of its flags such as /etc/default/kubelet.
+  kubeletConfigDir: ""
+  kubeletFlags: ""
   stateDir: /var/lib/numapin
   cdiDir: /var/run/cdi
   nriSocket: /var/run/nri/nri.sock
@@ -116,12 +120,20 @@ securityContext:
   seccompProfile:
     type: RuntimeDefault
 
+# Lets the agent and the guard use the privileged security context constraint, and gives them the SELinux type spc_t.
+# `auto` does so where the cluster serves security.openshift.io.
+openShift: auto
+
 priorityClassName: system-node-critical
+# GKE admits pods of a system priority class only into a namespace that has a quota for them.
+priorityQuota:
+  enabled: true
 nodeSelector:
   kubernetes.io/os: linux
 affinity: {}
 tolerations:
   - operator: Exists
 podAnnotations: {}
-# How many nodes may be without an agent during an upgrade: a number or a percentage.
-maxUnavailable: 1
+# How many nodes may be without an agent during an upgrade: a number or a percentage. A broken node counts as one, so
+# with 1 it halts the upgrade of all others.
+maxUnavailable: 2

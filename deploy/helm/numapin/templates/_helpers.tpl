@@ -58,6 +58,31 @@ app.kubernetes.io/component: guard
 {{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
 {{- end }}
 
+{{/* Not empty on OpenShift. */}}
+{{- define "numapin.onOpenShift" -}}
+{{- if kindIs "bool" .Values.openShift }}
+{{- if .Values.openShift }}true{{ end }}
+{{- else if .Capabilities.APIVersions.Has "security.openshift.io/v1" }}true{{ end }}
+{{- end }}
+
+{{/* Of the agent and the guard. SELinux keeps a container of the usual type from the runtime's sockets. */}}
+{{- define "numapin.nodeSecurityContext" -}}
+{{- $context := deepCopy (.Values.securityContext | default dict) }}
+{{- if and (include "numapin.onOpenShift" .) (not $context.seLinuxOptions) }}
+{{- $_ := set $context "seLinuxOptions" (dict "type" "spc_t") }}
+{{- end }}
+{{- toYaml $context }}
+{{- end }}
+
+{{/* Of the pods that need nothing of the host. OpenShift chooses their user. */}}
+{{- define "numapin.plainSecurityContext" -}}
+{{- $context := omit (.Values.securityContext | default dict) "runAsUser" "seLinuxOptions" }}
+{{- if not (include "numapin.onOpenShift" .) }}
+{{- $_ := set $context "runAsUser" 65534 }}
+{{- end }}
+{{- toYaml $context }}
+{{- end }}
+
 {{/* Not empty if any node may serve dra.cpu. */}}
 {{- define "numapin.servesDraCpu" -}}
 {{- range append (.Values.config.overrides | default list) (dict "config" .Values.config) }}
@@ -105,5 +130,15 @@ kubelet-pod-resources: {path: "{{ $kubelet }}/pod-resources", type: Directory}
 kubelet-cpu-manager: {path: "{{ $kubelet }}/cpu_manager_state", type: File}
 {{- with $host.kubeletConfig }}
 kubelet-config: {path: {{ quote . }}, type: FileOrCreate, as: "{{ $kubelet }}/config.yaml"}
+{{- end }}
+{{- $kubeadmFlags := print $kubelet "/kubeadm-flags.env" }}
+{{- if and (eq (toString $host.kubeletConfig) (print $kubelet "/config.yaml")) (ne (toString $host.kubeletFlags) $kubeadmFlags) }}
+kubelet-kubeadm-flags: {path: {{ quote $kubeadmFlags }}, type: FileOrCreate}
+{{- end }}
+{{- with $host.kubeletConfigDir }}
+kubelet-drop-ins: {path: {{ quote . }}}
+{{- end }}
+{{- with $host.kubeletFlags }}
+kubelet-flags: {path: {{ quote . }}, type: FileOrCreate}
 {{- end }}
 {{- end }}

@@ -38,6 +38,12 @@ spec:
             - --host-root=/host
             - --proc=/proc
             - --kubelet-dir=/host{{ .Values.host.kubeletDir }}
+            {{- with .Values.host.kubeletConfigDir }}
+            - --kubelet-config-dir=/host{{ . }}
+            {{- end }}
+            {{- with .Values.host.kubeletFlags }}
+            - --kubelet-flags=/host{{ . }}
+            {{- end }}
             - --state-dir=/host{{ .Values.host.stateDir }}
             - --cdi-dir=/host{{ .Values.host.cdiDir }}
             - --nri-socket=/host{{ .Values.host.nriSocket }}
@@ -70,7 +76,7 @@ spec:
             timeoutSeconds: 5
           terminationMessagePolicy: FallbackToLogsOnError
           resources: {{- toYaml .Values.resources | nindent 12 }}
-          securityContext: {{- toYaml .Values.securityContext | nindent 12 }}
+          securityContext: {{- include "numapin.nodeSecurityContext" . | nindent 12 }}
           volumeMounts:
             - name: config # the whole directory: the kubelet never refreshes a subPath
               mountPath: /etc/numapin

@@ -13,13 +13,16 @@ spec:
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
-      maxSurge: 1 # two guards do no harm, and so a node is never without one
+      maxSurge: {{ .Values.maxUnavailable }} # two guards do no harm, and so a node is never without one
       maxUnavailable: 0
   template:
     metadata:
       labels: {{- include "numapin.guardLabels" . | nindent 8 }}
       annotations: {{- include "numapin.podAnnotations" . | nindent 8 }}
     spec:
+      {{- if include "numapin.onOpenShift" . }}
+      serviceAccountName: numapin-guard
+      {{- end }}
       automountServiceAccountToken: false
       priorityClassName: {{ quote .Values.priorityClassName }}
       imagePullSecrets: {{- toYaml .Values.image.pullSecrets | nindent 8 }}
@@ -45,7 +48,7 @@ spec:
             timeoutSeconds: 5
           terminationMessagePolicy: FallbackToLogsOnError
           resources: {{- toYaml $guard.resources | nindent 12 }}
-          securityContext: {{- toYaml .Values.securityContext | nindent 12 }}
+          securityContext: {{- include "numapin.nodeSecurityContext" . | nindent 12 }}
           volumeMounts:
             - {name: nri, mountPath: {{ printf "/host%s" (dir .Values.host.nriSocket) | quote }}, readOnly: true}
             - {name: table, mountPath: /host/var/run/numapin, readOnly: true}

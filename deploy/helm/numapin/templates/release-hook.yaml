@@ -67,5 +67,5 @@ spec:
             - --force
             {{- end }}
           terminationMessagePolicy: FallbackToLogsOnError
-          securityContext: {{- merge (dict "runAsUser" 65534) .Values.securityContext | toYaml | nindent 12 }}
+          securityContext: {{- include "numapin.plainSecurityContext" . | nindent 12 }}
 {{- end }}

@@ -1,0 +1,3 @@
+# GKE Standard. Autopilot admits no such agent.
+host:
+  kubeletConfig: /home/kubernetes/kubelet-config.yaml

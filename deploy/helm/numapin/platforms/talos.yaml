@@ -1,0 +1,3 @@
+# Talos. It enforces Pod Security, so label the namespace first.
+host:
+  kubeletConfig: /etc/kubernetes/kubelet.yaml
