@@ -71,6 +71,13 @@ groups:
         annotations:
           summary: Containers on {{ $labels.node }} are waiting for their new cpusets.
           description: A runtime older than NRI 0.12.1 needs the chart's host.criSocket.
+      - alert: NumapinCannotUpdate
+        expr: numapin_updates_deliverable == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Running containers on {{ $labels.node }} get new cpusets only at the next container event.
+          description: Set the chart's host.criSocket to the runtime's socket; `numapin status {{ $labels.node }}` gives the value.
       - alert: NumapinRefusing
         expr: increase(numapin_refusals_total[10m]) > 0
         for: 15m
