@@ -96,7 +96,7 @@ class Events:
         checked = self._checked(sandboxes, found)
         self._manager.synchronize(list(sandboxes.values()), checked)
         outdated = [now.id for listed, now in zip(found, checked, strict=True) if listed.current != now.current]
-        if outdated and self._manager.pinning_enabled:
+        if outdated and self._on_crio and self._manager.pinning_enabled:
             # The agent may have written those cgroups itself, and systemd would undo that at its next reload.
             self._manager.updates.outdated(outdated)
             self._manager.update_node_resources()

@@ -19,11 +19,11 @@ class Listed:
     """One container, with all else that is known of it. Make it before the manager hears of the listing."""
 
     def __init__(self, manager: ResourceManager, sandbox: Sandbox, container: Container, cgroups: Cgroups) -> None:
-        self._reported = container
         self._sandbox = sandbox
         self._cgroups = cgroups
         self._before = manager.container(container.id)
         self._grant = manager.ledger.containers.get(Owner(sandbox.uid, container.name))
+        self._reported = self._with_lifted_quota(container)
         pod = (manager.pods or {}).get(sandbox.uid)
         self._spec = pod.containers.get(container.name) if pod else None
 
@@ -41,6 +41,14 @@ class Listed:
             return container
         is_guarded = container.guarded and current.cpus == container.current.cpus
         return container._replace(resources=resources, current=current, guarded=is_guarded)
+
+    def _with_lifted_quota(self, container: Container) -> Container:
+        """A runtime may filter out the annotation that tells a quota of 0 from one that the kubelet never set."""
+        sandbox = self._sandbox
+        had_quota = self._grant.quota if self._grant else container.announced_cpus and sandbox.quota
+        if container.current.quota or not had_quota:
+            return container
+        return container._replace(current=container.current._replace(quota=NO_QUOTA))
 
     def _pinning(self) -> Pinning:
         reported = self._reported.current

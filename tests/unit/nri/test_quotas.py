@@ -80,6 +80,20 @@ def test_a_release_after_a_restart_gives_the_quota_back(node, is_late, lose_stor
     assert node.kernel.quota_text(path_of(db)) == "200000 100000"
 
 
+@pytest.mark.parametrize("lose_store", [False, True])
+def test_the_quota_comes_back_even_if_the_runtime_drops_annotations(node, lose_store):
+    db = node.runtime.run("db", cpu=2)
+    db.spec.annotations.clear()
+    if lose_store:
+        node.ledger = Ledger()
+    node.restart()
+
+    node.manager.release()
+    node.settle()
+
+    assert node.runtime.limit(db) == 2
+
+
 def test_the_kubelets_own_period_is_kept(node, monkeypatch):
     monkeypatch.setattr(cgroup_values, "PERIOD", 20_000)
     db = pinned_late(node)
