@@ -1,11 +1,26 @@
 """`numapin scheduler`: the extender for kube-scheduler."""
 
+from functools import partial
 from pathlib import Path
 
 import click
 
 from numapin.app import logs
 from numapin.cli import options
+from numapin.errors import InputError
+from numapin.scheduler.leader import Lease
+from numapin.text import OBJECT_NAME, quoted
+
+_SECONDS = click.IntRange(0, 7 * 24 * 3600)
+
+
+def _lease(_context: click.Context, _parameter: click.Parameter, text: str | None) -> Lease | None:
+    if text is None:
+        return None
+    namespace, _, name = text.partition("/")
+    if not (OBJECT_NAME.fullmatch(namespace) and OBJECT_NAME.fullmatch(name)):
+        raise click.BadParameter(f"{quoted(text)} is not NAMESPACE/NAME, such as kube-system/kube-scheduler")
+    return Lease(namespace, name)
 
 
 @click.command()
@@ -24,12 +39,54 @@ from numapin.cli import options
     callback=options.address,
     help="Also serve /metrics, /healthz and /readyz here, and nothing else.",
 )
+@click.option(
+    "--evict-refused-after",
+    type=_SECONDS,
+    default=0,
+    metavar="SECONDS",
+    help="Evict a pod that its node has refused for this long. By default, never.",
+)
+@click.option(
+    "--make-room-after",
+    type=_SECONDS,
+    default=0,
+    metavar="SECONDS",
+    help="Evict pods for one that only fragmentation has kept waiting for this long. By default, never.",
+)
+@click.option(
+    "--lease",
+    metavar="NAMESPACE/NAME",
+    callback=_lease,
+    help="Evict only while the kube-scheduler with this host name holds this Lease. Needed with several replicas.",
+)
+@click.option(
+    "--webhook-https",
+    metavar="ADDR",
+    callback=options.address,
+    help="Where to serve the admission webhook that sets schedulerName.",
+)
+@click.option("--webhook-certs", type=options.DIRECTORY, metavar="DIR", help="Holds its tls.crt and tls.key.")
 @click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info")
 def command(
-    kubeconfig: Path | None, http: tuple[str, int], metrics_http: tuple[str, int] | None, log_level: str
+    kubeconfig: Path | None,
+    http: tuple[str, int],
+    metrics_http: tuple[str, int] | None,
+    evict_refused_after: int,
+    make_room_after: int,
+    lease: Lease | None,
+    webhook_https: tuple[str, int] | None,
+    webhook_certs: Path | None,
+    log_level: str,
 ) -> None:
     """Steer kube-scheduler to the nodes where pods fit cleanly, until SIGTERM."""
+    if (webhook_https is None) != (webhook_certs is None):
+        raise InputError("--webhook-https and --webhook-certs go together; give both or neither")
     logs.configure(log_level)
-    from numapin.scheduler import service
+    from numapin.scheduler import admission, service, stuck_pods
 
-    service.run(service.Settings(kubeconfig, http, metrics_http), tasks=[])
+    tasks: list[service.Task] = [
+        partial(stuck_pods.run, stuck_pods.Options(evict_refused_after, make_room_after, lease))
+    ]
+    if webhook_https and webhook_certs:
+        tasks.append(admission.Webhook(webhook_https, webhook_certs).run)
+    service.run(service.Settings(kubeconfig, http, metrics_http), tasks)

@@ -1,0 +1,71 @@
+"""A `ClusterView` of nodes whose state comes from the real manager, without an API server."""
+
+from numapin.cluster.nodes import read_node
+from numapin.kube.pods import read_pod
+from numapin.placement.pods import container_of, sandbox_of
+from numapin.reporting.topology import render
+from numapin.scheduler.pods import read_cluster_pod
+from numapin.scheduler.view import ClusterView
+from numapin.scheduler.wire import read_report
+from tests.support.builders import Node
+from tests.support.cluster_objects import node, pod
+
+
+def manifest(name, cpus, on=None, zone=None, movable=False, labels=None, controller=None, status=None, **details):
+    """Its uid is its name, and so is that of its controller unless one is given."""
+    annotations = ({} if zone is None else {"zones": str(zone)}) | ({"movable": "true"} if movable else {})
+    made = pod(
+        name, cpus, memory="64Mi", annotations=annotations | details.pop("annotations", {}), nodeName=on, **details
+    )
+    made["metadata"] |= {"uid": name, "labels": labels or {}}
+    for owner in made["metadata"]["ownerReferences"]:
+        owner |= {"controller": True, "uid": controller or name}
+    return made | {"status": status or {}}
+
+
+class CrowdedCluster:
+    """By default each node has NUMA nodes of 6 and 8 usable CPUs, and refuses a container that fits neither."""
+
+    def __init__(self, *names, topology=None):
+        self.view = ClusterView()
+        self.agents = {name: Node(topology, reservedCPUCount=2, singleNUMANode="require") for name in names}
+        self.specs = {name: {} for name in names}
+        self._running = {}
+        for name in names:
+            self._publish(name)
+
+    def submit(self, name, cpus, **details):
+        self.view.pod_changed(read_cluster_pod(manifest(name, cpus, **details)))
+        return self.view.pods[name]
+
+    def run(self, name, cpus, on, zone, **details):
+        document, agent = manifest(name, cpus, on, zone, **details), self.agents[on]
+        read, metadata = read_pod(document), document["metadata"]
+        sandbox = agent.sandboxes[name] = sandbox_of(read, metadata["labels"], metadata["annotations"])
+        agent.manager.sandbox_started(sandbox)
+        self._running[name] = on, agent.create(sandbox, "c0", container_of(read, "c0").resources)
+        self._publish(on)
+        return self.submit(name, cpus, on=on, zone=zone, status={"phase": "Running"}, **details)
+
+    def change(self, name, **fields):
+        self.view.pod_changed(self.view.pods[name]._replace(**fields))
+
+    def stop(self, name):
+        """Its node publishes that. The Pod stays."""
+        on, running = self._running.pop(name)
+        self.agents[on].delete(running)
+        self._publish(on)
+
+    def delete(self, name):
+        if name in self._running:
+            self.stop(name)
+        self.view.pod_deleted(self.view.pods[name])
+
+    def nodes(self):
+        return [read_node(self._topology(name), node(name, **self.specs[name]), (), print) for name in self.agents]
+
+    def _topology(self, name):
+        return render(self.agents[name].snapshots[-1], name)
+
+    def _publish(self, name):
+        self.view.report_changed(read_report(self._topology(name)))
