@@ -8,10 +8,12 @@ import click
 from numapin.app.views import Status
 from numapin.cli import options
 from numapin.cli.agents import Finder, finder_options
+from numapin.cli.eviction_plan import plan_evictions
 from numapin.cli.output import print_data, progress, show, table, warn
 from numapin.cluster.moves import moves_between_nodes, moves_between_zones
 from numapin.cluster.survey import survey
 from numapin.errors import InputError, NumapinError
+from numapin.kube.client import Json
 from numapin.scheduling import Method, imbalance
 from numapin.scheduling.moves import Step
 from numapin.text import printable
@@ -31,6 +33,8 @@ from numapin.text import printable
 @finder_options
 def command(node: str | None, limit: int, method: str, output: str | None, finder: Finder) -> None:
     """List the best moves between nodes, or between the NUMA nodes of NODE. Nothing is moved.
+
+    Without NODE it also lists the evictions that would free stuck pods, as the scheduler would make them.
 
     \b
       numapin rebalance              # by what pods request
@@ -58,14 +62,23 @@ def command(node: str | None, limit: int, method: str, output: str | None, finde
         else:
             zones = [each.stats for each in found.nodes]
             steps = list(islice(moves_between_nodes(found.nodes, Method(method)), limit))
+            report("Planning evictions")
+            evictions = plan_evictions(finder.client, limit, found.warnings.append)
     for warning in found.warnings:
         warn(warning)
-    _print("booked", imbalance(zones), steps, output)
+    if node:
+        _print("booked", imbalance(zones), steps, output)
+    else:
+        _print("booked", imbalance(zones), steps, output, evictions.as_json())
+        if not output:
+            evictions.show()
 
 
-def _print(basis: str, now: float | None, steps: Sequence[Step], output: str | None) -> None:
+def _print(basis: str, now: float | None, steps: Sequence[Step], output: str | None, more: Json | None = None) -> None:
     if output:
-        print_data({"basis": basis, "imbalance": now, "moves": [step._asdict() for step in steps]}, output)
+        print_data(
+            {"basis": basis, "imbalance": now, "moves": [step._asdict() for step in steps], **(more or {})}, output
+        )
     elif now is None:
         show("The agent has not measured the load yet, or its rebalance.mode is off.")
     elif not steps:
