@@ -1,0 +1,59 @@
+{{/* `helm upgrade --reuse-values` from a release without the scheduler brings none of its values, so they are here too. */}}
+{{- define "numapin.schedulerDefaults" -}}
+replicas: 2
+resources: {requests: {cpu: 100m, memory: 150Mi}}
+kubeScheduler:
+  repository: registry.k8s.io/kube-scheduler
+  resources: {requests: {cpu: 100m, memory: 100Mi}}
+priorityClassName: system-cluster-critical
+nodeSelector: {kubernetes.io/os: linux}
+{{- end }}
+
+{{- define "numapin.scheduler" -}}
+{{- $defaults := include "numapin.schedulerDefaults" . | fromYaml }}
+{{- mergeOverwrite $defaults (deepCopy (.Values.scheduler | default dict)) | toYaml }}
+{{- end }}
+
+{{/* `numapin doctor` finds the scheduler's pods by these labels. */}}
+{{- define "numapin.schedulerLabels" -}}
+app.kubernetes.io/name: numapin
+app.kubernetes.io/component: scheduler
+{{- end }}
+
+{{/* Upstream's tag for the cluster's version, without a vendor's suffix such as -eks-113cf36, -gke.1200 or +k3s1. */}}
+{{- define "numapin.kubeSchedulerImage" -}}
+{{- $image := (include "numapin.scheduler" . | fromYaml).kubeScheduler }}
+{{- $version := regexFind "[0-9]+\\.[0-9]+(\\.[0-9]+)?(-(alpha|beta|rc)\\.[0-9]+)?" .Capabilities.KubeVersion.Version }}
+{{- printf "%s:%s" $image.repository ($image.tag | default (printf "v%s" (semver $version).String)) | quote }}
+{{- end }}
+
+{{- define "numapin.kubeSchedulerConfig" -}}
+apiVersion: kubescheduler.config.k8s.io/v1
+kind: KubeSchedulerConfiguration
+enableProfiling: false
+leaderElection:
+  leaderElect: true
+  resourceNamespace: {{ quote .Release.Namespace }}
+  resourceName: numapin-scheduler
+profiles:
+  - schedulerName: numapin
+extenders:
+  - urlPrefix: http://127.0.0.1:9845 # the calls carry no credentials
+    filterVerb: filter
+    prioritizeVerb: prioritize
+    bindVerb: bind
+    weight: 100 # above all built-in scores together, which then break the ties
+    nodeCacheCapable: true
+    ignorable: true # while the extender is down, pods are scheduled by totals alone
+    httpTimeout: 1s
+{{- end }}
+
+{{/* The webhook's certificate and key, in base64. An upgrade keeps them; a first install makes new ones at each call. */}}
+{{- define "numapin.webhookCertificate" -}}
+{{- with (lookup "v1" "Secret" .Release.Namespace "numapin-scheduler").data }}
+{{- toYaml . }}
+{{- else }}
+{{- $made := genSelfSignedCert "numapin-scheduler" nil (list (printf "numapin-scheduler.%s.svc" .Release.Namespace)) 3650 }}
+{{- dict "tls.crt" (b64enc $made.Cert) "tls.key" (b64enc $made.Key) | toYaml }}
+{{- end }}
+{{- end }}
