@@ -11,7 +11,7 @@ from numapin.topology.cpuset import members, parse_cpulist
 from numapin.topology.example import synthetic, two_socket
 from tests.support.api_model import KINDS, Fault
 from tests.support.builders import GIB, demand, overlaid, pod_object, sandbox, spec
-from tests.support.promises import Promises
+from tests.support.promises import Promises, key_of
 from tests.support.world import ModelContainer, ModelPod, World
 
 MACHINES = [
@@ -34,8 +34,19 @@ CONFIG_KEYS = {
     "liftQuota": [False],
     "rules": [[{"name": "r", "type": "apart", "selector": {}}]],
 }
+POOL_KEYS = {
+    "minCPUs": [2],
+    "maxCPUs": [2, 4],
+    "keep": [1],
+    "cpus": ["4-7,12-15", "2-3,10-11"],
+    "siblings": ["idle", "shared"],
+    "burst": ["numa", "all"],
+    "zoneChoice": ["spread"],
+}
+POOL_DEFAULTS = {"spread": ["2"], "whole-cores": ["require"], "isolated": ["prefer"], "memory": ["all"]}
+POOL_NAMESPACES = {"p": ["a"], "q": ["a", "b"], "r": ["b"]}
 ANNOTATIONS = {
-    "pool": ["shared", "exclusive", "reserved", "untouched", "exclusiv"],
+    "pool": ["shared", "exclusive", "reserved", "untouched", "exclusiv", *POOL_NAMESPACES],
     "whole-cores": ["require"],
     "single-numa-node": ["require"],
     "single-cache": ["require"],
@@ -66,7 +77,9 @@ def step(weight):
 class Episode:
     def __init__(self, seed):
         self.random = random.Random(seed)
-        self.world = World(self.random.choice(MACHINES), self.some(CONFIG_KEYS, 0.15), self.random.random() < 0.7)
+        self.has_pools = seed % 2 == 1
+        self.pools = []
+        self.world = World(self.random.choice(MACHINES), self.configuration(), self.random.random() < 0.7)
         self.world.start_agent()
         self.history = []
         self.promises = Promises(self.world)
@@ -99,7 +112,7 @@ class Episode:
         annotations = self.some(ANNOTATIONS, choice([0, 0.12])) | self.some({"movable": ["true"]}, 0.3)
         namespace = choice(["a", "a", "b", "b", "kube-system"])
         total = sum(each.cpu_request for each in demands.values()) / 1000
-        pod = sandbox(f"p{next(world.numbers)}", qos, total, namespace, annotations)
+        pod = sandbox(f"p{next(world.numbers)}", qos, total, namespace, annotations, self.some({"app": "uv"}, 0.7))
         # Any pod can write any variable, and may even have learnt a token of another namespace.
         tokens = choice([(), (), (), ("forged",), *((claim.token,) for claim in world.claims.values())])
         world.pods[pod.uid] = ModelPod(pod, demands, tokens)
@@ -122,6 +135,7 @@ class Episode:
         self._deliver_late_events(only_of=(pod.sandbox.uid, name))
         self.promises.check()
         asks_nothing = pod.sandbox.qos is not Qos.GUARANTEED and not pod.sandbox.annotations
+        asks_nothing &= not self.promises.may_be_member(pod.sandbox, name)
         with self.promises.request(may_refuse=not asks_nothing):
             adjustment = world.manager.container_created(pod.sandbox, created)
             assert adjustment.pinning.cpus or pod.sandbox.namespace == "kube-system"
@@ -229,7 +243,7 @@ class Episode:
     @step(1.5)
     def reconfigure(self):
         with self.promises.request():
-            self.world.manager.reconfigure(read_config(self.some(CONFIG_KEYS, 0.15)))
+            self.world.manager.reconfigure(read_config(self.configuration()))
 
     @step(3)
     def move(self):
@@ -380,13 +394,28 @@ class Episode:
             self.world.late_events = [] if only_of is None else self.world.late_events
 
     def _free_grant_to_move(self, grant):
-        self.promises.may_move.add(getattr(grant, "owner", None) or grant.uid)
+        self.promises.may_move.add(key_of(grant))
         for pod in self.world.pods.values():
             if getattr(grant, "token", None) in pod.tokens:
                 self._free_to_move(pod)
 
     def _free_to_move(self, pod):
         self.promises.may_move |= {Owner(pod.sandbox.uid, name) for name in pod.demands}
+
+    def configuration(self):
+        """Half of the episodes have named pools, which half of the new configurations leave as they are."""
+        if self.has_pools and (not self.pools or self.random.random() < 0.5):
+            self.pools = [self.pool(name) for name in POOL_NAMESPACES if self.random.random() < 0.7]
+        return self.some(CONFIG_KEYS, 0.15) | {"pools": self.pools}
+
+    def pool(self, name):
+        choice = self.random.choice
+        match = choice([{}, [], {"containers": ["x"]}, {"labels": {"app": "u"}}, {"qos": ["Burstable", "BestEffort"]}])
+        keys = {"name": name, "namespaces": POOL_NAMESPACES[name], "match": match}
+        keys["defaults"] = self.some(POOL_DEFAULTS, 0.1)
+        if per := choice([None, "container", "container", "pod", "namespace", "node", "label:app"]):
+            return keys | {"per": per} | self.some(POOL_KEYS, 0.25)
+        return keys | {"background": True}
 
     def resources(self, qos):
         choice = self.random.choice

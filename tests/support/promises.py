@@ -9,6 +9,11 @@ from numapin.policy.ledger import Owner
 from numapin.policy.plan import make_plan
 from numapin.policy.reasons import Why
 from numapin.topology.cpuset import union
+from tests.support.pool_promises import PoolPromises
+
+
+def key_of(grant):
+    return getattr(grant, "owner", None) or getattr(grant, "id", None) or grant.uid
 
 
 class Promises:
@@ -21,9 +26,12 @@ class Promises:
         """Those that the present step is allowed to move."""
         self.hotplugged = False
         self._shared_before = None
+        self._pools = PoolPromises(world, self.outcomes)
+        self.may_be_member = self._pools.may_be_member
 
     def check(self):
         self._check_ownership()
+        self._pools.check(self.may_move)
         self._check_stability()
         self._check_shared_headroom()
         self.world.reporting.check_order()
@@ -41,7 +49,7 @@ class Promises:
             claims = [claim for claim in ledger.claims.values() if claim.token in entry.container.claim_tokens]
             own = union(claim.cpus for claim in claims if claim.namespace == namespace)
             grant = ledger.containers.get(entry.owner)
-            own |= grant.cpus if grant else 0
+            own |= (ledger.instance_of(grant) or grant).cpus if grant else 0
             assert cpus
             assert not cpus & ~own & (ledger.exclusive | plan.isolated)
             assert not grant or grant.cpus.bit_count() <= entry.container.resources.cpu_request // 1000
@@ -100,7 +108,9 @@ class Promises:
             request = entry.container.resources.cpu_request
             if entry.pool in ("shared", "mixed"):
                 entitled = eligibility(entry.sandbox, request, entry.options, manager.plan.config).pool == "exclusive"
+                entitled |= self._pools.is_member(entry)
                 rest = manager.ledger.containers[entry.owner].request % 1000 if entry.pool == "mixed" else request
+                rest = 0 if entry.allocation.instance else rest
                 if entry.allocation.decision.rule.kind in (Why.POD_REQUEST_USED, Why.AWAITS_POD_OBJECT):
                     rest = entry.allocation.member.request  # the runtime shows its pod's request, not its own
                 is_system = entry.allocation.member.preferred_pool is manager.node.pools.layout.system
@@ -109,7 +119,8 @@ class Promises:
         return found
 
     def _adopted(self):
-        grants = self.world.manager.ledger.containers.values()
+        ledger = self.world.manager.ledger
+        grants = (*ledger.containers.values(), *ledger.instances.values())
         return union(grant.portions[0] for grant in grants if grant.cpus and grant.decision.rule.kind is Why.ADOPTED)
 
     def _was_handed_on(self, owner, now):
@@ -126,7 +137,9 @@ class Promises:
         """The memory of a container on a claim is its own only for as long as the claim is."""
         pod = self.world.pods.get(grant.owner.pod_uid)
         claims = (claim for claim in self.world.claims.values() if claim.namespace == grant.namespace)
-        return grant.cpus or (pod and any(claim.token in pod.tokens and claim.cpus for claim in claims))
+        return (
+            grant.cpus or grant.instance or (pod and any(claim.token in pod.tokens and claim.cpus for claim in claims))
+        )
 
     @contextmanager
     def request(self, may_refuse=True):
@@ -152,12 +165,16 @@ class Promises:
         world = self.world
         live = {Owner(each.pod.sandbox.uid, each.container.name): each for each in world.containers()}
         reserved = make_plan(world.machine, world.store.config).reserved  # other than now only after a hotplug
+        recognisable = self._pools.recognisable(live)
         for owner, grant in world.manager.ledger.containers.items():
             if reserved != world.manager.plan.reserved and grant.cpus:
                 self.may_move.add(owner)
             each = live.get(owner)
             entry = each and world.manager.container(each.container.id)
-            if not entry or entry.allocation.degraded or not self._is_recognisable(each, entry):
+            if grant.instance:
+                if grant.instance not in recognisable or reserved != world.manager.plan.reserved:
+                    self.may_move |= {owner, grant.instance}
+            elif not entry or entry.allocation.degraded or not self._is_recognisable(each, entry):
                 self.may_move.add(owner)
 
     def _is_recognisable(self, each, entry):
@@ -169,6 +186,7 @@ class Promises:
             return False  # no cpuset shows which idle siblings are its own
         is_announced = each.container.announced_cpus == entry.own_cpus
         still_eligible = eligibility(entry.sandbox, request, entry.options, config).pool == "exclusive"
+        still_eligible &= not self.may_be_member(entry.sandbox, entry.container.name)
         return (
             is_applied
             and still_eligible

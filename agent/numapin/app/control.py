@@ -111,6 +111,7 @@ class ControlServer:
             zones=describing.zones_of(parts.manager, balance.cpu_loads if balance else {}),
             containers=describing.containers_of(parts.manager),
             advice=tuple(Advised(*proposal) for proposal in balance.advice) if balance else (),
+            named_pools=describing.named_pools_of(parts.manager),
         )
 
     async def _explain(self, query: Query) -> Explanation:

@@ -3,11 +3,22 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from numapin.app.views import ClaimView, ContainerView, Mode, Pools, Reasoning, Settings, ZoneView
+from numapin.app.views import (
+    ClaimView,
+    ContainerView,
+    InstanceView,
+    Mode,
+    NamedPoolView,
+    Pools,
+    Reasoning,
+    Settings,
+    ZoneView,
+)
 from numapin.manager.cache import ContainerEntry
 from numapin.manager.manager import ResourceManager
 from numapin.placement.eligibility import Pool
-from numapin.policy.ledger import ClaimGrant, ContainerGrant, Decision
+from numapin.placement.named_pools import spares
+from numapin.policy.ledger import ClaimGrant, ContainerGrant, Decision, InstanceGrant, Ledger
 
 
 def mode_of(manager: ResourceManager) -> Mode:
@@ -44,40 +55,88 @@ def containers_of(manager: ResourceManager) -> tuple[ContainerView, ...]:
 def idle_grants(manager: ResourceManager) -> Iterator[ContainerGrant]:
     """CPUs that are kept for a container which is between two runs."""
     running = {entry.owner for entry in manager.containers()}
-    return (grant for owner, grant in manager.ledger.containers.items() if grant.cpus and owner not in running)
+    grants = manager.ledger.containers.items()
+    return (grant for owner, grant in grants if (grant.cpus or grant.instance) and owner not in running)
 
 
 def container_view(manager: ResourceManager, entry: ContainerEntry) -> ContainerView:
-    grant = manager.ledger.containers.get(entry.owner)
+    grant, instance = manager.ledger.containers.get(entry.owner), entry.allocation.instance
     return ContainerView(
         namespace=entry.sandbox.namespace,
         pod=entry.sandbox.name,
         container=entry.container.name,
         pool=entry.pool.value,
         running=True,
-        own_cpus=grant.cpus if grant else 0,
+        own_cpus=instance.cpus if instance else grant.cpus if grant else 0,
         claims=tuple(claim.name for claim in entry.allocation.claims),
         intended=Settings(*entry.desired),
         actual=Settings(*entry.delivery.effective),
         pending=entry.pending,
         reasoning=reasoning_of(manager.decision(entry)),
         deferred=manager.pinning_enabled and entry.delivery.deferred,
+        named_pool=_named_pool_of(entry),
+        instance=_serves(manager.ledger, instance) if instance else "",
     )
 
 
 def stopped_view(manager: ResourceManager, grant: ContainerGrant) -> ContainerView:
+    instance = manager.ledger.instance_of(grant)
+    cpus = (instance or grant).cpus
     return ContainerView(
         namespace=grant.namespace,
         pod=grant.pod,
         container=grant.owner.container,
-        pool=(Pool.ISOLATED if grant.cpus & manager.plan.isolated else Pool.EXCLUSIVE).value,
+        pool=(Pool.ISOLATED if cpus & manager.plan.isolated else Pool.EXCLUSIVE).value,
         running=False,
-        own_cpus=grant.cpus,
+        own_cpus=cpus,
         claims=(),
-        intended=Settings(grant.cpus, grant.mems, 0),
+        intended=Settings(cpus, grant.mems, 0),
         actual=None,
         pending=False,
         reasoning=reasoning_of(grant.decision),
+        named_pool=instance.id.pool if instance else "",
+        instance=_serves(manager.ledger, instance) if instance else "",
+    )
+
+
+def named_pools_of(manager: ResourceManager) -> tuple[NamedPoolView, ...]:
+    node, configured = manager.node, manager.plan.named_pools.by_name
+    instances: dict[str, list[InstanceView]] = {name: [] for name in configured}
+    for instance in sorted(node.ledger.instances.values(), key=lambda each: each.cpus & -each.cpus):
+        members = sorted(
+            f"{each.namespace}/{each.pod}/{each.owner.container}" for each in node.ledger.members_of(instance.id)
+        )
+        view = InstanceView(
+            _serves(node.ledger, instance), instance.cpus, tuple(members), reasoning_of(instance.decision)
+        )
+        instances.setdefault(instance.id.pool, []).append(view)
+    running = Counter(map(_named_pool_of, manager.containers() if instances else ()))
+    views = []
+    for name, its_instances in instances.items():
+        pool = configured.get(name)
+        missing, shortfall = (spares.missing(node, pool), spares.shortfall(node, pool)) if pool else (0, None)
+        views.append(
+            NamedPoolView(name, bool(pool), running[name], tuple(its_instances), missing, str(shortfall or ""))
+        )
+    return tuple(views)
+
+
+def _named_pool_of(entry: ContainerEntry) -> str:
+    allocation = entry.allocation
+    if allocation.instance:
+        return allocation.instance.id.pool
+    return allocation.request.named_pool.name if allocation.request.named_pool else ""
+
+
+def _serves(ledger: Ledger, instance: InstanceGrant) -> str:
+    _, per, key = instance.id
+    if per in ("namespace", "label"):
+        return f"the {per} {key}"
+    if not (members := ledger.members_of(instance.id)):
+        return "a member to come"
+    pod = f"{members[0].namespace}/{members[0].pod}"
+    return {"container": f"the container {pod}/{members[0].owner.container}", "pod": f"the pod {pod}"}.get(
+        per, "the node"
     )
 
 

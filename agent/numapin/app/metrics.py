@@ -1,4 +1,4 @@
-"""The agent's metrics, worked out when they are scraped. No label holds anything that a user wrote."""
+"""The agent's metrics, worked out when they are scraped. No label holds anything that a pod can write."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -8,13 +8,13 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from numapin import __version__
-from numapin.app.describing import deferred_updates, mode_of, pending_updates, pools_of
+from numapin.app.describing import deferred_updates, mode_of, named_pools_of, pending_updates, pools_of
 from numapin.app.parts import Parts
 from numapin.app.problems import KINDS, problems_of
 from numapin.app.views import Mode
 from numapin.manager.ports import EventKind
 from numapin.placement.eligibility import Pool
-from numapin.policy.capacity import spare_cpus
+from numapin.policy.capacity import kept_shared, spare_cpus
 from numapin.topology.cpuset import members
 from numapin.tuning.isolation import Way
 from numapin.tuning.partitions import PartitionState
@@ -47,6 +47,7 @@ class Metrics:
             self._health,
             self._problems,
             self._pools,
+            self._named_pools,
             self._isolation,
             self._activity,
             self._reporting,
@@ -88,7 +89,9 @@ class Metrics:
                 sizes.add_metric([pool, str(node.id)], (cpus & node.cpus).bit_count())
         yield sizes
         spare = spare_cpus(manager.plan, manager.ledger.exclusive, manager.node.pools.requests)
-        grantable = {"exclusive": spare, "isolated": pools.isolated.bit_count()}
+        open_cpus = ~kept_shared(manager.plan, manager.ledger)
+        spare = min(spare, (pools.shared & open_cpus).bit_count())
+        grantable = {"exclusive": spare, "isolated": (pools.isolated & open_cpus).bit_count()}
         yield _gauges("allocatable_cpus", "CPUs that could still be granted.", "pool", grantable)
         running = Counter(entry.pool for entry in manager.containers())
         yield _gauges("containers", "Running containers.", "pool", {pool: running[pool] for pool in Pool})
@@ -96,6 +99,20 @@ class Metrics:
         pending = pending_updates(manager)
         yield _gauge("pending_updates", "Containers whose new settings have not reached the runtime.", pending)
         yield _gauge("deferred_updates", "Those of them that can wait for a small batch.", deferred_updates(manager))
+
+    def _named_pools(self) -> Iterator[Metric]:
+        pools = named_pools_of(self._parts.manager)
+        cpus = {pool.name: sum(each.cpus.bit_count() for each in pool.instances) for pool in pools}
+        yield _gauges("named_pool_cpus", "CPUs that each named pool holds.", "pool", cpus)
+        running = {pool.name: pool.containers for pool in pools}
+        yield _gauges("named_pool_containers", "Running members of each named pool.", "pool", running)
+        documentation = "Instances of each named pool: used, spare, or missing from those that it is to keep."
+        family = GaugeMetricFamily(_PREFIX + "named_pool_instances", documentation, labels=["pool", "state"])
+        for pool in pools:
+            spare = sum(not each.members for each in pool.instances)
+            for state, count in (("used", len(pool.instances) - spare), ("spare", spare), ("missing", pool.missing)):
+                family.add_metric([pool.name, state], count)
+        yield family
 
     def _isolation(self) -> Iterator[Metric]:
         isolation = self._parts.isolation

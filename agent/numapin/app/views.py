@@ -101,7 +101,7 @@ class ContainerView(View):
     pool: str
     running: bool
     own_cpus: Mask
-    """Granted to it alone, without those of its claims."""
+    """Granted to it alone or to its instance of a named pool, without those of its claims."""
     claims: tuple[str, ...]
     intended: Settings
     actual: Settings | None
@@ -111,6 +111,9 @@ class ContainerView(View):
     reasoning: Reasoning
     deferred: bool = False
     """Its pending update harms nobody, so it waits for a small batch."""
+    named_pool: str = ""
+    instance: str = ""
+    """What its instance of that pool serves."""
 
     @property
     def name(self) -> str:
@@ -140,6 +143,28 @@ class Pools(View):
     exclusive: Mask
     isolated: Mask
     """Those that are not granted."""
+
+
+@dataclass(frozen=True)
+class InstanceView(View):
+    serves: str
+    cpus: Mask
+    members: tuple[str, ...]
+    """Those between two runs included. A spare has none."""
+    reasoning: Reasoning
+
+
+@dataclass(frozen=True)
+class NamedPoolView(View):
+    name: str
+    configured: bool
+    """False for a pool that has been removed, and lasts until its members end."""
+    containers: int
+    """Its running members."""
+    instances: tuple[InstanceView, ...]
+    missing: int
+    """How many instances it lacks of those that it is to keep."""
+    shortfall: str
 
 
 @dataclass(frozen=True)
@@ -202,6 +227,7 @@ class Status(View):
     zones: tuple[ZoneView, ...]
     containers: tuple[ContainerView, ...]
     advice: tuple[Advised, ...]
+    named_pools: tuple[NamedPoolView, ...] = ()
 
 
 @dataclass(frozen=True)

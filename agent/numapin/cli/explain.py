@@ -10,7 +10,7 @@ from rich.text import Text
 from numapin.app.views import ClaimView, ContainerView, Explanation, Noise, Reasoning, Settings
 from numapin.cli import options
 from numapin.cli.agents import Finder, finder_options
-from numapin.cli.node_report import MODE_WORDS, cpulist, describe_change
+from numapin.cli.node_report import MODE_WORDS, cpulist, describe_change, pool_name
 from numapin.cli.output import Part, print_data, show, table
 from numapin.errors import NumapinError
 from numapin.kube.credentials import default_namespace
@@ -96,7 +96,9 @@ def _section(title: str, fields: Iterable[Field]) -> Iterator[Part]:
 
 
 def _container_fields(container: ContainerView, explanation: Explanation) -> Iterator[Field]:
-    yield "Pool", container.pool
+    yield "Pool", pool_name(container)
+    if container.instance:
+        yield "Instance", f"CPUs {cpulist(container.own_cpus)}, for {container.instance}"
     if container.claims:
         yield "Claims", ", ".join(container.claims)
     yield from _reasoning_fields(container.reasoning)

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from rich.text import Text
 
-from numapin.app.views import ClaimView, ContainerView, Reasoning, Settings, Status
+from numapin.app.views import ClaimView, ContainerView, InstanceView, NamedPoolView, Reasoning, Settings, Status
 from numapin.cli.cpu_map import CpuMap, Mark, owner_marks
 from numapin.cli.output import Part, table
 from numapin.policy.workloads import NO_QUOTA
@@ -28,9 +29,12 @@ def describe_node(status: Status) -> Iterator[Part]:
     for finding in summary.findings:
         if finding.severity == "info":
             yield Text.assemble(("note: ", "blue"), printable(str(finding)))
+    for pool in status.named_pools:
+        if pool.shortfall:
+            yield Text.assemble(("problem: ", "red"), printable(pool.shortfall))
     if summary.mode == "observe":
         yield "Nothing is pinned or offered. This is what enforcing would do."
-    marks = marks_of(summary.claims, status.containers)
+    marks = marks_of(summary.claims, status.containers, status.named_pools)
     yield ""
     yield from CpuMap(status.topology.layout(), summary.pools, marks).lines(status.zones)
     if rows := [*_exclusive_rows(status, marks), *_pooled_rows(status.containers)]:
@@ -43,9 +47,12 @@ def describe_node(status: Status) -> Iterator[Part]:
         yield printable(f"moving {move.workload} from {move.source} to {move.target}: {effect}")
 
 
-def marks_of(claims: Iterable[ClaimView], containers: Iterable[ContainerView]) -> dict[int, Mark]:
+def marks_of(
+    claims: Iterable[ClaimView], containers: Iterable[ContainerView], pools: Iterable[NamedPoolView]
+) -> dict[int, Mark]:
     """By each owner's CPUs, from left to right."""
     granted = [*(claim.cpus for claim in claims), *(container.own_cpus for container in containers)]
+    granted += (instance.cpus for pool in pools for instance in pool.instances)
     in_order = sorted(set(filter(None, granted)), key=lowest)
     return dict(zip(in_order, owner_marks(len(in_order)), strict=True))
 
@@ -72,7 +79,27 @@ def _exclusive_rows(status: Status, marks: dict[int, Mark]) -> Iterator[list[str
     for container in status.containers:
         name = with_unmet(container.name + ("" if container.running else " (stopped)"), container.reasoning)
         rows[container.own_cpus] = [container.pool, cpulist(container.own_cpus), cpulist(container.intended.mems), name]
+    for pool in status.named_pools:
+        rows |= {each.cpus: _instance_cells(pool, each, status.containers) for each in pool.instances}
     return ([mark.text(), *rows[cpus]] for cpus, mark in marks.items())
+
+
+def _instance_cells(
+    pool: NamedPoolView, instance: InstanceView, containers: Iterable[ContainerView]
+) -> list[str | Text]:
+    members = [each for each in containers if each.own_cpus == instance.cpus]
+    names = [each.name + ("" if each.running else " (stopped)") for each in members]
+    unmet = dict.fromkeys((*instance.reasoning.unmet, *(note for each in members for note in each.reasoning.unmet)))
+    owner = with_unmet(_first_of(names or ["spare"]), replace(instance.reasoning, unmet=tuple(unmet)))
+    name = printable(pool.name) + ("" if pool.configured else " (removed)")
+    return [name, cpulist(instance.cpus), cpulist(union(each.intended.mems for each in members)), owner]
+
+
+def pool_name(container: ContainerView) -> str:
+    """The named pool whose CPUs it runs on, or else its built-in pool, with the named pool that it is in."""
+    if container.instance or not container.named_pool:
+        return printable(container.named_pool or container.pool)
+    return printable(f"{container.pool} ({container.named_pool})")
 
 
 def _claim_cells(claim: ClaimView, containers: Iterable[ContainerView]) -> list[str | Text]:
@@ -91,9 +118,9 @@ def _pooled_rows(containers: Iterable[ContainerView]) -> Iterator[list[str | Tex
     groups = defaultdict(list)
     for container in containers:
         if not container.own_cpus and not container.claims:
-            groups[container.pool, container.intended.cpus, container.intended.mems].append(container.name)
+            groups[pool_name(container), container.intended.cpus, container.intended.mems].append(container.name)
     for (pool, cpus, mems), names in sorted(groups.items()):
-        yield ["", printable(pool), cpulist(cpus), cpulist(mems), _first_of(names)]
+        yield ["", pool, cpulist(cpus), cpulist(mems), _first_of(names)]
 
 
 def _describe_pending(status: Status) -> Iterator[Part]:

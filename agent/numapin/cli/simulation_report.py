@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from rich.text import Text
 
-from numapin.app.describing import claims_of, containers_of, pools_of, zones_of
-from numapin.app.views import ClaimView, ContainerView
+from numapin.app.describing import claims_of, containers_of, named_pools_of, pools_of, zones_of
+from numapin.app.views import ClaimView, ContainerView, NamedPoolView
 from numapin.cli.cpu_map import CpuMap, Mark
-from numapin.cli.node_report import cpulist, describe_change, marks_of, with_unmet
+from numapin.cli.node_report import cpulist, describe_change, marks_of, pool_name, with_unmet
 from numapin.cli.output import Part, table
 from numapin.kube.client import Json
 from numapin.quantity import parse_bytes, rounded_bytes
@@ -20,12 +20,15 @@ Changes = Sequence[ContainerView] | None
 
 
 def simulation_json(node: SimulatedNode, changes: Changes) -> Json:
-    result = {"containers": list(map(_outcome_json, node.outcomes())), "nrt": node.node_resource_topology()}
+    result: Json = {"containers": list(map(_outcome_json, node.outcomes())), "nrt": node.node_resource_topology()}
+    if pools := named_pools_of(node.manager):
+        result["namedPools"] = [pool.to_json() for pool in pools]
     return result if changes is None else result | {"changes": list(map(_change_json, changes))}
 
 
 def _outcome_json(outcome: Outcome) -> Json:
     view = outcome.view
+    in_pool = {"namedPool": view.named_pool} if view and view.named_pool else {}
     return {
         "namespace": outcome.namespace,
         "pod": outcome.pod,
@@ -35,6 +38,7 @@ def _outcome_json(outcome: Outcome) -> Json:
         "mems": format_cpulist(view.intended.mems) if view else "",
         "reason": "; ".join((view.reasoning.rule, *view.reasoning.unmet)) if view else "",
         "error": outcome.error,
+        **in_pool,
     }
 
 
@@ -46,11 +50,12 @@ def _change_json(view: ContainerView) -> Json:
 
 def describe_simulation(node: SimulatedNode, changes: Changes) -> Iterator[Part]:
     manager = node.manager
-    claims = claims_of(manager)
-    marks = marks_of(claims, containers_of(manager))
+    claims, pools = claims_of(manager), named_pools_of(manager)
+    marks = marks_of(claims, containers_of(manager), pools)
     yield from CpuMap(manager.plan.machine, pools_of(manager), marks).lines(zones_of(manager, {}))
     rows = [_outcome_cells(outcome, marks, claims) for outcome in node.outcomes()]
     rows += (_unused_claim_cells(claim, marks) for claim in claims if claim.cpus and not claim.pods)
+    rows += (row for pool in pools for row in _spare_rows(pool, marks))
     if rows:
         yield from ("", table(("", "CONTAINER", "POOL", "CPUS", "MEMS", "REASON"), rows))
     yield from ("", Text("NodeResourceTopology", "bold"))
@@ -72,13 +77,20 @@ def _outcome_cells(outcome: Outcome, marks: Mapping[int, Mark], claims: Sequence
         *(each.cpus for each in claims if each.namespace == view.namespace and each.name in view.claims),
     ]
     its_marks = Text().join(marks[cpus].text() for cpus in owned if view.running and cpus in marks)
-    cells = view.pool, cpulist(view.intended.cpus), cpulist(view.intended.mems)
+    cells = pool_name(view), cpulist(view.intended.cpus), cpulist(view.intended.mems)
     return [its_marks, name, *cells, with_unmet(view.reasoning.rule, view.reasoning)]
 
 
 def _unused_claim_cells(claim: ClaimView, marks: Mapping[int, Mark]) -> list[str | Text]:
     rule = with_unmet(f"claim {claim.namespace}/{claim.name}", claim.reasoning)
     return [marks[claim.cpus].text(), "-", "claim", cpulist(claim.cpus), "-", rule]
+
+
+def _spare_rows(pool: NamedPoolView, marks: Mapping[int, Mark]) -> Iterator[list[str | Text]]:
+    for each in pool.instances:
+        if not each.members:
+            rule = with_unmet(each.reasoning.rule, each.reasoning)
+            yield [marks[each.cpus].text(), "-", pool.name, cpulist(each.cpus), "-", rule]
 
 
 def _zone_cells(zone: Json) -> list[str]:

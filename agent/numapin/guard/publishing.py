@@ -114,7 +114,8 @@ class TableWriter:
                 # The container has stopped, and may restart. If it had a partition, only the agent can start it again:
                 # its neighbours still list its CPUs, and its ancestors are no longer ready for a partition.
                 was, pools = old.allocation, node.pools
-                if all(ledger.claims.get(claim.uid) == claim for claim in was.claims):
+                same_instance = was.instance == ledger.instance_of(grant)
+                if same_instance and all(ledger.claims.get(claim.uid) == claim for claim in was.claims):
                     cpus = was.own_cpus | old.pinning.cpus & pools.cpus(pools.layout.machine)
                     same = cpus == old.pinning.cpus
                     entries[owner] = old if same else _entry(was, old.pinning._replace(cpus=cpus), grant.request)

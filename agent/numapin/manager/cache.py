@@ -8,8 +8,9 @@ from numapin.manager.state import State
 from numapin.manager.updates import Delivery
 from numapin.placement.eligibility import Pool
 from numapin.placement.model import Allocation, ContainerRequest, Devices, Trigger
+from numapin.placement.named_pools.selection import read_pod_options, with_named_pool
 from numapin.policy.affinity import PodRules, read_rules
-from numapin.policy.annotations import PodOptions, read_annotations
+from numapin.policy.annotations import PodOptions
 from numapin.policy.ledger import Decision, Owner
 from numapin.policy.options import HostSetting, Options
 from numapin.policy.reasons import Why
@@ -65,7 +66,9 @@ class ContainerEntry:
 
     @property
     def options(self) -> Options:
-        return self.pod.options.of(self.container.name)
+        """With the defaults of its named pool, once it is placed."""
+        allocation = self._state.node.allocation_of(self.owner)
+        return allocation.request.options if allocation else self.pod.options.of(self.container.name)
 
     @property
     def allocation(self) -> Allocation:
@@ -132,7 +135,7 @@ class Cache:
 
     def add_pod(self, sandbox: Sandbox) -> PodEntry:
         """A sandbox that is new for its pod becomes the current one."""
-        options = read_annotations(sandbox.annotations, on_crio=self.on_crio)
+        options = read_pod_options(self._state.node.plan, sandbox, on_crio=self.on_crio)
         if pod := self.pods.get(sandbox.uid):
             pod.sandbox, pod.options, pod.cpu_request = sandbox, options, sandbox.cpu_request
         else:
@@ -145,6 +148,11 @@ class Cache:
         del self.pods[pod.sandbox.uid]
         for sandbox_id in pod.sandbox_ids:
             del self.by_sandbox[sandbox_id]
+
+    def reread_annotations(self, pod: PodEntry) -> None:
+        """The names of pools in them mean something else under a new configuration."""
+        pod.complaints = tuple(each for each in pod.complaints if each not in pod.options.complaints)
+        pod.options = read_pod_options(self._state.node.plan, pod.sandbox, on_crio=self.on_crio)
 
     def read_rules(self, pod: PodEntry) -> PodRules:
         """They depend on the configuration and the machine. What cannot be read goes into the pod's complaints."""
@@ -177,8 +185,9 @@ class Cache:
             self.stopped_ids.popitem(last=False)
 
     def request(self, entry: ContainerEntry, trigger: Trigger = Trigger.RECONCILE) -> ContainerRequest:
-        pod, options = entry.pod, entry.options
-        return ContainerRequest(
+        pod, node = entry.pod, self._state.node
+        options = pod.options.of(entry.container.name)
+        request = ContainerRequest(
             sandbox=pod.sandbox,
             container=entry.container,
             options=options,
@@ -187,13 +196,27 @@ class Cache:
             pod_cpu_request=pod.cpu_request,
             running=tuple(pod.containers),
             current=entry.last_sent,
-            quota=entry.quota,
+            quota=entry.quota or self._quota_in_pod_object(entry),
             devices=self._devices(entry, options),
             host_obstacles=self._host_obstacles(options) if options.asks_for_tuning else (),
             on_crio=self.on_crio,
             is_agent=pod.sandbox.uid == self.own_pod_uid,
             awaits_pod_object=self.expects_pod_objects and self.pod_objects is None,
         )
+        if node.plan.config.pools and (request := with_named_pool(node, request)).named_pool:
+            options = request.options
+            if options.device or options.near_device or options.asks_for_tuning:
+                obstacles = self._host_obstacles(options) if options.asks_for_tuning else ()
+                request = request._replace(devices=self._devices(entry, options), host_obstacles=obstacles)
+        return request
+
+    def _quota_in_pod_object(self, entry: ContainerEntry) -> int:
+        """After a lost store, nothing else shows the quota that was lifted for a Burstable member of a pool."""
+        container = entry.container
+        if container.current.quota != NO_QUOTA or not container.announced_cpus:
+            return 0
+        spec = (pod_object := self.pod_object(entry.pod)) and pod_object.containers.get(container.name)
+        return spec.resources.cpu_limit * QUOTA_PER_MILLICORE if spec else 0
 
     def _host_obstacles(self, options: Options) -> tuple[tuple[HostSetting, str], ...]:
         return tuple(self.obstacles(options, lowest(self._state.node.plan.machine.online)).items())

@@ -46,6 +46,8 @@ class EventRecorder:
         message = f"{_OPENINGS.get(kind, '')}{allocation.pool} CPUs {format_cpulist(cpus)}"
         if allocation.pool is Pool.MIXED:
             message += f", of which {format_cpulist(allocation.own_cpus)} its own"
+        if allocation.instance:
+            message += f" in the pool {allocation.instance.id.pool}"
         if mems:
             message += f", memory nodes {format_cpulist(mems)}"
         self.record(kind, entry, "; ".join((message, *unmet)))

@@ -15,6 +15,7 @@ from numapin.manager.state import State
 from numapin.manager.updates import Updates
 from numapin.placement import Allocation, ContainerRequest, NodeState, allocate, repair
 from numapin.placement.adoption import adopt
+from numapin.placement.named_pools.spares import with_spares
 from numapin.placement.node import Unassign
 from numapin.placement.priority import Contender, allocate_by_priority, lacks_cpus
 from numapin.placement.reallocate import reallocate
@@ -46,6 +47,8 @@ class Reconciler:
         """The containers that have not been placed under the present rules."""
         self._ended: dict[str, tuple[float, Contender]] = {}
         """The pods that have lately given up CPUs, by uid, with the time."""
+        self._pools = state.node.plan.config.pools
+        """Those under which the pods' annotations were read."""
 
     def place(self, request: ContainerRequest) -> Allocation:
         """Decides, then applies. Raises Refusal, having changed nothing."""
@@ -72,7 +75,7 @@ class Reconciler:
 
     def pod_ended(self, pod: PodEntry) -> None:
         grants = self._state.node.ledger.of_pod(pod.sandbox.uid)
-        if any(grant.cpus for grant in grants) and (pod_object := self._cache.pod_object(pod)):
+        if any(grant.cpus or grant.instance for grant in grants) and (pod_object := self._cache.pod_object(pod)):
             contender = Contender(pod_object, pod.sandbox.labels, pod.sandbox.annotations)
             self._ended[pod_object.uid] = self._clock(), contender
             if len(self._ended) > _MOST_CONTENDERS:
@@ -93,6 +96,10 @@ class Reconciler:
 
     def read_rules(self) -> None:
         pods = self._cache.pods.items()
+        if (pools := self._state.node.plan.config.pools) != self._pools:
+            self._pools = pools
+            for _, pod in pods:
+                self._cache.reread_annotations(pod)
         self._state.apply(RuleBook.of((pod.sandbox.namespace, uid, self._cache.read_rules(pod)) for uid, pod in pods))
 
     def adopt(self, requests: Sequence[ContainerRequest]) -> None:
@@ -125,8 +132,9 @@ class Reconciler:
         return bool(due)
 
     def regrow(self) -> bool:
-        """Whether a grant that had lost CPUs could have some again."""
-        if could := repair.regrown(self._state.node) is not self._state.node.ledger:
+        """Whether a grant that had lost CPUs could have some again, or a pool could have a spare that it lacked."""
+        node = self._state.node
+        if could := repair.regrown(node) is not node.ledger or with_spares(node) is not node.ledger:
             self.reconcile()
         return could
 

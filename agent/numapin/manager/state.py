@@ -59,6 +59,9 @@ class State:
             for allocation in _allocations_in(change):
                 repinned.append(allocation.request.owner)
                 must_be_stored |= allocation.must_be_stored
+        if after.ledger is not before.ledger and after.ledger.instances:
+            for instance in after.ledger.instances_changed_since(before.ledger):
+                repinned += (member.owner for member in after.ledger.members_of(instance.id))
         if must_be_stored and after.ledger.exclusive & ~before.ledger.exclusive:
             self._tell_guard(after)  # first, since keeping others off CPUs that are then not granted does no harm
         try:

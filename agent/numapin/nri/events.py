@@ -111,7 +111,8 @@ class Events:
 
     def _label_keys(self) -> set[str]:
         selectors = [rule.selector for rule in self._manager.plan.config.rules]
-        return {key for each in selectors for key in (*each.match_labels, *(one.key for one in each.match_expressions))}
+        keys = {key for each in selectors for key in (*each.match_labels, *(one.key for one in each.match_expressions))}
+        return keys | self._manager.plan.named_pools.label_keys()
 
     def _sandbox_started(self, event: EventMessage) -> None:
         self._manager.sandbox_started(reading.read_sandbox(event.pod))

@@ -5,18 +5,24 @@ host can set it. The variable NUMAPIN_CPUS can be forged, so it only ever picks 
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from numapin.placement.allocate import eligible
 from numapin.placement.claims import claims_of
 from numapin.placement.eligibility import Pool, is_listed
-from numapin.placement.exclusive import compromises
+from numapin.placement.exclusive import compromises, usable_cpus
 from numapin.placement.grants import grant_for
 from numapin.placement.model import ContainerRequest
+from numapin.placement.named_pools.instances import instance_id, isolation_of, shaped_as, siblings_for, size_for
+from numapin.placement.named_pools.members import cpu_request, member_grant
 from numapin.placement.node import NodeState
-from numapin.policy.ledger import ContainerGrant, Decision, Ledger
+from numapin.policy.capacity import kept_shared
+from numapin.policy.guarantees import Constraints
+from numapin.policy.ledger import ContainerGrant, Decision, InstanceGrant, InstanceId, Ledger
+from numapin.policy.named_pools import NamedPool
+from numapin.policy.options import OFF
 from numapin.policy.plan import Plan
 from numapin.policy.reasons import Why
 from numapin.topology.cpuset import mask_of, members, union
@@ -31,15 +37,31 @@ class _Candidate(NamedTuple):
     may_use_isolated: bool
 
 
+class _Group(NamedTuple):
+    """Members of one instance that run on the same CPUs."""
+
+    instance: InstanceId
+    cpuset: int
+    """0 for members that burst, since each of those may have other shared CPUs."""
+
+
 def adopt(node: NodeState, requests: Sequence[ContainerRequest], cpusets: Iterable[tuple[str, int]]) -> Ledger:
     """The ledger with grants for those that run on CPUs of their own. `cpusets` has every container's, by id."""
     strangers = [each for each in requests if each.current.cpus and each.owner not in node.ledger.containers]
     strangers = [each for each in strangers if not each.container.guarded]  # the fallback may just be of the right size
     if node.mode.released or not strangers:
         return node.ledger
-    candidates = {each.container.id: candidate for each in strangers if (candidate := _candidate(node, each))}
-    others = {cpus for container_id, cpus in cpusets if container_id not in candidates}
-    found = _own_cpus(node.plan, node.ledger.exclusive, candidates, others)
+    candidates: dict[Hashable, _Candidate] = {
+        each.container.id: candidate for each in strangers if (candidate := _candidate(node, each))
+    }
+    groups = _groups(node, strangers)
+    considered = candidates.keys() | {each.container.id for _, group in groups.values() for each in group}
+    candidates |= {key: _instance_candidate(node.plan, *group) for key, group in groups.items()}
+    others = {cpus for container_id, cpus in cpusets if container_id not in considered}
+    found = _own_cpus(node.plan, node.ledger.exclusive | kept_shared(node.plan, node.ledger), candidates, others)
+    for key, (pool, group) in groups.items():
+        if key in found and key.instance not in node.ledger.instances:
+            node = _with_instance(node, key.instance, pool, group, found[key])
     for request in strangers:
         cpus = found.get(request.container.id, 0)
         if cpus or not request.current.cpus & ~union(claim.usable for claim in claims_of(node, request)):
@@ -48,7 +70,8 @@ def adopt(node: NodeState, requests: Sequence[ContainerRequest], cpusets: Iterab
 
 
 def _candidate(node: NodeState, request: ContainerRequest) -> _Candidate | None:
-    if eligible(node, request).pool is not Pool.EXCLUSIVE or claims_of(node, request):
+    is_member = request.named_pool and request.named_pool.per
+    if is_member or eligible(node, request).pool is not Pool.EXCLUSIVE or claims_of(node, request):
         return None
     size, rest = divmod(request.resources.cpu_request, 1000)
     return _Candidate(
@@ -61,6 +84,61 @@ def _candidate(node: NodeState, request: ContainerRequest) -> _Candidate | None:
     )
 
 
+def _groups(
+    node: NodeState, strangers: Sequence[ContainerRequest]
+) -> Mapping[_Group, tuple[NamedPool, list[ContainerRequest]]]:
+    """The members of named pools whose instances the ledger lacks."""
+    groups: dict[_Group, tuple[NamedPool, list[ContainerRequest]]] = {}
+    for request in strangers:
+        if (pool := request.named_pool) and pool.per:
+            instance = instance_id(pool, request.sandbox, request.container.name)
+            if instance not in node.ledger.instances:
+                key = _Group(instance, request.current.cpus if pool.burst == "none" else 0)
+                groups.setdefault(key, (pool, []))[1].append(request)
+    return groups
+
+
+def _instance_candidate(plan: Plan, pool: NamedPool, group: Sequence[ContainerRequest]) -> _Candidate:
+    first = group[0]
+    size = size_for(plan, pool, first.options, sum(map(cpu_request, group)))
+    cpuset = first.current.cpus
+    for each in group:
+        cpuset &= each.current.cpus
+    # An earlier member's variable is outdated once the instance has been resized.
+    announced = [each.container.announced_cpus for each in group if not each.container.announced_cpus & ~cpuset]
+    is_open = isolation_of(plan, pool) != OFF or is_listed(first.sandbox.namespace, plan.config.isolated_namespaces)
+    return _Candidate(
+        cpuset=cpuset,
+        size=size,
+        announced=max((each for each in announced if each.bit_count() <= size), key=int.bit_count, default=0),
+        mixed=pool.burst != "none",
+        one_thread_per_core=siblings_for(pool, first.options) == "idle",
+        may_use_isolated=is_open,
+    )
+
+
+def _with_instance(
+    node: NodeState, its_id: InstanceId, pool: NamedPool, group: Sequence[ContainerRequest], cpus: int
+) -> NodeState:
+    """Unchanged if the pool could not have given these CPUs."""
+    machine, options = node.plan.machine, group[0].options
+    is_allowed = not cpus & ~(pool.cpus or cpus) and cpus.bit_count() <= (pool.max_cpus or cpus.bit_count())
+    if pool.siblings == "shared":
+        is_allowed &= usable_cpus(machine, cpus, Constraints(one_thread_per_core=True)) == cpus
+        is_allowed &= not machine.with_siblings(cpus) & node.ledger.exclusive
+    if not is_allowed:
+        return node
+    instance = InstanceGrant(
+        its_id, (cpus,), siblings_for(pool, options), Decision(Why.ADOPTED(rule=Why.INSTANCE())), node.observing
+    )
+    node = node._replace(ledger=node.ledger.changed(add=[shaped_as(machine, instance, options)]))
+    for request in group:
+        grant = member_grant(node, request, None, instance, Decision(Why.ADOPTED(rule=eligible(node, request).rule)))
+        grant = replace(grant, mems=grant.mems | request.current.mems & machine.memory_nodes)
+        node = node._replace(ledger=node.ledger.changed(add=[grant]))
+    return node
+
+
 def _grant(node: NodeState, request: ContainerRequest, cpus: int) -> ContainerGrant:
     """`cpus` is 0 for a container that runs on its claims."""
     machine, options = node.plan.machine, request.options
@@ -70,8 +148,10 @@ def _grant(node: NodeState, request: ContainerRequest, cpus: int) -> ContainerGr
     return replace(grant, mems=grant.mems | request.current.mems & machine.memory_nodes)
 
 
-def _own_cpus(plan: Plan, taken: int, candidates: Mapping[str, _Candidate], other_cpusets: set[int]) -> dict[str, int]:
-    """The CPUs of each candidate, by id, whose cpuset is right-sized and its own."""
+def _own_cpus(
+    plan: Plan, taken: int, candidates: Mapping[Hashable, _Candidate], other_cpusets: set[int]
+) -> dict[Hashable, int]:
+    """The CPUs of each candidate whose cpuset is right-sized and its own."""
     shared = union(other_cpusets)
     in_use = taken | plan.reserved | shared | union(candidate.cpuset for candidate in candidates.values())
     found = {}

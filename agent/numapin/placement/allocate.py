@@ -9,6 +9,7 @@ from numapin.placement.host_settings import checked_host_settings
 from numapin.placement.memory import charged
 from numapin.placement.model import Allocation, ContainerRequest, Held, Trigger
 from numapin.placement.moves import allocate_move
+from numapin.placement.named_pools.members import allocate_member, as_member, is_member, rule_for
 from numapin.placement.node import NodeState
 from numapin.placement.shared import allocate_anywhere, allocate_reserved, allocate_shared, unpinned
 from numapin.policy.ledger import ContainerGrant, Decision
@@ -32,9 +33,16 @@ def allocate(node: NodeState, request: ContainerRequest) -> Allocation:
     try:
         return _checked_against_store(_with_host_settings(node, _in_its_pool(node, request, held)), held)
     except Refused as refusal:
-        if request.trigger is not Trigger.RECONCILE and not node.observing and not _must_start(node, request):
+        if _can_be_refused(node, request):
             raise
         return _fallback(node, request, held, refusal.reason)
+
+
+def refuse(node: NodeState, request: ContainerRequest, cause: Reason) -> Allocation:
+    """Raises Refused, or gives a container that cannot be refused the next best thing."""
+    if _can_be_refused(node, request):
+        raise Refused(cause)
+    return _fallback(node.without(request.owner), request, node.held_by(request.owner), cause)
 
 
 def is_outdated(node: NodeState, allocation: Allocation, request: ContainerRequest) -> bool:
@@ -49,6 +57,14 @@ def is_outdated(node: NodeState, allocation: Allocation, request: ContainerReque
 def eligible(node: NodeState, request: ContainerRequest) -> Eligibility:
     if request.is_agent:
         return Eligibility(Pool.RESERVED, Why.AGENT())
+    if named := request.named_pool:
+        # The configuration names the pool's namespaces itself, so they need not be in another list too.
+        if named.per:
+            return Eligibility(Pool.EXCLUSIVE, rule_for(request, named))
+        if request.options.untouched:
+            return Eligibility(Pool.UNTOUCHED, Why.POOL_IS_UNTOUCHED())
+        if request.options.reserved:
+            return Eligibility(Pool.RESERVED, Why.POOL_IS_RESERVED())
     return eligibility(request.sandbox, request.resources.cpu_request, request.options, node.plan.config)
 
 
@@ -60,15 +76,24 @@ def _as_granted(request: ContainerRequest, grant: ContainerGrant) -> ContainerRe
     return request._replace(container=request.container._replace(resources=shown._replace(cpu_request=grant.request)))
 
 
+def _can_be_refused(node: NodeState, request: ContainerRequest) -> bool:
+    return request.trigger is not Trigger.RECONCILE and not node.observing and not _must_start(node, request)
+
+
 def _must_start(node: NodeState, request: ContainerRequest) -> bool:
-    """The node may depend on a container of kube-system. One that states no wish of its own waits on shared CPUs."""
-    is_plain = request.options == _NO_OPTIONS and not request.container.claim_tokens
+    """Whether a container that states no wish of its own is to wait on shared CPUs.
+
+    The node may depend on one of kube-system. And a full disk must not stop one that only a pool's selector chose.
+    """
+    annotated, config = request.annotated or request.options, node.plan.config
+    is_plain = annotated == _NO_OPTIONS and not request.container.claim_tokens
+    would_share = eligibility(request.sandbox, request.resources.cpu_request, annotated, config).pool is Pool.SHARED
     spec = request.pod_object and request.pod_object.containers.get(request.container.name)
     return (
         request.trigger is Trigger.CREATION
         and is_plain
         and not (spec and spec.claims)
-        and is_system(request.sandbox.namespace, request.options, node.plan.config)
+        and (is_system(request.sandbox.namespace, annotated, config) or bool(request.store_error and would_share))
     )
 
 
@@ -78,6 +103,8 @@ def _in_its_pool(node: NodeState, request: ContainerRequest, held: Held) -> Allo
         check_claims_arrived(node, request, claims)
     if claims and any(claim.cpus_for(request.container.claim_tokens) for claim in claims):
         return allocate_on_claims(node, request, held, claims)
+    if is_member(request, held):
+        return allocate_member(node, request, held)
     if held.grant and held.cpus and held.grant.request == request.resources.cpu_request:
         return allocate_exclusive(node, request, held, Decision(held.grant.decision.rule))
     pool, rule, unmet = eligible(node, request)
@@ -97,7 +124,7 @@ def _in_its_pool(node: NodeState, request: ContainerRequest, held: Held) -> Allo
 
 def _entitled(node: NodeState, request: ContainerRequest, held: Held, decision: Decision) -> Allocation:
     """For a container whose request earns exclusive CPUs."""
-    reusable = () if held.cpus else reusable_grants(node, request)
+    reusable = () if held.cpus else reusable_grants(node, request, request.resources.cpu_request // 1000 * 1000)
     if not held.cpus and (doubt := _doubt_about_request(node, request, held, reusable)):
         allocation = allocate_shared(node, request, held, replace(decision, rule=doubt), own_request=False)
         return allocation._replace(degraded=True)
@@ -122,7 +149,7 @@ def _doubt_about_request(
 
 def _check_may_share(node: NodeState, request: ContainerRequest, rule: Reason) -> None:
     """A requirement for the whole pod does not refuse a small container if another of the pod can meet it."""
-    options = request.options
+    options = request.annotated or request.options  # like the node's, a pool's requirements bind only exclusive CPUs
     if not options.requires_exclusive or options.opts_out:
         return
     if options.named_requirement or not _has_exclusive_sibling(node, request):
@@ -144,6 +171,8 @@ def _has_exclusive_sibling(node: NodeState, request: ContainerRequest) -> bool:
     pod, is_guaranteed = request.pod_object, request.sandbox.qos is Qos.GUARANTEED
     if pod is None:
         return is_guaranteed and (not request.pod_cpu_request or request.pod_cpu_request >= 1000)
+    if any(grant.instance for grant in node.ledger.of_pod(pod.uid)):
+        return True
     ours = {claim.name for claim in node.ledger.claims.values() if claim.namespace == pod.namespace}
     return any(
         (is_guaranteed and spec.resources.cpu_request >= 1000) or any(use.claim in ours for use in spec.claims)
@@ -165,6 +194,9 @@ def _checked_against_store(allocation: Allocation, held: Held) -> Allocation:
 def _fallback(node: NodeState, request: ContainerRequest, held: Held, cause: Reason) -> Allocation:
     """A container that cannot be refused keeps the CPUs that it has, or else runs on all shared ones."""
     note = Why.WOULD_BE_REFUSED(cause=cause) if node.observing else Why.WAITING(cause=cause)
+    if held.grant and (instance := node.ledger.instance_of(held.grant)) and instance.cpus:
+        allocation = as_member(node, request, held, held.grant, instance)
+        return allocation._replace(decision=allocation.decision.noting(note), degraded=True)
     if held.grant and held.cpus:
         decision = replace(held.grant.decision, unmet=(note, *held.grant.decision.unmet))
         return on_grant(node, request, held, held.grant)._replace(decision=decision, degraded=True)

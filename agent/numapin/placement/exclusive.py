@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from numapin.placement.choice import Choice, CpuRequest, choose_cpus, drop_newest, shortcomings
 from numapin.placement.hints import NO_HINTS, Hints
-from numapin.policy.capacity import spare_cpus
+from numapin.policy.capacity import kept_shared, spare_cpus
 from numapin.policy.config import Config
 from numapin.policy.guarantees import Constraints, CoreKind, Level
 from numapin.policy.ledger import Ledger
@@ -30,12 +30,16 @@ class CpuSearch(NamedTuple):
     spread: int | Literal["all", "needed"] = 0
     hints: Hints = NO_HINTS
     among: int = -1
+    why_among: Reason | None = None
+    """A refusal says this, or else who holds the CPUs of `among`."""
     held: int = 0
     """CPUs that it has already and keeps. The ledger may or may not list them."""
     inherited: int = 0
     """Free CPUs to try first: those that a finished container of its pod leaves."""
     device_nodes: int = 0
     """Each of these NUMA nodes gives some CPUs, where the requirements and the free CPUs allow."""
+    shares_cores: bool = False
+    """It takes one thread of each of `size` free cores, and leaves the other threads shared."""
 
 
 class Found(NamedTuple):
@@ -60,7 +64,11 @@ def find_cpus(plan: Plan, ledger: Ledger, search: CpuSearch) -> Found:
     within = search.among & machine.cpus_of(hints.allowed) if hints.each else search.among
     if not within and hints.each:
         raise Refused(Why.NO_NODE_ALLOWED(count=search.size, cause=hints.requirements(machine)))
-    free = within & ~ledger.exclusive
+    free = within & ~ledger.exclusive & ~kept_shared(plan, ledger)
+    if search.shares_cores:
+        free &= machine.whole_cores_in(plan.usable & ~ledger.exclusive & ~search.held)
+        machine = machine.one_thread_per_core(search.held | _first_listed(machine, search))
+        free &= machine.online
     isolated = search.isolated
     if search.held and isolated is not Level.REQUIRE:
         isolated = Level.REQUIRE if search.held & plan.isolated else OFF  # a grant is never part isolated
@@ -70,7 +78,7 @@ def find_cpus(plan: Plan, ledger: Ledger, search: CpuSearch) -> Found:
             choice = _shaped(machine, free & plan.isolated, request, search)
             return _found(machine, _among_isolated(choice), search, unmet)
         except Refused as refusal:
-            cause = _explained(refusal.reason, machine, ledger, search)
+            cause = _explained(refusal.reason, plan, ledger, search)
             if isolated is Level.REQUIRE:
                 raise Refused(Why.TOO_FEW_ISOLATED(cause=cause)) from None
             unmet.append(Why.NOT_ISOLATED(cause=cause))
@@ -79,7 +87,7 @@ def find_cpus(plan: Plan, ledger: Ledger, search: CpuSearch) -> Found:
         if machine.with_siblings(choice.cpus) & ~(free & plan.ordinary | search.held):
             choice = _on_idle_cores(plan, ledger, choice, request, search) or choice
     except Refused as refusal:
-        raise Refused(_explained(refusal.reason, machine, ledger, search)) from None
+        raise Refused(_explained(refusal.reason, plan, ledger, search)) from None
     _check_shared_headroom(plan, ledger.exclusive | search.held, choice.cpus & ~search.held, search.shared_requests)
     return _found(machine, choice, search, unmet)
 
@@ -113,6 +121,12 @@ def compromises(machine: Machine, cpus: int, constraints: Constraints, *, spread
     elif len(machine.kinds) > 1 and sum(bool(kind & cpus) for kind in machine.kinds) > 1:
         unmet.append(Why.MIXED_CORE_KINDS())
     return unmet
+
+
+def _first_listed(machine: Machine, search: CpuSearch) -> int:
+    """Of each core whose first thread the search leaves out, the first thread that it allows."""
+    others = search.among & ~machine.with_siblings(search.held | search.among & machine.first_threads) & machine.online
+    return others and usable_cpus(machine, others, Constraints(one_thread_per_core=True))
 
 
 def _of_kind(machine: Machine, kind: CoreKind | None) -> int:
@@ -237,8 +251,12 @@ def _found(machine: Machine, choice: Choice, search: CpuSearch, unmet: list[Reas
     return Found(choice.cpus, tuple(unmet), passed_over)
 
 
-def _explained(cause: Reason, machine: Machine, ledger: Ledger, search: CpuSearch) -> Reason:
+def _explained(cause: Reason, plan: Plan, ledger: Ledger, search: CpuSearch) -> Reason:
     """Adds what narrowed the search and, where it was narrowed to some CPUs, who is in the way."""
-    holders = ledger.holders(search.among & ~search.held) if search.among >= 0 else ""
-    context = [search.hints.requirements(machine), Why.HELD_BY(holders=holders) if holders else None]
+    holders = ledger.holders(search.among & ~search.held) if search.among >= 0 and not search.why_among else ""
+    context = [search.hints.requirements(plan.machine), Why.HELD_BY(holders=holders) if holders else search.why_among]
+    if search.shares_cores:
+        context.append(Why.NEEDS_FREE_CORES())
+    elif kept := kept_shared(plan, ledger) & search.among:
+        context.append(Why.SIBLINGS_STAY_SHARED(cpus=kept))
     return all_of([cause, *filter(None, context)]) or cause

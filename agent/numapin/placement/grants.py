@@ -22,7 +22,7 @@ from numapin.placement.node import NodeState
 from numapin.placement.pools import PoolMember
 from numapin.placement.shared import pinning_for
 from numapin.policy.guarantees import Level
-from numapin.policy.ledger import ContainerGrant, Decision
+from numapin.policy.ledger import ContainerGrant, Decision, InstanceId
 from numapin.policy.options import OFF
 from numapin.policy.reasons import ABOUT_MEMORY, Reason, Refused, Why
 from numapin.policy.workloads import Qos, Role
@@ -76,6 +76,7 @@ def grant_for(
     portions: tuple[int, ...],
     decision: Decision,
     runs_on: int,
+    instance: InstanceId | None = None,
 ) -> ContainerGrant:
     """Adds the memory, which is worked out again only when the CPUs or the limits have changed."""
     sandbox, resources = request.sandbox, request.resources
@@ -102,11 +103,12 @@ def grant_for(
         tentative=old.tentative if old else node.observing,
         cpus_before=old.cpus_before if old and request.trigger not in (Trigger.RESIZE, Trigger.MOVE) else 0,
         mems_before=old.mems_before if old and request.trigger is not Trigger.MOVE else 0,
+        instance=instance,
     )
 
 
-def reusable_grants(node: NodeState, request: ContainerRequest) -> tuple[ContainerGrant, ...]:
-    """The grants of its pod's stopped containers that do not run at the same time as this one."""
+def reusable_grants(node: NodeState, request: ContainerRequest, millicores: int) -> tuple[ContainerGrant, ...]:
+    """The grants of its pod's stopped containers that do not run at the same time as one for so many millicores."""
     others = node.ledger.of_pod(request.sandbox.uid)
     stopped = [grant for grant in others if grant.owner.container not in request.running]
     if stopped and (pod := request.pod_object):
@@ -115,8 +117,8 @@ def reusable_grants(node: NodeState, request: ContainerRequest) -> tuple[Contain
             apart.update(dropwhile(lambda name: name != request.container.name, pod.containers))
         return tuple(grant for grant in stopped if grant.owner.container in apart)
     # Any of them may be an init container, or may restart. The pod's request shows whether all can run together.
-    together = sum(grant.cpus.bit_count() for grant in others) + request.resources.cpu_request // 1000
-    return () if together * 1000 <= request.pod_cpu_request else tuple(stopped)
+    together = sum(grant.request if grant.instance else grant.cpus.bit_count() * 1000 for grant in others)
+    return () if together + millicores <= request.pod_cpu_request else tuple(stopped)
 
 
 def exceeds_pod(node: NodeState, request: ContainerRequest, reusable: tuple[ContainerGrant, ...]) -> bool:

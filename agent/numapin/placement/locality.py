@@ -6,6 +6,7 @@ from numapin.placement.hints import EVERY_NODE, NumaHint, TopologyHint, nearest_
 from numapin.placement.memory import FreeMemory, amounts, capacity
 from numapin.placement.model import ContainerRequest, Trigger
 from numapin.placement.node import NodeState
+from numapin.policy.capacity import kept_shared
 from numapin.policy.guarantees import Level
 from numapin.policy.ledger import ORDINARY_PAGES
 from numapin.policy.options import OFF
@@ -51,7 +52,8 @@ def memory_hints(node: NodeState, request: ContainerRequest) -> list[TopologyHin
         allowed = FreeMemory(machine, free.booked).nodes_that_fit(resources) if is_running else fitting
         hints.append(NumaHint.only(machine, allowed, True, _where_it_fits(resources, allowed)))
     is_move = request.target_node is not None
-    if fitting or is_move:
+    is_spread = options.spread or nodes_of_own_devices(node, request).bit_count() > 1  # its memory is spread too
+    if is_move or (fitting and not is_spread):
         hints.append(NumaHint.only(machine, fitting, is_move, _where_it_fits(resources, fitting)))
     return hints
 
@@ -148,7 +150,8 @@ def _pod_hint(node: NodeState, request: ContainerRequest) -> TopologyHint:
     if nodes := node.nodes_of(sandbox.uid):
         return NumaHint.only(plan.machine, nodes, is_required, Why.POD_IS_ON(nodes=nodes))
     count = -(-request.pod_cpu_request // 1000)
-    free = ~node.ledger.exclusive | union(grant.cpus for grant in node.ledger.of_pod(sandbox.uid))
+    free = ~(node.ledger.exclusive | kept_shared(plan, node.ledger))
+    free |= union(grant.cpus for grant in node.ledger.of_pod(sandbox.uid))
     sources = {Level.REQUIRE: [plan.isolated], Level.PREFER: [plan.isolated, plan.ordinary]}
     isolated = isolation(sandbox.namespace, count * 1000, request.options, plan)
     is_open = isolated != OFF and is_listed(sandbox.namespace, plan.config.isolated_namespaces)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from numapin.placement.eligibility import Pool
 from numapin.placement.pools import PoolMember
-from numapin.policy.ledger import Booking, ClaimGrant, ContainerGrant, Decision, Owner
+from numapin.policy.ledger import Booking, ClaimGrant, ContainerGrant, Decision, InstanceGrant, Owner
+from numapin.policy.named_pools import NamedPool
 from numapin.policy.options import HostSetting, Options
 from numapin.policy.workloads import LARGEST_SHOWN_REQUEST, Container, Pinning, Pod, Qos, Resources, Sandbox
 
@@ -55,6 +56,10 @@ class ContainerRequest(NamedTuple):
     host_obstacles: tuple[tuple[HostSetting, str], ...] = ()
     """The settings that it asks for and that the host is known to lack, each with the cause."""
     on_crio: bool = False
+    named_pool: NamedPool | None = None
+    """`with_named_pool` sets it, and adds the pool's defaults to `options`."""
+    annotated: Options | None = None
+    """In a named pool: the options without those defaults."""
 
     @property
     def owner(self) -> Owner:
@@ -111,6 +116,16 @@ class Allocation(NamedTuple):
     """It has less than it is entitled to, and is placed again when that may have changed."""
     must_be_stored: bool = False
     """It could not be worked out again after a crash, so it may be answered only once it is stored."""
+    instance: InstanceGrant | None = None
+    """The instance of a named pool that it runs on, as the ledger is to hold it from now on."""
+    spare: InstanceGrant | None = None
+    """The spare instance that ends as this one begins."""
+
+    @property
+    def background(self) -> bool:
+        """Whether it is to run only when its CPUs have nothing else to do."""
+        pool, member = self.request.named_pool, self.member
+        return bool(pool and pool.background and member and not member.request and not self.own_cpus)
 
     @property
     def own_cpus(self) -> int:

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple, assert_never
 from numapin.placement.eligibility import Pool
 from numapin.placement.memory import FreeMemory
 from numapin.placement.model import Allocation, Held
+from numapin.placement.named_pools.following import on_instance
+from numapin.placement.named_pools.instances import instances_left, settled
 from numapin.placement.pools import SharedPools
 from numapin.policy.affinity import Advice, RuleBook
-from numapin.policy.ledger import ORDINARY_PAGES, Booking, ContainerGrant, Ledger, Owner
+from numapin.policy.ledger import ORDINARY_PAGES, Booking, ContainerGrant, InstanceId, Ledger, Owner
 from numapin.policy.plan import Plan
 from numapin.policy.workloads import Pinning, Sandbox
 from numapin.topology.cpuset import union
@@ -143,7 +145,9 @@ class NodeState(NamedTuple):
     def nodes_of(self, pod_uid: str) -> int:
         """The NUMA nodes that a pod is confined to; 0 while it may run anywhere."""
         placed = self.allocations.get(pod_uid, _NOTHING).values()
-        own = union(grant.cpus for grant in self.ledger.of_pod(pod_uid)) | union(each.own_cpus for each in placed)
+        ledger = self.ledger
+        own = union((ledger.instance_of(grant) or grant).cpus for grant in ledger.of_pod(pod_uid))
+        own |= union(each.own_cpus for each in placed)
         shared = union(each.home_nodes for each in placed) | self.published_pods.get(pod_uid, 0)
         return self.plan.machine.nodes_of(own) | shared
 
@@ -151,12 +155,16 @@ class NodeState(NamedTuple):
         return self.rules.advise(namespace, pod_uid, self.plan.machine.cpu_node_ids)
 
     def without(self, owner: Owner) -> "NodeState":
-        """The node on which a container is decided: all that it holds is free, and nobody else has taken it yet."""
-        node, grant = self._unassigned(owner), self.ledger.containers.get(owner)
-        return node.without_grants([grant]) if grant else node
+        """The node on which a container is decided: all that it holds is free, and nobody else has taken it yet.
 
-    def without_grants(self, grants: Iterable[ContainerGrant]) -> "NodeState":
-        ledger = self.ledger.changed(remove=(grants := list(grants)))
+        An instance of which it is a member stays as it is.
+        """
+        node, grant = self._unassigned(owner), self.ledger.containers.get(owner)
+        return node.without_grants([grant], but=grant.instance) if grant else node
+
+    def without_grants(self, grants: Sequence[ContainerGrant], but: InstanceId | None = None) -> "NodeState":
+        """Their instances shrink or end, `but` for one."""
+        ledger = self._ledger_without(grants, but)
         pools = self.pools.resized(ledger.exclusive, refit=False)
         measured = self.measured.less(booking for grant in grants for booking in grant.bookings)
         return self._replace(ledger=ledger, pools=pools, measured=measured)
@@ -193,7 +201,9 @@ class NodeState(NamedTuple):
         ledger, pools, confined = self.ledger, self.pools, self.confined
         if previous:
             pools, confined = pools.without(previous.member), _summed(confined, previous.bookings, -1)
-        if new != old or allocation.reused:
+        if has_instances := bool(allocation.instance or ledger.instances):
+            ledger = self._ledger_with(allocation, old)
+        elif new != old or allocation.reused:
             ledger = ledger.changed(remove=filter(None, (old, *allocation.reused)), add=filter(None, [new]))
         if member is None:
             pools = pools.resized(ledger.exclusive)
@@ -202,12 +212,57 @@ class NodeState(NamedTuple):
         else:  # its pool was chosen with the CPUs that it gives up, so it comes before others that want them
             pools = pools.with_member(member).resized(ledger.exclusive)
         confined = _summed(confined, allocation.bookings, 1)
-        return self._with_containers(allocation.request.sandbox, ledger, pools, self._with(owner, allocation), confined)
+        node = self._with_containers(allocation.request.sandbox, ledger, pools, self._with(owner, allocation), confined)
+        if has_instances and ledger is not self.ledger:
+            changed = [each.instance for each in (new, old, *allocation.reused) if each and each.instance]
+            return node._with_members_following(changed)
+        return node
+
+    def _ledger_without(self, grants: Sequence[ContainerGrant], but: InstanceId | None) -> Ledger:
+        left = [grant.instance for grant in grants if grant.instance and grant.instance != but]
+        ledger = self.ledger.changed(remove=grants)
+        return settled(self.plan, ledger, left) if left else ledger
+
+    def _ledger_with(self, allocation: Allocation, old: ContainerGrant | None) -> Ledger:
+        """On a node with instances. The steps are in the order in which the allocation was decided."""
+        new, instance, reused = allocation.grant, allocation.instance, allocation.reused
+        joined = new.instance if new else None
+        ledger = self._ledger_without(reused, but=joined) if reused else self.ledger
+        before = ledger.instance_of(new) if instance else None
+        if new == old and instance == before:
+            return ledger
+        ledger = ledger.changed(remove=filter(None, (old, before, allocation.spare)), add=filter(None, (instance, new)))
+        return settled(self.plan, ledger, [old.instance]) if old and old.instance and old.instance != joined else ledger
+
+    def _with_members_following(self, changed: Iterable[InstanceId]) -> "NodeState":
+        """Gives the running members of these instances the CPUs that those have now."""
+        node = self
+        for instance in filter(None, map(self.ledger.instances.get, changed)):
+            for grant in node.ledger.members_of(instance.id) if instance.cpus else ():
+                before = node.allocation_of(grant.owner)
+                if before and before.instance and before.instance != instance:
+                    node = node._repinned(
+                        before, on_instance(node.pools.layout, before._replace(grant=grant), instance)
+                    )
+        return node
+
+    def _repinned(self, before: Allocation, after: Allocation) -> "NodeState":
+        """A running member has other CPUs, and perhaps more memory nodes."""
+        owner, ledger, pools = after.request.owner, self.ledger, self.pools.without(before.member)
+        if after.grant and after.grant is not (grant := ledger.containers[owner]):
+            ledger = ledger.changed(remove=[grant], add=[after.grant])
+        if after.member:
+            pools = pools.with_member(after.member, nearest=True)
+        return self._with_containers(after.request.sandbox, ledger, pools, self._with(owner, after), self.confined)
 
     def _with_ledger(self, ledger: Ledger) -> "NodeState":
         if ledger is self.ledger:
             return self
+        if ledger.instances:
+            ledger = settled(self.plan, ledger, instances_left(self.ledger, ledger))
         node = self._replace(ledger=ledger, pools=self.pools.resized(ledger.exclusive))
+        if ledger.instances:
+            node = node._with_members_following(each.id for each in ledger.instances_changed_since(self.ledger))
         if used := self.measured.hugepages:  # a pod's replacement comes sooner than the next measurement
             freed = {key: max(0, self.ledger.booked.get(key, 0) - ledger.booked.get(key, 0)) for key in used}
             hugepages = {key: amount - freed[key] for key, amount in used.items() if amount > freed[key]}

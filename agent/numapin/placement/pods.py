@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from numapin.placement.allocate import allocate
 from numapin.placement.model import Allocation, ContainerRequest, Devices
+from numapin.placement.named_pools.selection import read_pod_options, with_named_pool
 from numapin.placement.node import NodeState, Unassign
 from numapin.policy.affinity import read_rules
-from numapin.policy.annotations import read_annotations
 from numapin.policy.reasons import Reason, Refused
 from numapin.policy.workloads import QUOTA_PER_MILLICORE, Container, Pinning, Pod, Role, Sandbox
 
@@ -41,29 +41,30 @@ def allocate_pod(
     other claim is left out.
     """
     sandbox = sandbox_of(pod, labels, annotations)
-    options, machine = read_annotations(annotations), node.plan.machine
+    options, machine = read_pod_options(node.plan, sandbox), node.plan.machine
     rules, _ = read_rules(pod.namespace, labels, annotations, node.plan.config.rules, machine.cpu_node_ids)
     node = node.after(node.rules.with_pod(pod.namespace, pod.uid, rules))
     allocations = {}
     for name, spec in pod.containers.items():
         if any(use.claim not in claim_tokens for use in spec.claims):
             continue
-        container, its_options = container_of(pod, name), options.of(name)
+        container = container_of(pod, name)
         if spec.claims:
             tokens = tuple(token for use in spec.claims if (token := claim_tokens[use.claim]))
             container = container._replace(claim_tokens=tokens)
-        anywhere = machine.cpu_node_ids if its_options.device or its_options.near_device else 0
         request = ContainerRequest(
             sandbox,
             container,
-            its_options,
+            options.of(name),
             pod_object=pod,
             pod_cpu_request=sandbox.cpu_request,
             running=tuple(node.allocations.get(pod.uid, ())),
             current=container.current,
             quota=container.current.quota,
-            devices=Devices(of_pod=anywhere, named=anywhere),
         )
+        request = with_named_pool(node, request)
+        if request.options.device or request.options.near_device:
+            request = request._replace(devices=Devices(of_pod=machine.cpu_node_ids, named=machine.cpu_node_ids))
         try:
             allocations[name] = allocate(node, request)
         except Refused as refusal:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from numapin.placement.allocate import allocate
+from numapin.placement.allocate import allocate, refuse
 from numapin.placement.model import Allocation, ContainerRequest
 from numapin.placement.node import NodeState
 from numapin.placement.pods import allocate_pod
@@ -31,6 +31,8 @@ def allocate_by_priority(
     if _with_pods(node.after(allocation), fitting)[1] == fitting:
         return allocation
     kept = Why.KEPT_FOR_PRIORITY(priority=fitting[0].pod.priority)
+    if crowded.ledger.instances != node.ledger.instances:  # what it would get beside them depends on their instances
+        return refuse(node, request, kept)
     try:
         after_them = allocate(crowded, request)
     except Refused:

@@ -20,6 +20,7 @@ from pydantic import NonNegativeInt
 
 from numapin.errors import InputError
 from numapin.placement.hints import EVERY_NODE, NO_HINTS, Hints, NumaHint
+from numapin.placement.named_pools.publishing import PublishedInstance, grants_of, published_instances
 from numapin.placement.node import Measured, Mode, NodeState
 from numapin.placement.pools import PoolMember, SharedPool, SharedPools
 from numapin.policy.affinity import RuleBook
@@ -101,6 +102,7 @@ class _Document:
     """The pods of which only some containers have started."""
     held: list[_Holding] = field(default_factory=list)
     """Of each in `granted`, and then of each in `begun`."""
+    instances: list[PublishedInstance] = field(default_factory=list)
 
 
 class PublishedNode(NamedTuple):
@@ -144,6 +146,7 @@ def describe(node: NodeState, pods: Mapping[str, Pod]) -> dict[str, Any]:
         "granted": list(map(_digest, granted)),
         "begun": list(map(_digest, begun)),
         "held": [holdings[uid] for uid in granted + begun],
+        "instances": list(published_instances(node.ledger, _digest)),
     }
 
 
@@ -155,7 +158,8 @@ def encode(described: Mapping[str, Any], measured: Measured) -> str | None:
         "measured": [(n, measured.cores.get(n, 0), measured.memory.get(n, 0)) for n in nodes],
         "hugepages": sorted((*key, amount) for key, amount in measured.hugepages.items()),
     }
-    cuts: list[dict[str, Any]] = [{}, {"held": [], "begun": []}, {"rules": []}, {"members": _summed(whole["members"])}]
+    no_holders = {"held": [], "begun": [], "instances": [each.summed() for each in whole["instances"]]}
+    cuts: list[dict[str, Any]] = [{}, no_holders, {"rules": []}, {"members": _summed(whole["members"])}]
     for cut in cuts:
         whole |= cut
         data = json.dumps(whole, separators=(",", ":")).encode()
@@ -179,9 +183,10 @@ def decode(text: str, without: Collection[str] = ()) -> PublishedNode:
         if gone:
             held = zip(document.granted + document.begun, document.held, strict=False)
             document = _less(document, [holding for digest, holding in held if digest in gone])
-        return PublishedNode(
-            _state(document), frozenset(document.granted) - gone, frozenset(document.begun) - gone, text
-        )
+        state = _state(document)
+        if members := [grant for digest in gone for grant in state.ledger.of_pod(digest)]:
+            state = state.after(state.ledger.changed(remove=members))
+        return PublishedNode(state, frozenset(document.granted) - gone, frozenset(document.begun) - gone, text)
     except InputError:
         raise
     except (ValueError, LookupError, RecursionError, zlib.error) as error:
@@ -298,9 +303,11 @@ def _rule_pods(node: NodeState) -> tuple[list[_RulePods], dict[str, int]]:
 def _state(document: _Document) -> NodeState:
     division = map(parse_cpulist, (document.reserved, document.isolated, document.ordinary))
     plan, empty_pools = _kind_of_node(json.dumps(document.machine), json.dumps(document.config), *division)
-    portions, bookings = (parse_cpulist(document.exclusive),), tuple(Booking(*each) for each in document.booked)
-    everything = ContainerGrant(Owner("", ""), "", "", "", 0, portions, 0, bookings, Decision(Why.NOT_PLACED()))
-    ledger = Ledger().changed(add=[everything])
+    exclusive, bookings = parse_cpulist(document.exclusive), tuple(Booking(*each) for each in document.booked)
+    in_pools = list(grants_of(document.instances, exclusive))
+    portions = (exclusive & ~union(grant.cpus for grant in in_pools),)
+    all_else = ContainerGrant(Owner("", ""), "", "", "", 0, portions, 0, bookings, Decision(Why.NOT_PLACED()))
+    ledger = Ledger().changed(add=[*in_pools, all_else])
     rule_pods = list(_each_rule_pod(document.rules))
     cores, memory = ({each[0]: each[column] for each in document.measured} for column in (1, 2))
     hugepages = {(node, size): amount for node, size, amount in document.hugepages}

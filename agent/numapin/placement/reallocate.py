@@ -10,6 +10,8 @@ from numapin.placement.allocate import allocate, eligible
 from numapin.placement.claims import claims_of
 from numapin.placement.eligibility import Pool
 from numapin.placement.model import Allocation, ContainerRequest
+from numapin.placement.named_pools.members import is_settled
+from numapin.placement.named_pools.spares import with_spares, without_leftovers
 from numapin.placement.node import NodeState, Reallocation
 from numapin.placement.shared import allocate_anywhere, allocate_shared
 from numapin.policy.ledger import Decision, Ledger
@@ -33,6 +35,7 @@ def reallocate(node: NodeState, requests: Sequence[ContainerRequest]) -> Realloc
     if node.offering and not node.ledger.has_pinned:
         node = node.after(Ledger(has_pinned=True).changed(add=node.ledger))
     node = node.after(repair.for_machine(node))
+    node = node.after(without_leftovers(node))
     known = node.ledger.containers
     node = node.after(adopt(node, requests, ((each.container.id, each.current.cpus) for each in requests)))
     adopted = node.ledger.containers.keys() - known.keys()
@@ -51,6 +54,9 @@ def reallocate(node: NodeState, requests: Sequence[ContainerRequest]) -> Realloc
         for request in its_requests:
             allocations.append(allocate(node, request))
             node = node.after(allocations[-1])
+    node = node.after(with_spares(node))
+    if node.ledger.instances:  # a later member may have resized the instance of an earlier one
+        allocations = [node.allocation_of(each.request.owner) or each for each in allocations]
     return Reallocation(node, allocations, adopted)
 
 
@@ -61,7 +67,8 @@ def _with_those_that_shared(node: NodeState, entitled: Sequence[ContainerRequest
         if held.allocation:
             was_sharing = held.allocation.pool is Pool.SHARED
         else:
-            was_sharing = bool(request.current.cpus) and not held.cpus and not claims_of(node, request)
+            has_cpus = held.cpus or ((instance := node.ledger.instance_of(held.grant)) and instance.cpus)
+            was_sharing = bool(request.current.cpus) and not has_cpus and not claims_of(node, request)
         if was_sharing:
             others, decision = node.without(request.owner), Decision(Why.NOT_PLACED())
             waiting = allocate_anywhere(others, request, held, decision)
@@ -78,6 +85,8 @@ def _turn(node: NodeState, request: ContainerRequest) -> _Turn:
     grant = node.ledger.containers.get(request.owner)
     if (grant and grant.cpus_before) or any(claim.cpus_before for claim in claims_of(node, request)):
         return _Turn.GROWING
+    if grant and grant.instance:
+        return _Turn.GRANTED if is_settled(node, request, grant) else _Turn.GROWING
     if grant and grant.cpus.bit_count() >= request.resources.cpu_request // 1000:
         return _Turn.GRANTED
     if eligible(node, request).pool is Pool.EXCLUSIVE:

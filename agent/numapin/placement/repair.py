@@ -7,10 +7,12 @@ from numapin.placement.choice import shortcomings
 from numapin.placement.exclusive import CpuSearch, compromises, find_cpus, usable_cpus
 from numapin.placement.memory import widened
 from numapin.placement.model import Allocation, ContainerRequest
+from numapin.placement.named_pools.instances import shaped_as
 from numapin.placement.node import NodeState, WiderMemory
-from numapin.policy.capacity import spare_cpus
+from numapin.policy.capacity import kept_shared, spare_cpus
 from numapin.policy.guarantees import Constraints
-from numapin.policy.ledger import ClaimGrant, ContainerGrant, Grant, Ledger
+from numapin.policy.ledger import ClaimGrant, Grant, InstanceGrant, Ledger
+from numapin.policy.options import Options
 from numapin.policy.reasons import ABOUT_SHAPE, Refused, Why
 
 
@@ -22,6 +24,12 @@ def for_machine(node: NodeState) -> Ledger:
         for claim in node.ledger.claims.values()
         if claim.cpus & ~usable
     ]
+    for instance in node.ledger.instances.values():
+        if instance.cpus & ~usable:
+            portions = tuple(portion & usable for portion in instance.portions if portion & usable)
+            changed.append(
+                (instance, replace(instance, portions=portions, cpus_before=instance.cpus_before or instance.cpus))
+            )
     for grant in node.ledger.containers.values():
         new = grant
         if grant.cpus & ~usable:
@@ -52,6 +60,8 @@ def with_split_cores_noted(node: NodeState) -> Ledger:
     """A core that was whole is split when another of its threads comes online, and the other way round."""
     machine, changed = node.plan.machine, list[tuple[Grant, Grant]]()
     for grant in node.ledger:
+        if grant.cpus & node.ledger.on_shared_cores:
+            continue
         siblings, unmet = machine.with_siblings(grant.cpus) & ~grant.cpus, grant.decision.unmet
         if siblings and not (isinstance(grant, ClaimGrant) and len(grant.requests) > 1):
             note = Why.SPLIT_CORE(siblings=siblings)
@@ -88,16 +98,18 @@ def _regrown(node: NodeState, grant: Grant) -> Grant:
     plan, before, granted = node.plan, grant.cpus_before, node.ledger.exclusive
     is_back = not before & ~plan.usable
     taken = (before & plan.ordinary).bit_count() - (grant.cpus & plan.ordinary).bit_count()
-    if is_back and not before & granted & ~grant.cpus and taken <= spare_cpus(plan, granted, node.pools.requests):
+    if is_back and _are_free_for(node, grant, before) and taken <= spare_cpus(plan, granted, node.pools.requests):
         if isinstance(grant, ClaimGrant):
             return _claim_on(node, grant, before, 0)
+        if isinstance(grant, InstanceGrant):
+            return shaped_as(plan.machine, replace(grant, portions=(before,), cpus_before=0), Options())
         unmet = tuple(note for note in grant.decision.unmet if note.kind not in ABOUT_SHAPE)
         shape = compromises(plan.machine, before, Constraints())
         decision = replace(grant.decision, unmet=(*unmet, *shape))
         return replace(grant, portions=(before,), bookings=(), decision=decision, cpus_before=0)
     if grant.cpus.bit_count() >= before.bit_count():
         return replace(grant, cpus_before=0) if is_back else grant  # others have its CPUs now, so it stays where it is
-    if isinstance(grant, ContainerGrant):
+    if not isinstance(grant, ClaimGrant):
         return grant
     among = plan.machine.cpus_of(plan.machine.nodes_of(grant.cpus or before)) or plan.machine.online
     search = CpuSearch(before.bit_count(), Constraints(), node.pools.requests, among=among, held=grant.cpus)
@@ -105,6 +117,13 @@ def _regrown(node: NodeState, grant: Grant) -> Grant:
         return _claim_on(node, grant, find_cpus(plan, node.ledger, search).cpus, before)
     except Refused:
         return grant
+
+
+def _are_free_for(node: NodeState, grant: Grant, cpus: int) -> bool:
+    others = node.ledger.changed(remove=[grant])
+    if isinstance(grant, InstanceGrant) and grant.siblings == "shared":
+        cpus = node.plan.machine.with_siblings(cpus)
+    return not cpus & (others.exclusive | kept_shared(node.plan, others))
 
 
 def _claim_on(node: NodeState, claim: ClaimGrant, cpus: int, before: int) -> ClaimGrant:

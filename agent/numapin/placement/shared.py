@@ -100,6 +100,8 @@ def limit_above_cpuset(pools: SharedPools, member: PoolMember | None) -> Reason 
 def present_decision(node: NodeState, allocation: Allocation) -> Decision:
     """A shared container's pool changes with the grants, so that part is worked out when somebody asks."""
     decision, member, pools = allocation.decision, allocation.member, node.pools
+    if (named := allocation.request.named_pool) and not named.per:
+        decision = replace(decision, rule=Why.WITH_POOL_DEFAULTS(rule=decision.rule, pool=named.name))
     if member is None or allocation.pool is Pool.MIXED:
         return decision
     decision = decision.noting(*filter(None, [limit_above_cpuset(pools, member)]))
@@ -133,14 +135,14 @@ def _member(
 ) -> PoolMember:
     """With the whole machine as its pool, until one is chosen."""
     cpu_request, cpu_limit, memory_limit, _ = request.resources
-    cpu_request = (own_request and cpu_request) or _part_of_pod_request(request)
+    cpu_request = (own_request and cpu_request) or part_of_pod_request(request)
     everywhere = node.pools.layout.machine
     return PoolMember(
         request.container.id, cpu_request, cpu_limit, memory_limit, everywhere, Pinning(), hints, one_node
     )
 
 
-def _part_of_pod_request(request: ContainerRequest) -> int:
+def part_of_pod_request(request: ContainerRequest) -> int:
     """For a container that requests no CPU: its even part of what its pod requests beyond its containers."""
     pod = request.pod_object
     if pod is None or pod.own_resources is None or request.container.name not in pod.containers:

@@ -1,6 +1,6 @@
 """Reads a pod's annotations. A pod writes them, so one that cannot be read costs only a complaint."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from numapin.errors import InputError
 from numapin.policy.affinity_config import LONGEST_VALUE
 from numapin.policy.crio_annotations import CRIO_DOMAIN, CRIO_READERS
 from numapin.policy.irq_affinity import LONGEST_IRQ_AFFINITY
-from numapin.policy.options import READERS, Options, Settings
+from numapin.policy.options import BUILT_IN_POOLS, READERS, Options, Settings
 from numapin.policy.peer_annotations import PEER_DOMAIN, PEER_READERS, WITHOUT_EQUIVALENT
 from numapin.policy.pod_rules import RULE_ANNOTATIONS
 from numapin.text import quoted, suggestion
@@ -76,8 +76,17 @@ def is_read(name: str) -> bool:
     return "numapin" in name or PEER_DOMAIN in name or (CRIO_DOMAIN in name and _is_crio(name))
 
 
-def read_annotations(annotations: Mapping[str, str], *, on_crio: bool = False) -> PodOptions:
-    """CRI-O passes its own annotations on only where it acts on them itself, so there they are left to it."""
+def _no_named_pools(name: str) -> None:
+    raise InputError(f"{quoted(name)} is not allowed; {suggestion(name, BUILT_IN_POOLS)}")
+
+
+def read_annotations(
+    annotations: Mapping[str, str], *, on_crio: bool = False, check_pool: Callable[[str], None] = _no_named_pools
+) -> PodOptions:
+    """CRI-O passes its own annotations on only where it acts on them itself, so there they are left to it.
+
+    `check_pool` raises InputError for the name of a pool that the pod cannot use.
+    """
     names = list(filter(is_read, annotations))
     if not names:
         return _UNANNOTATED
@@ -92,7 +101,10 @@ def read_annotations(annotations: Mapping[str, str], *, on_crio: bool = False) -
             address, value = _address_of(name), annotations[name]
             if address.key == "irq-affinity" and (yaml_left := yaml_left - max(len(value), 128)) < 0:
                 raise InputError(f"a pod may have at most 16 of these, with {_MOST_YAML} characters in all")
-            read[address] = _settings(address, value)
+            settings = _settings(address, value)
+            if settings.get("named_pool"):
+                check_pool(settings["named_pool"])
+            read[address] = settings
         except InputError as error:
             errors.append((name, error))
     complaints = tuple(f"{quoted(name)} is ignored: {error}" for name, error in errors[:MOST_COMPLAINTS])
@@ -174,4 +186,4 @@ def _options(read: Mapping[_Address, Settings], addresses: list[_Address]) -> Op
             named = Options(**read[address])
             settings |= {"named_requirement": True} if named.requires_exclusive else {}
             settings |= {"named_host_setting": True} if named.asks_for_tuning else {}
-    return Options(**settings)
+    return Options(**settings, stated=frozenset(settings))

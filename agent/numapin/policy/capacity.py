@@ -94,6 +94,12 @@ def _held_as_requested(pool: int, ledger: Ledger, requests: Iterable[tuple[Pod, 
     by_pod: Counter[str] = Counter()
     for owner, grant in ledger.containers.items():
         by_pod[owner.pod_uid] += (grant.cpus & pool).bit_count()
+    for instance in ledger.instances.values():
+        left = (instance.cpus & pool).bit_count()
+        for member in ledger.members_of(instance.id):  # members cover each CPU of their instance once
+            share = left if instance.id.is_for_one_container else min(left, -(-member.request // 1000))
+            by_pod[member.owner.pod_uid] += share
+            left -= share
     by_claim = Counter({(each.namespace, each.name): (each.cpus & pool).bit_count() for each in ledger.claims.values()})
     total = 0
     for pod, requested in requests:
@@ -141,6 +147,12 @@ def spare_cpus(plan: Plan, granted: int, shared_requests: int) -> int:
     return max(min(free, headroom(plan, granted, shared_requests) // 1000), 0)
 
 
+def kept_shared(plan: Plan, ledger: Ledger) -> int:
+    """The CPUs that cannot be granted, because a pool with `siblings: shared` has another thread of their core."""
+    cpus = ledger.on_shared_cores
+    return cpus and plan.machine.with_siblings(cpus) & ~cpus
+
+
 def system_share(plan: Plan, system_requests: int, confined_requests: int) -> int:
     """The part of kube-system's requests that counts as shared requests.
 
@@ -169,5 +181,5 @@ def _at_most(plan: Plan, cpus: int, most: int) -> int:
 
 
 def _grantable(plan: Plan, ledger: Ledger) -> int:
-    free = plan.usable & ~ledger.exclusive
+    free = plan.usable & ~ledger.exclusive & ~kept_shared(plan, ledger)
     return plan.machine.whole_cores_in(free) if plan.config.whole_cores is Level.REQUIRE else free

@@ -14,12 +14,11 @@ from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, mo
 from numapin.errors import InputError
 from numapin.policy.affinity_config import LONGEST_VALUE
 from numapin.policy.config_values import CpuCount, CpuList, Namespaces, Section, read_label
-from numapin.policy.options import READERS, Settings
+from numapin.policy.options import BUILT_IN_POOLS, READERS, Options, Settings
 from numapin.policy.pod_rules import RULE_ANNOTATIONS
 from numapin.policy.workloads import Qos
 from numapin.text import counted, quoted, suggestion
 
-BUILT_IN_POOLS = ("shared", "exclusive", "reserved", "untouched")
 MOST_POOLS = 256
 MOST_KEPT = 256
 BY_LABEL = "label:"
@@ -83,9 +82,13 @@ class NamedPool(Section):
     """Annotations, by their keys without "numapin.dev/"."""
 
     @cached_property
-    def settings(self) -> Settings:
-        """What `defaults` say."""
-        return {field: value for key, text in self.defaults.items() for field, value in _read(key, text).items()}
+    def options(self) -> Options:
+        """Of a member that has no annotations."""
+        return Options(**{name: each for key, text in self.defaults.items() for name, each in _read(key, text).items()})
+
+    @property
+    def has_shared_instances(self) -> bool:
+        return self.per not in (None, "container")
 
     @field_validator("name")
     @classmethod
@@ -140,7 +143,7 @@ class NamedPool(Section):
             raise InputError(f"per: node has one instance, so keep cannot be {self.keep}")
         if self.cpus and self.cpus.bit_count() < (needed := self.min_cpus * max(self.keep, 1)):
             raise InputError(f"cpus lists {counted(self.cpus.bit_count(), 'CPU')}, but minCPUs and keep need {needed}")
-        if self.siblings == "shared" and self.settings.get("one_thread_per_core"):
+        if self.siblings == "shared" and self.options.one_thread_per_core:
             raise InputError("siblings: shared and one-thread-per-core contradict each other; keep one")
         return self
 

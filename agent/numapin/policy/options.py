@@ -1,7 +1,7 @@
 """What a pod's annotations can say about one container, and how each value is read."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
 
@@ -38,6 +38,8 @@ class Options(Constraints):
     shared: bool | None = None
     reserved: bool | None = None
     untouched: bool = False
+    named_pool: str = ""
+    """One of the configuration's `pools`."""
     isolated: Isolation | None = None
     near_device: Level | Literal["off"] | None = None
     device: str = ""
@@ -65,6 +67,8 @@ class Options(Constraints):
     """An annotation that asks for a host setting names this very container."""
     named_requirement: bool = False
     """A requirement that only exclusive CPUs can meet names this very container, not just its pod."""
+    stated: frozenset[str] = field(default=frozenset(), compare=False)
+    """The fields that annotations have set, even to their defaults. Those beat a named pool's."""
 
     @property
     def requires_exclusive(self) -> bool:
@@ -154,16 +158,25 @@ def _governor(text: str) -> Settings:
     return {"governor": text.lower(), "governor_required": False}
 
 
-_NO_POOL = {"shared": None, "reserved": False, "untouched": False}
+_NO_POOL = {"shared": None, "reserved": False, "untouched": False, "named_pool": ""}
 _POOLS = {
     "shared": _NO_POOL | {"shared": True},
     "exclusive": _NO_POOL | {"shared": False},
     "reserved": _NO_POOL | {"reserved": True},
     "untouched": _NO_POOL | {"untouched": True},
 }
+BUILT_IN_POOLS = tuple(_POOLS)
+
+
+def pool(text: str) -> Settings:
+    """Only a node's configuration can tell whether any other name is that of a pool."""
+    if not text:
+        raise InputError(f"name a pool; {suggestion(text, _POOLS)}")
+    return dict(_POOLS.get(text.lower()) or _NO_POOL | {"named_pool": text})
+
 
 READERS: Mapping[str, Reader] = {
-    "pool": lambda text: dict(one_of(text, _POOLS)),
+    "pool": pool,
     "whole-cores": picks("whole_cores", _LEVELS),
     "single-numa-node": picks("single_numa_node", _LEVELS),
     "single-cache": picks("single_cache", _LEVELS),

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from numapin.policy.guarantees import CoreKind, Level
 from numapin.policy.irq_affinity import read_irq_affinity
-from numapin.policy.options import MEMORY_TYPES, OFF, Reader, Settings, boolean, memory_types, one_of, picks, sets
+from numapin.policy.options import MEMORY_TYPES, OFF, Reader, Settings, boolean, memory_types, one_of, picks, pool, sets
 
 PEER_DOMAIN = "resource-policy.nri.io"
 
@@ -31,6 +31,7 @@ def _memory_types(text: str) -> frozenset[str]:
 
 # Within one scope a later key beats an earlier one, so each requirement follows its preference.
 PEER_READERS: Mapping[str, Reader] = {
+    "balloon.balloons": lambda text: pool("shared" if text == "default" else text),
     "prefer-shared-cpus": sets("shared", boolean),
     "prefer-reserved-cpus": sets("reserved", boolean),
     "prefer-isolated-cpus": sets("isolated", lambda text: Level.PREFER if boolean(text) else OFF),
@@ -47,7 +48,6 @@ PEER_READERS: Mapping[str, Reader] = {
 
 WITHOUT_EQUIVALENT = (
     "allow.topologyhints",
-    "balloon.balloons",
     "blockioclass",
     "cold-start",
     "cpu-class",

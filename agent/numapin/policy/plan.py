@@ -6,7 +6,9 @@ from itertools import islice
 
 from numapin.errors import InputError
 from numapin.policy.config import Config
+from numapin.policy.pool_selector import PoolSelector
 from numapin.scheduling import Weights
+from numapin.text import counted
 from numapin.topology.cpuset import format_cpulist, mask_of, members
 from numapin.topology.machine import Machine
 
@@ -42,6 +44,10 @@ class Plan:
     def weights(self) -> Weights:
         return self.config.weights.to_weights()
 
+    @cached_property
+    def named_pools(self) -> PoolSelector:
+        return PoolSelector(self.config)
+
     def shared(self, granted: int) -> int:
         return self.ordinary & ~granted
 
@@ -71,6 +77,13 @@ def check_config(machine: Machine, config: Config) -> None:
             f"reservedCPUs: reserving {format_cpulist(plan.reserved)} leaves no available CPU for workloads; "
             "reserve fewer, or widen availableCPUs"
         )
+    for index, pool in enumerate(config.pools):
+        needed, usable = pool.min_cpus * max(pool.keep, 1), (plan.usable & (pool.cpus or -1)).bit_count()
+        if (pool.keep or pool.cpus) and needed > usable:
+            raise InputError(
+                f"pools[{index}]: the pool {pool.name} needs {counted(needed, 'CPU')}, "
+                f"but {usable} of those that it may take are available and not reserved"
+            )
 
 
 def _first_cpus(machine: Machine, count: int | None, granted: int) -> int:

@@ -3,7 +3,17 @@
 from typing import Any
 
 from numapin.errors import InputError
-from numapin.policy.ledger import Booking, ClaimGrant, ContainerGrant, Decision, Grant, Owner, RequestGrant
+from numapin.policy.ledger import (
+    Booking,
+    ClaimGrant,
+    ContainerGrant,
+    Decision,
+    Grant,
+    InstanceGrant,
+    InstanceId,
+    Owner,
+    RequestGrant,
+)
 from numapin.policy.reasons import Reason, Why
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
 
@@ -11,7 +21,7 @@ from numapin.topology.cpuset import format_cpulist, parse_cpulist
 def to_record(grant: Grant) -> dict[str, Any]:
     rule, unmet = grant.decision.rule, grant.decision.unmet
     common: dict[str, Any] = {
-        "namespace": grant.namespace,
+        "namespace": "" if isinstance(grant, InstanceGrant) else grant.namespace,
         "rule": str(rule),
         "unmet": list(map(str, unmet)),
         "reasons": [reason.kind.name for reason in (rule, *unmet)],
@@ -37,6 +47,10 @@ def to_record(grant: Grant) -> dict[str, Any]:
             "requests": list(grant.requests),
             "devices": dict(grant.devices),
         }
+    if isinstance(grant, InstanceGrant):
+        return common | _as_container(grant) | {"isInstance": list(grant.id), "siblings": grant.siblings}
+    if grant.instance:
+        common["memberOf"] = list(grant.instance)
     if grant.mems_before:
         common["memsBefore"] = format_cpulist(grant.mems_before)
     return common | {
@@ -51,6 +65,31 @@ def to_record(grant: Grant) -> dict[str, Any]:
         "bookings": [list(booking) for booking in grant.bookings],
         "quota": grant.quota,
         "tentative": grant.tentative,
+    }
+
+
+def key_of(grant: Grant) -> tuple[str, str]:
+    """The uid and the container's name, which together tell one record from all others."""
+    if isinstance(grant, InstanceGrant):
+        return f"pool/{grant.id.pool}", f"{grant.id.per}/{grant.id.key}"
+    return (grant.uid, "") if isinstance(grant, ClaimGrant) else grant.owner
+
+
+def _as_container(instance: InstanceGrant) -> dict[str, Any]:
+    """Release 0.1.0 has no pools. It reads this as the grant of a pod that is gone, and frees the CPUs."""
+    uid, container = key_of(instance)
+    return {
+        "kind": "container",
+        "uid": uid,
+        "name": uid,
+        "container": container,
+        "sandbox": "",
+        "request": 0,
+        "portions": [format_cpulist(portion) for portion in instance.portions],
+        "mems": "",
+        "bookings": [],
+        "quota": 0,
+        "tentative": instance.tentative,
     }
 
 
@@ -83,6 +122,15 @@ def _from_record(record: Any) -> Grant:
                 for each in record.get("byRequest", ())
             },
         )
+    if "isInstance" in record:
+        return InstanceGrant(
+            id=InstanceId(*map(str, record["isInstance"])),
+            portions=tuple(map(parse_cpulist, record["portions"])),
+            siblings=str(record["siblings"]),
+            decision=decision,
+            tentative=bool(record["tentative"]),
+            cpus_before=parse_cpulist(record.get("cpusBefore", "")),
+        )
     return ContainerGrant(
         owner=Owner(str(record["uid"]), str(record["container"])),
         namespace=str(record["namespace"]),
@@ -97,6 +145,7 @@ def _from_record(record: Any) -> Grant:
         tentative=bool(record["tentative"]),
         cpus_before=parse_cpulist(record.get("cpusBefore", "")),
         mems_before=parse_cpulist(record.get("memsBefore", "")),
+        instance=InstanceId(*map(str, record["memberOf"])) if "memberOf" in record else None,
     )
 
 

@@ -22,7 +22,7 @@ from numapin.errors import InputError, StoreError
 from numapin.policy.config import Config, as_saved
 from numapin.policy.config_file import read_config
 from numapin.policy.ledger import ClaimGrant, Grant, Ledger
-from numapin.policy.records import from_record, to_record
+from numapin.policy.records import from_record, key_of, to_record
 from numapin.store.syncer import Syncer, connect
 from numapin.tuning.originals import Original, Originals
 
@@ -98,6 +98,8 @@ class SqliteStore:
             if saved is not self._saved or saved.has_pinned != ledger.has_pinned:
                 connection.execute(_SET_FACT, ("pinned", str(ledger.has_pinned)))
             _write_difference(connection, saved.claims, ledger.claims)
+            if saved.instances or ledger.instances:
+                _write_difference(connection, saved.instances, ledger.instances)
             _write_difference(connection, saved.containers, ledger.containers)
         self._saved = ledger
 
@@ -278,13 +280,9 @@ def _write_difference(connection: sqlite3.Connection, saved: Mapping[Any, Grant]
     same = sum(takewhile(bool, map(operator.is_, saved.values(), wanted.values())))
     for key, grant in islice(saved.items(), same, None):
         if key not in wanted:
-            connection.execute("DELETE FROM grants WHERE uid = ? AND container = ?", _key(grant))
+            connection.execute("DELETE FROM grants WHERE uid = ? AND container = ?", key_of(grant))
     for key, grant in islice(wanted.items(), same, None):
         if saved.get(key) is not grant:
             connection.execute(
-                "INSERT OR REPLACE INTO grants VALUES (?, ?, ?)", (*_key(grant), json.dumps(to_record(grant)))
+                "INSERT OR REPLACE INTO grants VALUES (?, ?, ?)", (*key_of(grant), json.dumps(to_record(grant)))
             )
-
-
-def _key(grant: Grant) -> tuple[str, str]:
-    return (grant.uid, "") if isinstance(grant, ClaimGrant) else grant.owner

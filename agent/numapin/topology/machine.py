@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
 
@@ -110,6 +110,21 @@ class Machine:
     def whole_cores_in(self, cpus: int) -> int:
         """The CPUs of the cores that lie wholly in `cpus`."""
         return self.online & ~self.with_siblings(self.online & ~cpus)
+
+    def one_thread_per_core(self, chosen: int = 0) -> "Machine":
+        """The machine as if each core had only its thread among `chosen`, or else its first."""
+        threads = self.first_threads & ~self.with_siblings(chosen) | chosen
+        return self._without_siblings if threads == self.first_threads else self._with_only(threads)
+
+    @cached_property
+    def _without_siblings(self) -> "Machine":
+        return self._with_only(self.first_threads)
+
+    def _with_only(self, cpus: int) -> "Machine":
+        groups = self.cores, self.caches, self.packages, self.kinds
+        cores, caches, packages, kinds = (tuple(each & cpus for each in group) for group in groups)
+        nodes = tuple(replace(node, cpus=node.cpus & cpus) for node in self.nodes)
+        return Machine(self.online & cpus, self.isolated & cpus, cores, caches, packages, kinds, nodes)
 
     def caches_of(self, cpus: int) -> list[int]:
         return _groups_of(cpus & self.online, self._cache_of)

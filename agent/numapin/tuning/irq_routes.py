@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from numapin.host.kernel_files import cpus_in_mask, format_mask
+from numapin.policy.ledger import ClaimGrant
 from numapin.topology.cpuset import union
 from numapin.tuning.driver import NodeView
 from numapin.tuning.wishes import Wish, wishes
@@ -50,7 +51,8 @@ class Routes:
 
 def granted_cpus(node: NodeView) -> int:
     """Of containers and claims, without what observe mode would only have granted."""
-    return node.ledger.exclusive & ~union(grant.cpus for grant in node.ledger.containers.values() if grant.tentative)
+    grants = (grant for grant in node.ledger if not isinstance(grant, ClaimGrant))
+    return node.ledger.exclusive & ~union(grant.cpus for grant in grants if grant.tentative)
 
 
 def mask_without(node: NodeView, quiet: int, original: str) -> str:

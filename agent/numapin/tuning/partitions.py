@@ -46,7 +46,7 @@ def wanted_partitions(node: NodeState, obstacle: str) -> tuple[dict[str, Partiti
         request, cpus = each.request, each.own_cpus
         state = PartitionState.IMPOSSIBLE
         claimed = union(claim.cpus_for(request.container.claim_tokens) for claim in each.claims)
-        idle = (claimed | (each.grant.cpus if each.grant else 0)) & ~cpus
+        idle = (claimed | union(grant.cpus for grant in (each.grant, each.instance) if grant)) & ~cpus
         used |= idle
         if obstacle:
             cause = obstacle

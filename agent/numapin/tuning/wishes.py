@@ -23,7 +23,7 @@ def wishes(node: NodeView) -> Iterator[Wish]:
         if each.options.asks_for_tuning and is_listed(each.sandbox.namespace, node.plan.config.isolation.namespaces):
             cpus = each.pinning.cpus
             grant = node.ledger.containers.get(Owner(each.sandbox.uid, each.container.name))
-            owned = cpus | (grant.cpus if grant else 0)
+            owned = cpus | ((node.ledger.instance_of(grant) or grant).cpus if grant else 0)
             for claim in node.ledger.claims.values():
                 owned |= claim.cpus_for(each.container.claim_tokens) if claim.cpus & cpus else 0
             yield Wish(each.sandbox, each.options, owned, cpus)

@@ -25,4 +25,8 @@ def test_the_promises_hold_after_every_step(caplog):
             raise
         outcomes += episode.promises.outcomes
     print(f"{steps} steps: {dict(outcomes)}")
-    assert outcomes.keys() == {"granted", "refused", "moved", "restarted", "lost the store", "kept the headroom"}
+    of_pools = {"shared an instance", "resized an instance", "took a spare", "adopted an instance"}
+    assert (
+        outcomes.keys()
+        == {"granted", "refused", "moved", "restarted", "lost the store", "kept the headroom"} | of_pools
+    )

@@ -53,7 +53,7 @@ def predicted(text, pod, annotations):
     except Refusal as refusal:
         return refusal.container, str(refusal)
     return {
-        name: (each.pool, each.fixed, node.allocation_of(each.request.owner) and node.pinning_of(each))
+        name: (each.pool, each.fixed, (now := node.allocation_of(each.request.owner)) and node.pinning_of(now))
         for name, each in allocations.items()
     }
 

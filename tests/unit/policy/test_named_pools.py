@@ -5,7 +5,7 @@ import yaml
 
 from numapin.errors import InputError
 from numapin.policy.config_file import ConfigFile, read_config
-from numapin.policy.options import OFF
+from numapin.policy.options import OFF, Options
 from numapin.policy.workloads import Qos
 
 
@@ -27,7 +27,7 @@ def test_every_key_is_read_and_survives_the_store():
     assert (llm.min_cpus, llm.max_cpus, llm.keep) == (2, 4, 2)
     assert (llm.match[0].containers, llm.match[0].qos) == (("vllm",), (Qos.BURSTABLE,))
     assert llm.match[0].labels == {"app": ("x", "y*"), "gpu": ("true",)}
-    assert llm.settings == {"spread": 2, "isolated": OFF, "memory_types": {"dram", "hbm"}}
+    assert llm.options == Options(spread=2, isolated=OFF, memory_types=frozenset({"dram", "hbm"}))
     assert (len(batch.match), seven.match, seven.name) == (2, (), "7")
     assert read_config(config.to_json()) == config
 

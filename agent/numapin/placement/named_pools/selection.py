@@ -1,0 +1,68 @@
+"""Which named pool a container is in, and the options that follow from that."""
+
+from dataclasses import fields, replace
+from functools import partial
+
+from numapin.placement.claims import claims_of
+from numapin.placement.model import ContainerRequest
+from numapin.placement.named_pools.instances import pool_of
+from numapin.placement.node import NodeState
+from numapin.policy.annotations import PodOptions, read_annotations
+from numapin.policy.guarantees import Constraints
+from numapin.policy.named_pools import NamedPool
+from numapin.policy.options import Options
+from numapin.policy.plan import Plan
+from numapin.policy.workloads import Sandbox
+
+ABOUT_THE_CPUS = frozenset(field.name for field in fields(Constraints)) | {
+    *("isolated", "near_device", "device", "same_node", "spread", "named_requirement"),
+    *("load_balancing", "interrupts", "irq_affinity", "tuning", "named_host_setting"),
+    *("resume_latency", "resume_latency_required", "resume_latency_error", "governor", "governor_required"),
+}
+"""The options that choose or tune CPUs. One member must not set them for the others of its instance."""
+
+
+def read_pod_options(plan: Plan, sandbox: Sandbox, *, on_crio: bool = False) -> PodOptions:
+    """An annotation that names a pool which the pod cannot use is ignored, with a complaint."""
+    check = partial(plan.named_pools.check, sandbox.namespace)
+    return read_annotations(sandbox.annotations, on_crio=on_crio, check_pool=check)
+
+
+def with_named_pool(node: NodeState, request: ContainerRequest) -> ContainerRequest:
+    """Sets its pool under the node's configuration, and lays its annotations over that pool's defaults."""
+    annotated = request.annotated or request.options
+    pool = _pool_of(node, request, annotated) if node.plan.config.pools else None
+    if pool is request.named_pool:
+        return request
+    if pool is None:
+        return request._replace(options=annotated, named_pool=None, annotated=None)
+    stated = annotated.stated - ABOUT_THE_CPUS if pool.has_shared_instances else annotated.stated
+    options = replace(pool.options, **{name: getattr(annotated, name) for name in stated}) if stated else pool.options
+    return request._replace(options=options, named_pool=pool, annotated=annotated)
+
+
+def overrules_annotations(request: ContainerRequest) -> bool:
+    """Whether its annotations say something about its CPUs that its pool does not."""
+    annotated = request.annotated or request.options
+    return any(getattr(annotated, name) != getattr(request.options, name) for name in annotated.stated & ABOUT_THE_CPUS)
+
+
+def _pool_of(node: NodeState, request: ContainerRequest, annotated: Options) -> NamedPool | None:
+    selector, sandbox = node.plan.named_pools, request.sandbox
+    if node.ledger.instances and (grant := node.ledger.containers.get(request.owner)) and grant.instance:
+        # A member stays one, whatever the selectors say now.
+        return None if _has_claim(node, request) else pool_of(node.plan, grant.instance)
+    if annotated.shared or annotated.reserved or annotated.untouched:
+        return None
+    if "named_pool" in annotated.stated:
+        pool = selector.named(sandbox.namespace, annotated.named_pool)
+    else:
+        pool = selector.matching(sandbox, request.container.name)
+    if pool is None or request.is_agent or request.is_ephemeral or _has_claim(node, request):
+        return None
+    keeps_own_cpus = pool.per and node.held_by(request.owner).cpus  # granted before the pool was configured
+    return None if keeps_own_cpus else pool
+
+
+def _has_claim(node: NodeState, request: ContainerRequest) -> bool:
+    return any(claim.cpus_for(request.container.claim_tokens) for claim in claims_of(node, request))

@@ -1,0 +1,179 @@
+"""The promises about named pools, as checks on the model world. They select and size without the agent's code."""
+
+from numapin.placement import Trigger
+from numapin.policy.ledger import Owner
+from numapin.topology.cpuset import union
+
+
+class PoolPromises:
+    def __init__(self, world, outcomes):
+        self.world = world
+        self.outcomes = outcomes
+        self._before = None
+
+    def may_be_member(self, sandbox, container):
+        manager = self.world.manager
+        grant = manager.ledger.containers.get(Owner(sandbox.uid, container))
+        return bool((grant and grant.instance) or self._pool_for(sandbox, container))
+
+    def is_member(self, entry):
+        return self.may_be_member(entry.sandbox, entry.container.name)
+
+    def check(self, may_move):
+        """Adds to `may_move` the members that have rightly left their instance."""
+        manager = self.world.manager
+        ledger, plan = manager.ledger, manager.plan
+        pools = {pool.name: pool for pool in plan.config.pools if pool.per}
+        for instance in ledger.instances.values():
+            members, pool = ledger.members_of(instance.id), pools.get(instance.id.pool)
+            assert bool(members) != instance.id.is_spare, "an instance outlived its members"
+            if instance.siblings == "shared":
+                assert plan.machine.with_siblings(instance.cpus) & ledger.exclusive == instance.cpus
+                assert all((core & instance.cpus).bit_count() <= 1 for core in plan.machine.cores)
+            if pool and members and instance.id.is_for_one_container == (pool.per == "container"):
+                self._check_size(pool, instance, members)
+            elif not members:
+                assert sum(each.pool == pool.name for each in ledger.instances) <= pool.keep, "a spare too many"
+        for entry in manager.containers():
+            self._check_container(entry)
+        if self._before:
+            self._check_changes(self._before, may_move)
+        self._before = ledger
+
+    def recognisable(self, live):
+        """The instances that a lost store must not move: all members run on just what the pool would give them now."""
+        manager, found = self.world.manager, set()
+        for instance in manager.ledger.instances.values():
+            members = [live.get(grant.owner) for grant in manager.ledger.members_of(instance.id)]
+            if members and all(each and self._shows(each, instance) for each in members):
+                others = union(each.spec.cpus for each in live.values() if each not in members)
+                joining = any(self._id_of(each) == instance.id for each in live.values() if each not in members)
+                if not others & instance.cpus and not joining:
+                    found.add(instance.id)
+        return found
+
+    def _shows(self, each, instance):
+        manager = self.world.manager
+        entry, pool = manager.container(each.container.id), self._pool_for(each.pod.sandbox, each.container.name)
+        if not entry or entry.allocation.degraded or each.spec[:2] != entry.desired[:2]:
+            return False
+        if self._id_of(each) != instance.id or instance.cpus & ~(pool.cpus or -1) or each.pod.tokens:
+            return False
+        if not self._is_right_size(pool, instance, entry.options):
+            return False
+        size, siblings = instance.cpus.bit_count(), "idle" if entry.options.one_thread_per_core else "own"
+        if instance.siblings != (siblings if pool.siblings == "own" else pool.siblings) or size > (
+            pool.max_cpus or size
+        ):
+            return False
+        if instance.siblings == "idle" and manager.plan.machine.with_siblings(instance.cpus) != instance.cpus:
+            return False  # no cpuset shows which idle siblings are its own
+        is_announced = each.container.announced_cpus == entry.own_cpus
+        return is_announced or (pool.burst == "none" and not instance.cpus & manager.plan.isolated)
+
+    def _check_size(self, pool, instance, members):
+        manager = self.world.manager
+        wanted, size = max(pool.min_cpus, -(-sum(each.request for each in members) // 1000)), instance.cpus.bit_count()
+        allocations = [manager.node.allocation_of(each.owner) for each in members]
+        if running := list(filter(None, allocations)):
+            options = running[0].request.options
+            rounds = "require" in (options.whole_cores, manager.plan.config.whole_cores)
+            most = wanted + (manager.plan.machine.cores[0].bit_count() - 1 if rounds else 0)
+            is_waiting = any(each.degraded for each in running)
+            assert size >= wanted or is_waiting, "an instance is smaller than its members request"
+            is_resized = not self._before or _requests(self._before.members_of(instance.id)) != _requests(members)
+            assert size <= most or is_waiting or not is_resized or self._has_split_cores(instance, rounds), (
+                "an instance is too large"
+            )
+            self.outcomes["shared an instance"] += len(running) > 1
+
+    def _is_right_size(self, pool, instance, options):
+        manager = self.world.manager
+        size = max(pool.min_cpus, -(-sum(each.request for each in manager.ledger.members_of(instance.id)) // 1000))
+        if "require" in (options.whole_cores, manager.plan.config.whole_cores) and pool.siblings != "shared":
+            size += -size % manager.plan.machine.cores[0].bit_count()
+        return instance.cpus.bit_count() == size
+
+    def _has_split_cores(self, instance, rounds):
+        """One that was made before whole cores were required may have none to shrink to."""
+        return rounds and self.world.machine.whole_cores_in(instance.cpus) != instance.cpus
+
+    def _check_container(self, entry):
+        ledger, allocation = self.world.manager.ledger, entry.allocation
+        grant = ledger.containers.get(entry.owner)
+        if instance := ledger.instance_of(grant):
+            if allocation.instance or not allocation.degraded:
+                assert allocation.instance == instance
+                assert self.world.machine.with_siblings(entry.desired.cpus & instance.cpus) == (
+                    self.world.machine.with_siblings(instance.cpus)
+                )
+                assert instance.siblings == "idle" or not instance.cpus & ~entry.desired.cpus
+            if entry.desired.quota == -1:
+                assert instance.id.is_for_one_container, "members that share CPUs keep their quotas"
+        elif self._pool_for(entry.sandbox, entry.container.name):
+            had_own_cpus = allocation.own_cpus or allocation.request.trigger is Trigger.RESIZE  # from before the pool
+            assert allocation.degraded or had_own_cpus, "a member without its instance"
+
+    def _check_changes(self, before, may_move):
+        manager = self.world.manager
+        ledger = manager.ledger
+        for owner, grant in ledger.containers.items():
+            old = before.containers.get(owner)
+            if grant.instance and owner.pod_uid in self.world.pods and not (old and old.instance == grant.instance):
+                pod = self.world.pods[owner.pod_uid].sandbox
+                assert grant.instance == self._id(pod, owner.container), "a container joined an instance not its own"
+        for key, old in before.instances.items():
+            new, members = ledger.instances.get(key), before.members_of(key)
+            if key in may_move or old.cpus & ~manager.plan.usable:
+                may_move.update(each.owner for each in members)
+            elif key.is_spare:
+                self.outcomes["took a spare"] += any(
+                    each.cpus == old.cpus and each.id != key for each in ledger.instances.values()
+                )
+            elif new and {each.owner for each in members} & {each.owner for each in ledger.members_of(key)}:
+                then, now = _requests(members), _requests(ledger.members_of(key))
+                if then == now:
+                    assert not old.cpus & ~new.cpus, "an instance lost CPUs"
+                elif len({owner for owner, _ in then.items() ^ now.items()}) == 1:
+                    assert old.cpus & new.cpus in (old.cpus, new.cpus), "an instance only gains CPUs or gives some back"
+                else:  # some have left and others have come
+                    assert old.cpus & new.cpus, "an instance moved"
+                self.outcomes["resized an instance"] += old.cpus != new.cpus
+                self.outcomes["adopted an instance"] += new.decision.rule != old.decision.rule and "adopted" in str(
+                    new.decision.rule
+                )
+
+    def _id_of(self, each):
+        return self._id(each.pod.sandbox, each.container.name)
+
+    def _id(self, sandbox, container):
+        if not (pool := self._pool_for(sandbox, container)):
+            return None
+        label = sandbox.labels.get("app")
+        per, key = {
+            "container": ("container", f"{sandbox.uid}/{container}"),
+            "pod": ("pod", sandbox.uid),
+            "namespace": ("namespace", sandbox.namespace),
+            "node": ("node", ""),
+            "label:app": ("label", f"{sandbox.namespace}/app={label}") if label else ("pod", sandbox.uid),
+        }[pool.per]
+        return pool.name, per, key
+
+    def _pool_for(self, sandbox, container):
+        """The pool with CPUs that a new container would join, if it has no claim."""
+        named = sandbox.annotations.get("numapin.dev/pool")
+        if named in ("shared", "exclusive", "reserved", "untouched"):
+            return None
+        pools = [pool for pool in self.world.manager.plan.config.pools if sandbox.namespace in pool.namespaces]
+        found = [pool for pool in pools if pool.name == named]
+        found += (pool for pool in pools if any(_selects(match, sandbox, container) for match in pool.match))
+        return found[0] if found and found[0].per else None
+
+
+def _selects(match, sandbox, container):
+    labels = all(sandbox.labels.get(key) in values for key, values in match.labels.items())
+    return labels and container in (match.containers or [container]) and sandbox.qos in (match.qos or [sandbox.qos])
+
+
+def _requests(members):
+    return {each.owner: each.request for each in members}
