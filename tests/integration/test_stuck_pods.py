@@ -71,6 +71,11 @@ def cli(cluster, *arguments):
     return CliRunner().invoke(numapin, [*arguments, f"--kubeconfig={cluster.control_plane.kubeconfig}"]).stdout
 
 
+def findings(cluster):
+    found = json.loads(cli(cluster, "doctor", next(iter(cluster.nodes)), "-o", "json"))["findings"]
+    return [f"{each['check']} {each['result']}: {each['message']}" for each in found if "scheduler" in each["check"]]
+
+
 def admitted(cluster, namespace=None, labels=None, **spec):
     made = pod("trial", 1, **spec)
     made["metadata"] |= {"namespace": namespace or cluster.namespace, "labels": labels or {}}
@@ -189,6 +194,7 @@ def test_a_refused_pod_is_evicted_if_it_has_a_controller_and_only_by_the_leader(
 
     refused = json.loads(cli(cluster, "rebalance", "-o", "json"))["refused"]
     assert [each["pod"] for each in refused] == [f"{cluster.namespace}/replica"]
+    assert any(f"this node refuses {cluster.namespace}/bare and 2 more pods" in each for each in findings(cluster))
     assert (cluster.extender.metric("leader"), terminating(cluster)) == (0, set())
 
     cluster.start_extender()
@@ -201,11 +207,15 @@ def test_a_refused_pod_is_evicted_if_it_has_a_controller_and_only_by_the_leader(
 
 def test_while_the_extender_is_down_pods_are_admitted_and_scheduled_by_totals(cluster):
     eventually(lambda: admitted(cluster) == "numapin")
+    assert [each.partition(":")[0] for each in findings(cluster)] == [
+        f"scheduler{check} ok" for check in ("", "-version", "-rbac", "-webhook", "-pods")
+    ]
     cluster.extender.kill()
 
     assert admitted(cluster) == "default-scheduler"
     cluster.submit("large", 10)
     assert cluster.wait_bound("large") in cluster.nodes
+    assert any(each.startswith("scheduler-webhook warning") for each in findings(cluster))
     cluster.start_extender()
 
 

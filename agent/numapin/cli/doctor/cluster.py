@@ -156,7 +156,7 @@ def check_agent_rights(client: KubeClient, installation: Installation) -> Findin
         "groups": ["system:authenticated", "system:serviceaccounts", f"system:serviceaccounts:{namespace}"],
     }
     try:
-        missing = _missing(client, "subjectaccessreviews", subject, AGENT_RIGHTS)
+        missing = missing_rights(client, "subjectaccessreviews", subject, AGENT_RIGHTS)
     except ApiError as error:
         return unanswered(RBAC, error, "create subjectaccessreviews, which show the agent's rights")
     if missing:
@@ -168,12 +168,12 @@ def check_agent_rights(client: KubeClient, installation: Installation) -> Findin
 
 
 def check_installer_rights(client: KubeClient) -> Finding:
-    if missing := _missing(client, "selfsubjectaccessreviews", {}, _INSTALLER_RIGHTS):
+    if missing := missing_rights(client, "selfsubjectaccessreviews", {}, _INSTALLER_RIGHTS):
         return RBAC.warning(f"you may not {missing}", "have a cluster administrator install the chart")
     return RBAC.ok("you may create the chart's cluster-wide objects")
 
 
-def _missing(client: KubeClient, review: str, subject: Json, rights: Rights) -> str:
+def missing_rights(client: KubeClient, review: str, subject: Json, rights: Rights) -> str:
     """In words; empty if nothing is."""
 
     def allowed(group: str, resource: str, verb: str) -> bool:

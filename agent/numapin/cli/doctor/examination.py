@@ -23,6 +23,7 @@ from numapin.cli.doctor.kubelet import (
 from numapin.cli.doctor.neighbours import check_neighbours
 from numapin.cli.doctor.platform import check_cri_socket, check_platform, check_selinux, platform_of
 from numapin.cli.doctor.runtime import Runtime, check_runtime
+from numapin.cli.doctor.scheduler import check_scheduler
 from numapin.documents import parse_documents
 from numapin.errors import InputError, NumapinError
 from numapin.host.kubelet import KubeletSettings, read_kubelet
@@ -149,6 +150,7 @@ class Examination:
             yield cluster.unanswered(rivals.PLUGINS, error, "list the node's pods, among which rivals would be")
         if self.installation:
             yield from cluster.check_guard(self.installation, self.pods or ())
+            yield from check_scheduler(client, self.installation.namespace, name)
 
     def _admission(self) -> Iterator[Finding]:
         if self.installation:
