@@ -65,6 +65,8 @@ class SystemdRuntime(KernelRuntime):
 
     def _write(self, container, resources):
         cpu, scope, leaf = resources.cpu, path_of(container), self.leaf(container)
+        if cpu.shares.value and self.kernel.file(leaf, "cpu.idle").exists():
+            return  # an idle cgroup refuses a weight, which fails the whole update
         for path in dict.fromkeys((scope, leaf)):
             if cpu.cpus:
                 self.kernel.set(path, CPUS, cpu.cpus)

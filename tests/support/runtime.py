@@ -52,6 +52,7 @@ class FakeContainer:
         self.updates = 0
         self.on_applied = None
         self.last_change = wire.LinuxResources()
+        self.adjustment = wire.ContainerAdjustment()
         self._had_quota = self.spec.linux.resources.cpu.quota.value > 0
         self.apply_spec()
 
@@ -78,8 +79,8 @@ class FakeContainer:
 
 def _override(resources, change):
     """As NRI puts a plugin's answer into the request that it answers. There a 0 counts."""
-    if change.cpu.HasField("quota"):
-        resources.cpu.ClearField("quota")
+    for name in filter(change.cpu.HasField, ("quota", "shares")):
+        resources.cpu.ClearField(name)
     resources.MergeFrom(change)
 
 
@@ -186,6 +187,7 @@ class FakeRuntime:
             self._apply(reply.update)
             _override(container.spec.linux.resources, reply.adjust.linux.resources)
             container.spec.annotations.update(reply.adjust.annotations)
+            container.adjustment = reply.adjust
             container.apply_spec()
             container.spec.env.extend(f"{variable.key}={variable.value}".encode() for variable in reply.adjust.env)
 

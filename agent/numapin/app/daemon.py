@@ -203,6 +203,7 @@ class _Daemon:
             monitor=monitor,
             update_trouble=lambda: nri.update_trouble,
             confined=lambda: monitor.drift.confined,
+            not_applied=lambda: monitor.policies.not_applied,
             tuning=tuning,
             isolation=Isolation(manager, paths.cgroups, tuning, self._notify),
             journal=self._journal,

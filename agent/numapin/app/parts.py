@@ -53,6 +53,7 @@ class Parts:
     pod_resources_trouble: Callable[[], str | None] = lambda: None
     update_trouble: Callable[[], str | None] = lambda: None
     confined: Callable[[], Mapping[str, str]] = dict
+    not_applied: Callable[[], Mapping[str, str]] = dict
 
     def checks(self) -> list[Check]:
         unregistered = None if self.dra.registered else "the kubelet has not registered the driver"

@@ -46,6 +46,7 @@ KINDS = {
         "warning", "widen the cpuset of the kubepods cgroup, or restart the kubelet if CPUs were added after its start"
     ),
     "updates": Kind("warning"),
+    "not-applied": Kind("warning"),
     "devices": Kind("warning"),
     "topology": Kind("warning"),
     "reservation": Kind("warning", UNKNOWN_RESERVATION_FIX),
@@ -142,8 +143,9 @@ def _of_workloads(parts: Parts) -> _Found:
         yield "starved", [f"{_name(entry)} {cause}" for entry in shared if entry.container.id not in system]
     late = (entry for entry, allocation in placed if allocation.own_cpus and _started_unpinned(entry))
     yield "late", [f"{_name(entry)} started before it had CPUs of its own" for entry in late]
-    confined = ((manager.container(container_id), gets) for container_id, gets in parts.confined().items())
-    yield "confined", [f"{_name(entry)} {gets}" for entry, gets in confined if entry]
+    for kind, form, by_id in (("confined", "{} {}", parts.confined()), ("not-applied", "{}: {}", parts.not_applied())):
+        cases = ((manager.container(container_id), what) for container_id, what in by_id.items())
+        yield kind, [form.format(_name(entry), what) for entry, what in cases if entry]
     drifted = (entry for entry in _recent(parts, EventKind.DRIFT) if not entry.notice.message.endswith(CONFINED))
     yield "drift", list(map(_describe, drifted))
     yield "throttled", list(_throttled(parts))

@@ -96,4 +96,4 @@ def _adjustment(row: Row, container: wire.Container) -> bytes:
     reply.adjust.linux.resources.unified.update(row.unified or {})
     for name, value in row.env.items():
         reply.adjust.env.add(key=name, value=value)
-    return reply.SerializeToString()
+    return reply.SerializeToString() + row.policies

@@ -16,8 +16,10 @@ from numapin.guard.table import Row, boot_id, encode, encode_owner, owner_key, t
 from numapin.host.cpusets import MEMBER, PARTITION
 from numapin.host.paths import HostPaths
 from numapin.manager.ports import Snapshot
+from numapin.nri.process_settings import encoded
 from numapin.nri.reading import CPUS_VARIABLE, MEMS_VARIABLE
 from numapin.placement import Allocation, NodeState
+from numapin.placement.process_settings import process_settings
 from numapin.policy.ledger import Owner
 from numapin.policy.workloads import Pinning
 from numapin.topology.cpuset import format_cpulist, union
@@ -109,7 +111,7 @@ class TableWriter:
                 if old and old.allocation is allocation and old.partition == partition and not allocation.member:
                     entries[owner] = old
                 elif allocation.own_cpus:
-                    entries[owner] = _entry(allocation, node.pinning_of(allocation), grant.request, partition)
+                    entries[owner] = _entry(node, allocation, node.pinning_of(allocation), grant.request, partition)
             elif old and old.allocation.grant == grant and old.partition == MEMBER:
                 # The container has stopped, and may restart. If it had a partition, only the agent can start it again:
                 # its neighbours still list its CPUs, and its ancestors are no longer ready for a partition.
@@ -118,7 +120,7 @@ class TableWriter:
                 if same_instance and all(ledger.claims.get(claim.uid) == claim for claim in was.claims):
                     cpus = was.own_cpus | old.pinning.cpus & pools.cpus(pools.layout.machine)
                     same = cpus == old.pinning.cpus
-                    entries[owner] = old if same else _entry(was, old.pinning._replace(cpus=cpus), grant.request)
+                    entries[owner] = old if same else _entry(node, was, old.pinning._replace(cpus=cpus), grant.request)
         return entries
 
     def _content(self, node: NodeState, entries: dict[Owner, _Entry], leaving: int) -> bytes:
@@ -159,9 +161,10 @@ class TableWriter:
         return not self._has_no_guard
 
 
-def _entry(allocation: Allocation, pinning: Pinning, request: int, partition: str = MEMBER) -> _Entry:
+def _entry(node: NodeState, allocation: Allocation, pinning: Pinning, request: int, partition: str = MEMBER) -> _Entry:
     mems = format_cpulist(pinning.mems)
     env = {CPUS_VARIABLE: format_cpulist(allocation.own_cpus)} | ({MEMS_VARIABLE: mems} if mems else {})
     unified = None if partition == MEMBER else {PARTITION: partition}
-    row = Row(format_cpulist(pinning.cpus), mems, pinning.quota, env, request, unified)
+    policies = encoded(process_settings(node, allocation)) if allocation.request.options.asks_for_tuning else b""
+    row = Row(format_cpulist(pinning.cpus), mems, pinning.quota, env, request, unified, policies)
     return _Entry(allocation, pinning, partition, encode_owner(owner_key(*allocation.request.owner), row))

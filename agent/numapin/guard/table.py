@@ -26,6 +26,8 @@ class Row(NamedTuple):
     """The millicores that an owner's CPUs were granted for."""
     unified: Mapping[str, str] | None = None
     """Files of cgroup v2, with their values."""
+    policies: bytes = b""
+    """More of the reply, encoded already. The file has it in hexadecimal."""
 
 
 class Table(NamedTuple):
@@ -55,11 +57,13 @@ def boot_id(paths: HostPaths) -> str:
 
 def encode_owner(key: str, row: Row) -> str:
     """Owners are encoded one by one, so that a new grant does not cost the time for all the others."""
-    return json.dumps({key: row._asdict()})[1:-1]
+    return json.dumps({key: row._asdict()}, default=bytes.hex)[1:-1]
 
 
 def encode(boot: str, fallback: Row, never_refuse: tuple[str, ...], owners: list[str]) -> bytes:
-    head = json.dumps({"format": FORMAT, "boot": boot, "fallback": fallback._asdict(), "neverRefuse": never_refuse})
+    head = json.dumps(
+        {"format": FORMAT, "boot": boot, "fallback": fallback._asdict(), "neverRefuse": never_refuse}, default=bytes.hex
+    )
     return f'{head[:-1]}, "owners": {{{", ".join(owners)}}}}}\n'.encode()
 
 
@@ -81,4 +85,12 @@ def _row(record: Any) -> Row:
         {str(name): str(value) for name, value in (record.get(key) or {}).items()} for key in ("env", "unified")
     )
     quota, request = int(record.get("quota", 0)), int(record.get("request", 0))
-    return Row(str(record["cpus"]), str(record.get("mems", "")), quota, env, request, unified)
+    return Row(
+        str(record["cpus"]),
+        str(record.get("mems", "")),
+        quota,
+        env,
+        request,
+        unified,
+        bytes.fromhex(record.get("policies", "")),
+    )

@@ -61,6 +61,12 @@ class Cgroups:
     def is_v1(self) -> bool:
         return not self._unified and os.path.isdir(f"{self._root}/{self._mounts['cpu']}")
 
+    @property
+    def lacks_cpu_idle(self) -> bool:
+        """It came with Linux 5.15, and NRI can set it only on v2. The root cgroup has no file of the CPU controller."""
+        root = Path(self._root)
+        return self.is_v1 or (any(root.glob("*/cpu.weight")) and not any(root.glob("*/cpu.idle")))
+
     def levels(self, path: str) -> list[str]:
         """A container's cgroup, and then crun's child if it has one. The processes are in the last."""
         directory = cgroup_directory(path)

@@ -117,6 +117,7 @@ class Cache:
         self._locate = locate
         self.own_pod_uid = own_pod_uid
         self.obstacles: Obstacles = lambda _options, _cpu: {}
+        self.dropped_by_runtime: Mapping[HostSetting, str] = {}
         self.on_crio = False
         self.expects_pod_objects = False
         self.pod_objects: Mapping[str, Pod] | None = None
@@ -219,7 +220,8 @@ class Cache:
         return spec.resources.cpu_limit * QUOTA_PER_MILLICORE if spec else 0
 
     def _host_obstacles(self, options: Options) -> tuple[tuple[HostSetting, str], ...]:
-        return tuple(self.obstacles(options, lowest(self._state.node.plan.machine.online)).items())
+        of_host = self.obstacles(options, lowest(self._state.node.plan.machine.online))
+        return tuple({**of_host, **self.dropped_by_runtime}.items())
 
     def _devices(self, entry: ContainerEntry, options: Options) -> Devices:
         pod = entry.sandbox.namespace, entry.sandbox.name

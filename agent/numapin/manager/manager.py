@@ -29,11 +29,13 @@ from numapin.placement.allocate import is_outdated
 from numapin.placement.hints import EVERY_NODE
 from numapin.placement.moves import movable_from
 from numapin.placement.node import Measured, NewRules, UnassignAll
+from numapin.placement.process_settings import ProcessSettings, process_settings
 from numapin.placement.replanning import replan
 from numapin.placement.shared import present_decision
 from numapin.policy.affinity import Advice, PodRules
 from numapin.policy.config import Config
 from numapin.policy.ledger import ClaimGrant, ContainerGrant, Decision, Ledger
+from numapin.policy.options import HostSetting
 from numapin.policy.plan import Plan, make_plan
 from numapin.policy.workloads import Claim, Container, Pinning, Pod, Resources, Role, Sandbox
 from numapin.topology.cpuset import format_cpulist, members
@@ -50,6 +52,7 @@ class Adjustment(NamedTuple):
 
     pinning: Pinning
     own_cpus: int
+    settings: ProcessSettings | None = None
 
 
 class ResourceManager:
@@ -109,7 +112,9 @@ class ResourceManager:
 
     # The runtime
 
-    def runtime_connected(self, name: str) -> None:
+    def runtime_connected(self, name: str, dropped: Mapping[HostSetting, str] | None = None) -> None:
+        """`dropped` has the settings that this runtime would ignore, each with the cause."""
+        self._cache.dropped_by_runtime = dropped or {}
         self._cache.on_crio = name.lower() == "cri-o"
 
     def container_created(self, sandbox: Sandbox, container: Container) -> Adjustment:
@@ -132,6 +137,10 @@ class ResourceManager:
         self._updates.created(entry.delivery, self.node.pinning_of(allocation), answered=self.pinning_enabled)
         self._events.placed(entry)
         self.update_node_resources()
+        if self.pinning_enabled and (allocation.request.options.asks_for_tuning or allocation.background):
+            settings = process_settings(self.node, allocation)
+            entry.container = entry.container._replace(created_with=settings.names)
+            return Adjustment(entry.desired, allocation.own_cpus, settings)
         return Adjustment(entry.desired, allocation.own_cpus)
 
     def container_found(self, sandbox: Sandbox, container: Container) -> None:

@@ -9,7 +9,7 @@ from numapin.host.cgroups import Cgroups
 from numapin.host.devices import DeviceLocator
 from numapin.manager.manager import ResourceManager
 from numapin.manager.updates import Batch
-from numapin.nri import marks, reading, replies, ttrpc
+from numapin.nri import marks, process_settings, reading, replies, ttrpc
 from numapin.nri.connection import CallFailed
 from numapin.nri.estimates import may_want_own_cpus
 from numapin.nri.listing import Listed
@@ -17,6 +17,7 @@ from numapin.nri.quotas import Quota, quota_to_send
 from numapin.nri.session import EventMessage
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.placement.eligibility import is_listed
+from numapin.placement.process_settings import CPU_IDLE
 from numapin.policy.workloads import Container, Pinning, Sandbox
 
 log = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ class Events:
         self._cgroup_root = cgroup_root
         self._manager = manager
         self._devices = devices
-        self._on_crio = False
+        self._on_crio = self._lacks_cpu_idle = False
         self.wanted = reading.WANTED._replace(label_keys=self._label_keys)
         # Each event holds up the node's runtime, so those that tell nothing new are not asked for.
         self.handlers: dict[str, Callable[[EventMessage], bytes | None]] = {
@@ -72,7 +73,8 @@ class Events:
 
     def runtime_connected(self, runtime: wire.ConfigureRequest) -> None:
         self._on_crio = runtime.runtime_name.lower() == "cri-o"
-        self._manager.runtime_connected(runtime.runtime_name)
+        self._manager.runtime_connected(runtime.runtime_name, process_settings.dropped_by(runtime))
+        self._lacks_cpu_idle = bool(self._cgroup_root and Cgroups(self._cgroup_root).lacks_cpu_idle)
 
     def handle(self, name: str, event: EventMessage) -> bytes:
         """The reply. Raises CallFailed to make the runtime refuse the container or its resize."""
@@ -128,6 +130,9 @@ class Events:
         own = replies.adjustment(adjustment.pinning, adjustment.own_cpus, partition) + marks.answered(
             event.container.id
         )
+        if settings := adjustment.settings:
+            # The container would not start with a file that the kernel lacks.
+            own += process_settings.encoded(settings._replace(idle=settings.idle and not self._lacks_cpu_idle))
         return own + self._updates(replies.IN_CREATE_REPLY, event.container.id, hurried=True)
 
     def _created(self, event: EventMessage) -> None:
@@ -141,15 +146,19 @@ class Events:
 
     def _update(self, event: EventMessage) -> bytes:
         assert isinstance(event, wire.EventRequest), "UpdateContainer never comes as a StateChange"
-        requested = event.linux_resources
+        requested, own = event.linux_resources, b""
         if not (is_prompt := reading.changes_nothing(requested)):
             self._note_progress(event, started=False)
             present = event.container.linux.resources
             demand = reading.read_resized_demand(present, requested, self._sandbox(event).qos)
+            if CPU_IDLE in marks.created_with(event.container):
+                if demand.cpu_request:
+                    raise Refusal("a background container runs with cpu.idle, which allows no CPU request; restart it")
+                own = process_settings.without_weight(event.container.id)
             self._manager.container_resized(event.container.id, demand, reading.read_pinning(requested))
         self._manager.updates.rewritten(event.container.id)
         # A prompt is answered with a batch in any case, since it is made for that.
-        return self._updates(replies.IN_OTHERS, hurried=not is_prompt and self._manager.updates.start_under_way)
+        return own + self._updates(replies.IN_OTHERS, hurried=not is_prompt and self._manager.updates.start_under_way)
 
     def _stop(self, event: EventMessage) -> bytes:
         self._manager.container_stopped(event.container.id)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from numapin.errors import InputError
 from numapin.host.devices import DeviceLocator
 from numapin.nri.estimates import MOST_SHARES, qos_of, request_of
-from numapin.nri.marks import QUOTA_LIFTED, has_guards_cpuset
+from numapin.nri.marks import QUOTA_LIFTED, created_with, has_guards_cpuset
 from numapin.nri.trimming import MOST_VARIABLES, VARIABLE_PREFIX, Wanted
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.policy.affinity_config import LONGEST_VALUE
@@ -16,6 +16,7 @@ from numapin.policy.crio_annotations import CRIO_DOMAIN
 from numapin.policy.irq_affinity import LONGEST_IRQ_AFFINITY
 from numapin.policy.peer_annotations import PEER_DOMAIN
 from numapin.policy.pod_rules import RULE_ANNOTATIONS
+from numapin.policy.process_policies import MEMORY_POLICY_DOMAIN
 from numapin.policy.workloads import (
     CLAIM_VARIABLE,
     DEFAULT_PERIOD,
@@ -33,7 +34,7 @@ CPUS_VARIABLE = "NUMAPIN_CPUS"
 MEMS_VARIABLE = "NUMAPIN_MEMS"
 
 WANTED = Wanted(
-    name_parts=(b"numapin", PEER_DOMAIN.encode(), CRIO_DOMAIN.encode()),
+    name_parts=(b"numapin", PEER_DOMAIN.encode(), MEMORY_POLICY_DOMAIN.encode(), CRIO_DOMAIN.encode()),
     is_read=is_read,
     most_annotations=MOST_ANNOTATIONS + 1,  # so that a pod with too many is still told so
     rule_annotations=RULE_ANNOTATIONS,
@@ -86,6 +87,7 @@ def read_container(container: wire.Container, qos: Qos, locator: DeviceLocator) 
         cgroups_path=linux.cgroups_path,
         guarded=has_guards_cpuset(container),
         period=resources.cpu.period.value or DEFAULT_PERIOD,
+        created_with=created_with(container),
     )
 
 
@@ -124,7 +126,8 @@ def _quota(cpu: wire.LinuxCPU) -> int:
 
 def _cut(annotation: str, value: str) -> str:
     """A value that is too long stays too long, so that the pod is told."""
-    return value[: (LONGEST_IRQ_AFFINITY if "irq-affinity" in annotation else LONGEST_VALUE) + 1]
+    is_yaml = "irq-affinity" in annotation or annotation.startswith(f"policy.{MEMORY_POLICY_DOMAIN}")
+    return value[: (LONGEST_IRQ_AFFINITY if is_yaml else LONGEST_VALUE) + 1]
 
 
 def _read_environment(environment: Iterable[bytes]) -> tuple[tuple[str, ...], int]:

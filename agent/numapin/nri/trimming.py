@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from numapin.nri.marks import ANSWERED, GUARD_CPUS, QUOTA_LIFTED
+from numapin.nri.marks import ANSWERED, CREATED_WITH, GUARD_CPUS, QUOTA_LIFTED
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.nri.wire.nri_raw_pb2 import RawEntry, RawItem, RawRequest
 
@@ -114,4 +114,4 @@ def _starts(keys: Iterable[str]) -> tuple[bytes, ...]:
     return tuple(RawEntry(key=key).SerializeToString() for key in keys)
 
 
-_MARKS = _starts((ANSWERED, GUARD_CPUS, QUOTA_LIFTED))
+_MARKS = _starts((ANSWERED, CREATED_WITH, GUARD_CPUS, QUOTA_LIFTED))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from numapin.placement.claims import allocate_on_claims, check_claims_arrived, claims_of
 from numapin.placement.eligibility import Eligibility, Pool, eligibility, is_system
 from numapin.placement.grants import allocate_exclusive, exceeds_pod, on_grant, reusable_grants
-from numapin.placement.host_settings import checked_host_settings
+from numapin.placement.host_settings import checked_host_settings, checked_real_time
 from numapin.placement.memory import charged
 from numapin.placement.model import Allocation, ContainerRequest, Held, Trigger
 from numapin.placement.moves import allocate_move
@@ -159,6 +159,8 @@ def _check_may_share(node: NodeState, request: ContainerRequest, rule: Reason) -
 def _with_host_settings(node: NodeState, allocation: Allocation) -> Allocation:
     """What a pod asks for its exclusive containers is not meant for a small one beside them."""
     request = allocation.request
+    if request.container.created_with:
+        allocation = checked_real_time(allocation)
     if not request.options.asks_for_tuning:
         return allocation
     is_small = not allocation.own_cpus and request.resources.cpu_request < 1000

@@ -18,6 +18,8 @@ def movable_from(node: NodeState, request: ContainerRequest) -> int | None:
     has_devices = request.container.has_devices or request.options.device or request.devices.own
     if now is None or now.claims or now.instance or now.degraded or request.resources.hugepages or has_devices:
         return None
+    if request.options.memory_policy:  # its nodes were fixed when it was created
+        return None
     if now.pool is Pool.SHARED and now.member:
         pool = node.pools.pool_of(now.member)
         nodes = pool.nodes if node.pools.size(pool) else 0

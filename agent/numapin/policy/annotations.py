@@ -9,9 +9,10 @@ from numapin.errors import InputError
 from numapin.policy.affinity_config import LONGEST_VALUE
 from numapin.policy.crio_annotations import CRIO_DOMAIN, CRIO_READERS
 from numapin.policy.irq_affinity import LONGEST_IRQ_AFFINITY
-from numapin.policy.options import BUILT_IN_POOLS, READERS, Options, Settings
-from numapin.policy.peer_annotations import PEER_DOMAIN, PEER_READERS, WITHOUT_EQUIVALENT
+from numapin.policy.options import BUILT_IN_POOLS, READERS, Options, Reader, Settings
+from numapin.policy.peer_annotations import MEMORY_POLICY_READERS, PEER_DOMAIN, PEER_READERS, WITHOUT_EQUIVALENT
 from numapin.policy.pod_rules import RULE_ANNOTATIONS
+from numapin.policy.process_policies import MEMORY_POLICY_DOMAIN
 from numapin.text import quoted, suggestion
 
 DOMAIN = "numapin.dev"
@@ -20,6 +21,8 @@ MOST_COMPLAINTS = 8
 _MOST_YAML = 2 * LONGEST_IRQ_AFFINITY  # characters in all of a pod's annotations, because YAML is slow to read
 
 _RULE_KEYS = tuple(RULE_ANNOTATIONS.values())
+_YAML_KEYS = ("irq-affinity", "policy")
+_ALL_PEER_READERS: Mapping[str, Reader] = {**PEER_READERS, **MEMORY_POLICY_READERS}
 _PEER_ORDER = {key: index for index, key in enumerate(PEER_READERS)}
 
 
@@ -36,7 +39,7 @@ class _Scope(IntEnum):
 
 
 _READERS = (
-    dict.fromkeys(_Scope, PEER_READERS)
+    dict.fromkeys(_Scope, _ALL_PEER_READERS)
     | dict.fromkeys((_Scope.POD, _Scope.CONTAINER), READERS)
     | dict.fromkeys((_Scope.CRIO_POD, _Scope.CRIO_CONTAINER), CRIO_READERS)
 )
@@ -73,7 +76,8 @@ _UNANNOTATED = PodOptions()
 
 def is_read(name: str) -> bool:
     """Whether numapin acts on this annotation or complains about it. All others can be dropped unread."""
-    return "numapin" in name or PEER_DOMAIN in name or (CRIO_DOMAIN in name and _is_crio(name))
+    is_peers = PEER_DOMAIN in name or MEMORY_POLICY_DOMAIN in name
+    return "numapin" in name or is_peers or (CRIO_DOMAIN in name and _is_crio(name))
 
 
 def _no_named_pools(name: str) -> None:
@@ -99,7 +103,7 @@ def read_annotations(
             continue
         try:
             address, value = _address_of(name), annotations[name]
-            if address.key == "irq-affinity" and (yaml_left := yaml_left - max(len(value), 128)) < 0:
+            if address.key in _YAML_KEYS and (yaml_left := yaml_left - max(len(value), 128)) < 0:
                 raise InputError(f"a pod may have at most 16 of these, with {_MOST_YAML} characters in all")
             settings = _settings(address, value)
             if settings.get("named_pool"):
@@ -123,7 +127,8 @@ def _is_crio(name: str) -> bool:
 def _address_of(name: str) -> _Address:
     if _is_crio(name):
         return _crio_address(name)
-    return _peer_address(name) if PEER_DOMAIN in name else _address(name)
+    is_peers = PEER_DOMAIN in name or MEMORY_POLICY_DOMAIN in name
+    return _peer_address(name) if is_peers else _address(name)
 
 
 def _crio_address(name: str) -> _Address:
@@ -154,13 +159,16 @@ def _address(name: str) -> _Address:
 
 def _peer_address(name: str) -> _Address:
     prefix, _, scope = name.partition("/")
-    key = prefix.removesuffix(f".{PEER_DOMAIN}")
+    domain, readers = (
+        (PEER_DOMAIN, PEER_READERS) if PEER_DOMAIN in name else (MEMORY_POLICY_DOMAIN, MEMORY_POLICY_READERS)
+    )
+    key = prefix.removesuffix(f".{domain}")
     if prefix == PEER_DOMAIN:
         raise InputError(f"numapin has no equivalent; see {DOMAIN}/same-node, {DOMAIN}/together and {DOMAIN}/apart")
     if key in WITHOUT_EQUIVALENT:
         raise InputError("numapin has no equivalent")
-    if key not in PEER_READERS:
-        raise _UnknownKey(key, PEER_READERS)
+    if key not in readers:
+        raise _UnknownKey(key, readers)
     if scope in ("", "pod"):
         return _Address(_Scope.PEER_POD if scope else _Scope.PEER_BARE, key)
     kind, _, container = scope.partition(".")
@@ -170,11 +178,11 @@ def _peer_address(name: str) -> _Address:
 
 
 def _settings(address: _Address, value: str) -> Settings:
-    longest = LONGEST_IRQ_AFFINITY if address.key == "irq-affinity" else LONGEST_VALUE
+    longest = LONGEST_IRQ_AFFINITY if address.key in _YAML_KEYS else LONGEST_VALUE
     if len(value) > longest:
         raise InputError(f"its value may have at most {longest} characters")
     # The first line of YAML needs its indentation.
-    return _READERS[address.scope][address.key](value if address.key == "irq-affinity" else value.strip())
+    return _READERS[address.scope][address.key](value if address.key in _YAML_KEYS else value.strip())
 
 
 def _options(read: Mapping[_Address, Settings], addresses: list[_Address]) -> Options:

@@ -3,13 +3,22 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainSerializer, WithJsonSchema, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
 
 from numapin.errors import InputError
 from numapin.policy.affinity_config import AffinityRule
 from numapin.policy.config_values import Bytes, CpuCount, CpuList, Namespaces, Section, read_off
 from numapin.policy.guarantees import Level
 from numapin.policy.named_pools import MOST_POOLS, NamedPool, check_names_differ
+from numapin.policy.process_policies import read_scheduling_policy
 from numapin.quantity import parse_millis
 from numapin.scheduling import Weights
 
@@ -67,6 +76,13 @@ class PodFingerprint(Section):
     informer_mode: Literal["Dedicated", "Shared"] = "Dedicated"
 
 
+def _checked_scheduling_policy(text: str) -> str:
+    return str(read_scheduling_policy(text) or "none")
+
+
+_SchedulingPolicy = Annotated[str, AfterValidator(_checked_scheduling_policy)]
+
+
 class CpuIsolation(Section):
     partitions: Annotated[Literal["auto", "off"], BeforeValidator(read_off)] = "off"
     interrupts: Literal["away", "keep"] = "keep"
@@ -94,6 +110,7 @@ class Config(Section):
     shared_memory: Literal["all", "local"] = "all"
     lift_quota: bool = True
     isolation: CpuIsolation = CpuIsolation()
+    scheduling_classes: dict[Annotated[str, BeforeValidator(str)], _SchedulingPolicy] = Field({}, max_length=64)
     weights: ScoreWeights = ScoreWeights()
     rules: tuple[AffinityRule, ...] = ()
     pools: tuple[NamedPool, ...] = Field((), max_length=MOST_POOLS)

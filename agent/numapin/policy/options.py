@@ -8,6 +8,7 @@ from typing import Any, Literal
 from numapin.errors import InputError
 from numapin.policy.guarantees import Constraints, CoreKind, Level
 from numapin.policy.irq_affinity import IrqAffinity
+from numapin.policy.process_policies import MemoryMode, MemoryPolicy, SchedulingPolicy, read_scheduling_policy
 from numapin.text import quoted, suggestion
 from numapin.topology.cpuset import parse_cpulist
 
@@ -29,6 +30,9 @@ class HostSetting(StrEnum):
     INTERRUPTS = "the affinity of interrupts"
     RESUME_LATENCY = "the resume latency"
     GOVERNOR = "the governor"
+    # The runtime sets these two.
+    MEMORY_POLICY = "the memory policy"
+    SCHEDULING_POLICY = "the scheduling policy"
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +65,10 @@ class Options(Constraints):
     resume_latency_error: str = ""
     governor: str = ""
     governor_required: bool = False
+    memory_policy: MemoryPolicy | None = None
+    scheduling_policy: SchedulingPolicy | None = None
+    scheduling_class: str = ""
+    """One of the configuration's `schedulingClasses`, in place of `scheduling_policy`."""
     tuning: Level | None = None
     """Whether the container may run without the host settings that it asks for."""
     named_host_setting: bool = False
@@ -77,10 +85,12 @@ class Options(Constraints):
     @property
     def asks_for_tuning(self) -> bool:
         power = self.resume_latency or self.resume_latency_error or self.governor
-        return bool(power or self.irq_affinity or self.interrupts != "keep" or not self.load_balancing)
+        policy = self.memory_policy or self.scheduling_policy or self.scheduling_class
+        return bool(power or policy or self.irq_affinity or self.interrupts != "keep" or not self.load_balancing)
 
     @property
     def host_settings(self) -> list[HostSetting]:
+        """Those that the agent makes itself."""
         asked = {
             HostSetting.LOAD_BALANCING: not self.load_balancing,
             HostSetting.INTERRUPTS: self.interrupts != "keep" or self.irq_affinity,
@@ -158,6 +168,10 @@ def _governor(text: str) -> Settings:
     return {"governor": text.lower(), "governor_required": False}
 
 
+_MEMORY_POLICIES = {
+    **{mode.value: MemoryPolicy(mode) for mode in (MemoryMode.INTERLEAVE, MemoryMode.WEIGHTED_INTERLEAVE)},
+    "none": None,
+}
 _NO_POOL = {"shared": None, "reserved": False, "untouched": False, "named_pool": ""}
 _POOLS = {
     "shared": _NO_POOL | {"shared": True},
@@ -190,11 +204,13 @@ READERS: Mapping[str, Reader] = {
     "memory": picks("memory", {name: name for name in ("local", "all", "untouched")}),
     "memory-types": sets("memory_types", memory_types),
     "memory-nodes": sets("memory_nodes", parse_cpulist),
+    "memory-policy": picks("memory_policy", _MEMORY_POLICIES),
     "quota": picks("lift_quota", {"lift": True, "keep": False}),
     "movable": sets("movable", boolean),
     "load-balancing": sets("load_balancing", boolean),
     "interrupts": picks("interrupts", {name: name for name in ("away", "keep")}),
     "resume-latency": _resume_latency,
     "governor": _governor,
+    "scheduling-policy": lambda text: {"scheduling_policy": read_scheduling_policy(text), "scheduling_class": ""},
     "tuning": picks("tuning", _LEVELS),
 }

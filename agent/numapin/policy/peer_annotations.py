@@ -5,6 +5,13 @@ from collections.abc import Mapping
 from numapin.policy.guarantees import CoreKind, Level
 from numapin.policy.irq_affinity import read_irq_affinity
 from numapin.policy.options import MEMORY_TYPES, OFF, Reader, Settings, boolean, memory_types, one_of, picks, pool, sets
+from numapin.policy.process_policies import (
+    ALLOWED_MEMS,
+    CPU_NODES,
+    PEER_MEMORY_CLASSES,
+    MemoryPolicy,
+    read_peer_memory_policy,
+)
 
 PEER_DOMAIN = "resource-policy.nri.io"
 
@@ -29,6 +36,12 @@ def _memory_types(text: str) -> frozenset[str]:
     return frozenset(MEMORY_TYPES) if text.lower() == "mixed" else memory_types(text)
 
 
+def _memory_policy(policy: MemoryPolicy | None) -> Settings:
+    """A policy's nodes lie within the container's, so one that reaches further opens all of them to it."""
+    reaches_further = policy and policy.nodes not in (ALLOWED_MEMS, CPU_NODES)
+    return {"memory_policy": policy} | ({"memory": "all"} if reaches_further else {})
+
+
 # Within one scope a later key beats an earlier one, so each requirement follows its preference.
 PEER_READERS: Mapping[str, Reader] = {
     "balloon.balloons": lambda text: pool("shared" if text == "default" else text),
@@ -44,6 +57,13 @@ PEER_READERS: Mapping[str, Reader] = {
     "topologyhints": _hints,
     "strict.topologyhints": _when_true("near_device", Level.REQUIRE),
     "irq-affinity": sets("irq_affinity", read_irq_affinity),
+    "scheduling-class": lambda text: {"scheduling_class": text, "scheduling_policy": None},
+}
+
+# Of its memory-policy plugin, which has a domain of its own.
+MEMORY_POLICY_READERS: Mapping[str, Reader] = {
+    "class": lambda text: _memory_policy(one_of(text, PEER_MEMORY_CLASSES)),
+    "policy": lambda text: _memory_policy(read_peer_memory_policy(text)),
 }
 
 WITHOUT_EQUIVALENT = (
@@ -54,6 +74,5 @@ WITHOUT_EQUIVALENT = (
     "deny.topologyhints",
     "pick-resources-by-hints",
     "rdtclass",
-    "scheduling-class",
     "unlimited-burstable",
 )

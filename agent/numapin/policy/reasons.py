@@ -82,6 +82,7 @@ class Why(Enum):
     CPUS_REPLACED = "CPUs {cpus:list} are no longer available"
     CPUS_LOST = "CPUs {cpus:list} are no longer available, and none can replace them"
     CANNOT_SET = "cannot set {setting}: {cause}"
+    REAL_TIME_ON_SHARED = "its real-time processes can starve others on shared CPUs; restart it without them"
     SETTINGS_NEED_EXCLUSIVE = "not set, since only exclusive CPUs can be tuned: {settings:commas}"
     NO_HOUSEKEEPING_VARIABLE = "OPENSHIFT_HOUSEKEEPING_CPUS is not set: its lowest core is for housekeeping"
     MEMORY_NOT_PINNED = "memory is not pinned: the NUMA nodes have less free memory or hugepages than its limits"

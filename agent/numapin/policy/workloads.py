@@ -101,6 +101,8 @@ class Container(NamedTuple):
     """Its cpuset is one that the guard gave it while the agent was away."""
     period: int = DEFAULT_PERIOD
     """Of its CFS quota, in microseconds."""
+    created_with: tuple[str, ...] = ()
+    """The `ProcessSettings.names` of what numapin asked for at its creation."""
 
 
 CLAIM_VARIABLE = "NUMAPIN_CLAIM_"

@@ -8,6 +8,7 @@ from pathlib import Path
 from numapin.host.paths import HostPaths
 from numapin.host.power import GOVERNOR, RESUME_LATENCY, CpuPower
 from numapin.policy.options import HostSetting, Options
+from numapin.policy.process_policies import MemoryMode
 from numapin.tuning.driver import cause_of
 
 
@@ -38,6 +39,11 @@ def obstacles(paths: HostPaths, options: Options, cpu: int) -> dict[HostSetting,
             check()
         except OSError as error:
             found[setting] = cause_of(error, mount)
+    policy, memory = options.memory_policy, paths.sys / "kernel/mm"
+    is_weighted = policy and policy.mode is MemoryMode.WEIGHTED_INTERLEAVE
+    # The OCI runtime would fail to start the container.
+    if is_weighted and memory.is_dir() and not (memory / "mempolicy/weighted_interleave").is_dir():
+        found[HostSetting.MEMORY_POLICY] = "weighted-interleave needs Linux 6.9"
     return found
 
 

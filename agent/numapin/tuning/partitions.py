@@ -52,12 +52,18 @@ def wanted_partitions(node: NodeState, obstacle: str) -> tuple[dict[str, Partiti
             cause = obstacle
         elif each.member:
             cause = "it also runs on shared CPUs, which the tasks of a partition cannot"
+        elif cpus & used_twice and each.instance:
+            cause = (
+                f"it shares them with other members of the pool {each.instance.id.pool}, and a partition holds only one"
+            )
         elif cpus & used_twice:
             cause = "another container uses the same claim, and a partition holds only one"
         else:  # a partition with the idle threads of its cores would run the container on those too
             state = PartitionState.REQUESTED
             cause = f"the host's processes may use its idle threads {format_cpulist(idle)}" if idle else ""
         wanted[request.container.id] = Partition(state, _kind_of(node, each), cpus, cause)
+    # A pool's instance that is kept ready is kept clear of other containers too.
+    used |= union(instance.cpus for instance in node.ledger.instances.values())
     return wanted, 0 if obstacle else node.ledger.exclusive & ~used
 
 

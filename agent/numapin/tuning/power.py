@@ -1,5 +1,6 @@
 """The resume latency and the frequency governor that annotations ask for. A key is a CPU's number."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 from numapin.errors import StoreError
 from numapin.host.kernel_files import read_value, write_value
 from numapin.host.power import GOVERNOR, RESUME_LATENCY, CpuPower
+from numapin.policy.options import NEVER_SLEEP
 from numapin.topology.cpuset import format_cpulist, lowest, members
 from numapin.tuning.driver import Driver, NodeView, Outcome, Setting, cause_of
 from numapin.tuning.originals import Original
@@ -36,9 +38,10 @@ class ResumeLatency(_CpuFile):
     file = RESUME_LATENCY
 
     def settings(self, node: NodeView, originals: Mapping[str, Original]) -> Mapping[str, Setting]:
+        """Where containers share CPUs, as on one claim, the strictest limit comes last and so counts."""
         return {
             str(cpu): Setting(f"the resume latency of CPU {cpu}", partial(_fixed, latency), wish.pod)
-            for wish in wishes(node)
+            for wish in sorted(wishes(node), key=_longest_latency, reverse=True)
             if (latency := wish.options.resume_latency)
             for cpu in members(wish.cpus)
         }
@@ -61,8 +64,7 @@ class Governor(_CpuFile):
             str(lowest(policy)): Setting(
                 f"the governor of CPU {format_cpulist(policy)}", partial(_fixed, wish.options.governor), wish.pod
             )
-            for wish, policy in self._policies(node)
-            if not policy & node.plan.machine.online & ~wish.cpus
+            for policy, wish in self._chosen(node).items()
         }
 
     def write(self, key: str, value: str) -> None:
@@ -72,14 +74,34 @@ class Governor(_CpuFile):
         return f"the frequency governor of its CPUs is not set: {cause_of(error, self._power.directory)}"
 
     def diagnose(self, node: NodeView, outcome: Outcome) -> Iterator[tuple[str, Problem | None]]:
+        chosen = self._chosen(node)
         for wish, policy in self._policies(node):
-            if others := policy & node.plan.machine.online & ~wish.cpus:
+            if (governor := chosen.get(policy, wish).options.governor) != wish.options.governor:
+                message = (
+                    f"the frequency governor of its CPUs is {governor}, not {wish.options.governor}: "
+                    "another container on the same CPUs asks for that"
+                )
+                yield (
+                    f"differs {wish.pod.uid}",
+                    Problem(ProblemKind.FAILED, self.name, message, frozenset([wish.pod.uid])),
+                )
+            elif others := policy & node.plan.machine.online & ~wish.cpus:
                 own = format_cpulist(policy & wish.cpus)
                 message = (
                     f"the frequency governor of CPU {own} is not set: CPU {format_cpulist(others)} would get it too, "
                     "and is not this container's; ask for whole cores, or for all CPUs in cpufreq/related_cpus"
                 )
                 yield f"shared {own}", Problem(ProblemKind.FAILED, self.name, message, frozenset([wish.pod.uid]))
+
+    def _chosen(self, node: NodeView) -> dict[int, Wish]:
+        """By the CPUs of a policy. Among containers that share them `performance` wins, and then the first by name."""
+        online, chosen = node.plan.machine.online, dict[int, Wish]()
+        owned = [(wish, policy) for wish, policy in self._policies(node) if not policy & online & ~wish.cpus]
+        for wish, policy in sorted(
+            owned, key=lambda each: (each[0].options.governor != "performance", each[0].options.governor)
+        ):
+            chosen.setdefault(policy, wish)
+        return chosen
 
     def _policies(self, node: NodeView) -> Iterator[tuple[Wish, int]]:
         for wish in wishes(node):
@@ -90,6 +112,11 @@ class Governor(_CpuFile):
                     policy = self._power.related_cpus(lowest(left))
                 left &= ~policy
                 yield wish, policy
+
+
+def _longest_latency(wish: Wish) -> float:
+    latency = wish.options.resume_latency
+    return 0 if latency == NEVER_SLEEP else int(latency or 0) or math.inf
 
 
 def _fixed(value: str, _original: str) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from numapin.app.monitor.drift import DriftWatch
 from numapin.app.monitor.load import LoadWatch
 from numapin.app.monitor.noise import NoiseWatch
+from numapin.app.monitor.policies import PolicyWatch
 from numapin.host.cgroups import Cgroups
 from numapin.host.paths import HostPaths
 from numapin.manager.manager import ResourceManager
@@ -32,6 +33,7 @@ class Monitor:
         self._paths = paths
         self._load = LoadWatch(manager, paths)
         self.drift = DriftWatch(manager, paths, notify)
+        self.policies = PolicyWatch(manager, paths, notify)
         self.noise = NoiseWatch(manager, paths)
         self.failures: dict[str, str] = {}
         """The parts whose last run raised an error."""
@@ -51,6 +53,7 @@ class Monitor:
                 self._load.watch_memory: min(interval, _MEMORY_SECONDS),
                 self._load.rebalance: interval,
                 self.drift.check: check_interval,
+                self.policies.check: check_interval,
                 self._end_vanished_pods: check_interval,
                 self.noise.measure_if_due: 0,
             }

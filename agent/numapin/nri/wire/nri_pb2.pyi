@@ -29,6 +29,27 @@ class ContainerState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     CONTAINER_PAUSED: _ClassVar[ContainerState]
     CONTAINER_RUNNING: _ClassVar[ContainerState]
     CONTAINER_STOPPED: _ClassVar[ContainerState]
+
+class SchedulingPolicy(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    SCHED_NONE: _ClassVar[SchedulingPolicy]
+    SCHED_FIFO: _ClassVar[SchedulingPolicy]
+    SCHED_RR: _ClassVar[SchedulingPolicy]
+    SCHED_BATCH: _ClassVar[SchedulingPolicy]
+    SCHED_IDLE: _ClassVar[SchedulingPolicy]
+
+class MemoryMode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    MPOL_DEFAULT: _ClassVar[MemoryMode]
+    MPOL_PREFERRED: _ClassVar[MemoryMode]
+    MPOL_BIND: _ClassVar[MemoryMode]
+    MPOL_INTERLEAVE: _ClassVar[MemoryMode]
+    MPOL_PREFERRED_MANY: _ClassVar[MemoryMode]
+    MPOL_WEIGHTED_INTERLEAVE: _ClassVar[MemoryMode]
+
+class MemoryFlag(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    MPOL_F_STATIC_NODES: _ClassVar[MemoryFlag]
 UNKNOWN: Event
 RUN_POD_SANDBOX: Event
 STOP_POD_SANDBOX: Event
@@ -46,6 +67,18 @@ CONTAINER_CREATED: ContainerState
 CONTAINER_PAUSED: ContainerState
 CONTAINER_RUNNING: ContainerState
 CONTAINER_STOPPED: ContainerState
+SCHED_NONE: SchedulingPolicy
+SCHED_FIFO: SchedulingPolicy
+SCHED_RR: SchedulingPolicy
+SCHED_BATCH: SchedulingPolicy
+SCHED_IDLE: SchedulingPolicy
+MPOL_DEFAULT: MemoryMode
+MPOL_PREFERRED: MemoryMode
+MPOL_BIND: MemoryMode
+MPOL_INTERLEAVE: MemoryMode
+MPOL_PREFERRED_MANY: MemoryMode
+MPOL_WEIGHTED_INTERLEAVE: MemoryMode
+MPOL_F_STATIC_NODES: MemoryFlag
 
 class RegisterPluginRequest(_message.Message):
     __slots__ = ("plugin_name", "plugin_idx")
@@ -291,10 +324,32 @@ class ContainerAdjustment(_message.Message):
     def __init__(self, annotations: _Optional[_Mapping[str, str]] = ..., env: _Optional[_Iterable[_Union[KeyValue, _Mapping]]] = ..., linux: _Optional[_Union[LinuxContainerAdjustment, _Mapping]] = ...) -> None: ...
 
 class LinuxContainerAdjustment(_message.Message):
-    __slots__ = ("resources",)
+    __slots__ = ("resources", "scheduler", "memory_policy")
     RESOURCES_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULER_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_POLICY_FIELD_NUMBER: _ClassVar[int]
     resources: LinuxResources
-    def __init__(self, resources: _Optional[_Union[LinuxResources, _Mapping]] = ...) -> None: ...
+    scheduler: LinuxScheduler
+    memory_policy: LinuxMemoryPolicy
+    def __init__(self, resources: _Optional[_Union[LinuxResources, _Mapping]] = ..., scheduler: _Optional[_Union[LinuxScheduler, _Mapping]] = ..., memory_policy: _Optional[_Union[LinuxMemoryPolicy, _Mapping]] = ...) -> None: ...
+
+class LinuxScheduler(_message.Message):
+    __slots__ = ("policy", "priority")
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    policy: SchedulingPolicy
+    priority: int
+    def __init__(self, policy: _Optional[_Union[SchedulingPolicy, str]] = ..., priority: _Optional[int] = ...) -> None: ...
+
+class LinuxMemoryPolicy(_message.Message):
+    __slots__ = ("mode", "nodes", "flags")
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    FLAGS_FIELD_NUMBER: _ClassVar[int]
+    mode: MemoryMode
+    nodes: str
+    flags: _containers.RepeatedScalarFieldContainer[MemoryFlag]
+    def __init__(self, mode: _Optional[_Union[MemoryMode, str]] = ..., nodes: _Optional[str] = ..., flags: _Optional[_Iterable[_Union[MemoryFlag, str]]] = ...) -> None: ...
 
 class KeyValue(_message.Message):
     __slots__ = ("key", "value")

@@ -1,0 +1,83 @@
+"""Reads back the policies that the runtime was asked to set, since an older OCI runtime drops them without a word.
+
+The agent's pod cannot see other containers' processes. There, an interleave is judged by where the container's pages
+lie, and a scheduling policy cannot be checked.
+"""
+
+import asyncio
+from collections.abc import Callable, Mapping
+
+from numapin.host.paths import HostPaths
+from numapin.host.processes import Processes
+from numapin.manager.cache import ContainerEntry
+from numapin.manager.manager import ResourceManager
+from numapin.manager.ports import Event, EventKind
+from numapin.placement.process_settings import MEMORY, SCHEDULING, ProcessSettings, process_settings
+from numapin.policy.process_policies import MemoryMode
+from numapin.topology.cpuset import members
+
+ENOUGH_MEMORY = 64 << 20
+"""With less, the few huge pages and the files that a container has mapped say nothing."""
+
+_LEAST_PART = {MemoryMode.INTERLEAVE: 1 / 16, MemoryMode.WEIGHTED_INTERLEAVE: 1 / 1024}  # of an even share
+_OLD_FOR_MEMORY = "is the OCI runtime older than runc 1.4 or crun 1.24?"
+
+
+class PolicyWatch:
+    def __init__(self, manager: ResourceManager, paths: HostPaths, notify: Callable[[Event], None]) -> None:
+        self._manager = manager
+        self._paths = paths
+        self._notify = notify
+        self._verdicts: dict[str, str] = {}
+        """By container id; empty where all is well. A container is judged once, as it may set its own policies."""
+
+    @property
+    def not_applied(self) -> Mapping[str, str]:
+        return {container_id: verdict for container_id, verdict in self._verdicts.items() if verdict}
+
+    async def check(self) -> None:
+        manager = self._manager
+        self._verdicts = {name: verdict for name, verdict in self._verdicts.items() if manager.container(name)}
+        waiting = (each for each in manager.containers() if each.started and each.container.id not in self._verdicts)
+        due = [(entry, sent) for entry in waiting if any(sent := self._sent_for(entry))]
+        if not (due and manager.node.offering):
+            return
+        verdicts = await asyncio.to_thread(lambda: [self._judge(*each) for each in due])
+        for (entry, _), verdict in zip(due, verdicts, strict=True):
+            if verdict is not None:
+                self._verdicts[entry.container.id] = verdict
+            if verdict:
+                pod = entry.sandbox
+                self._notify(
+                    Event(EventKind.COMPROMISE, verdict, pod.namespace, pod.name, pod.uid, entry.container.name)
+                )
+
+    def _sent_for(self, entry: ContainerEntry) -> ProcessSettings:
+        """Placement has already reported a policy that was not sent."""
+        allocation, names = entry.allocation, entry.container.created_with
+        if not (names or allocation.background):
+            return ProcessSettings()
+        settings = process_settings(self._manager.node, allocation)
+        if MEMORY not in names:
+            settings = settings._replace(memory_mode=None, memory_nodes=0)
+        return settings if SCHEDULING in names else settings._replace(scheduling=None)
+
+    def _judge(self, entry: ContainerEntry, sent: ProcessSettings) -> str | None:
+        """None while it is too early to tell."""
+        processes, path = Processes(self._paths.cgroups), entry.container.cgroups_path
+        found, missing, is_early = processes.policies(path, self._paths.proc), [], False
+        if sent.scheduling and found.default_scheduling:
+            missing.append("the scheduling policy is not applied; is the OCI runtime older than runc 1.2 or crun 1.9?")
+        if sent.idle and processes.cpus(path) and not processes.is_idle(path):
+            missing.append("cpu.idle is not applied: it needs Linux 5.15, cgroup v2, and numapin at the creation")
+        if sent.memory_mode and found.default_memory:
+            missing.append(f"the memory policy is not applied; {_OLD_FOR_MEMORY}")
+        elif sent.memory_mode in _LEAST_PART and found.default_memory is None and sent.memory_nodes.bit_count() > 1:
+            by_node = processes.mapped_memory(path) or {}
+            total = sum(by_node.values())
+            amount, node = min((by_node.get(each, 0), each) for each in members(sent.memory_nodes))
+            is_early = total < ENOUGH_MEMORY
+            if not is_early and amount < total / sent.memory_nodes.bit_count() * _LEAST_PART[sent.memory_mode]:
+                where = f"NUMA node {node} has {amount >> 20}Mi of its {total >> 20}Mi"
+                missing.append(f"the memory policy is not applied, it seems: {where}; {_OLD_FOR_MEMORY}")
+        return None if is_early and not missing else "; ".join(missing)
