@@ -22,6 +22,7 @@ _SECTIONS = {
         "topology": "Show a machine's sockets, NUMA nodes, caches and cores.",
         "simulate": "Show which CPUs the pods of some manifests would get.",
         "rank": "Rank the nodes and zones where a pod fits aligned.",
+        "convert": "Turn the settings of nri-plugins or the kubelet into numapin's.",
     },
     "Operate": {
         "doctor": "Check whether a node is ready for numapin.",

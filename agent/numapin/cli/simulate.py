@@ -12,7 +12,8 @@ from numapin.cli import options
 from numapin.cli.config_input import read_config_file
 from numapin.cli.output import print_data, progress, show, warn
 from numapin.cli.simulation_report import describe_simulation, simulation_json
-from numapin.documents import read_documents, read_file, source_name
+from numapin.cli.snapshot_input import read_snapshot
+from numapin.documents import read_file, source_name
 from numapin.errors import InputError
 from numapin.host.devices import DeviceLocator
 from numapin.host.kubelet import KubeletSettings, read_kubelet
@@ -23,7 +24,6 @@ from numapin.simulation.manifests import Manifests
 from numapin.simulation.node import SimulatedNode
 from numapin.text import printable, quoted
 from numapin.topology.example import two_socket
-from numapin.validation import validated
 
 _NODE_NAME = "simulated"
 
@@ -114,11 +114,7 @@ def _empty_node(example_machine: bool, host_root: Path | None) -> SimulatedNode:
 
 
 def _replay(file: Path) -> tuple[SimulatedNode, Mapping[str, str]]:
-    match read_documents(file):
-        case [{"kind": "NodeSnapshot"} as document]:
-            saved = validated(NodeSnapshot, document, source_name(file))
-        case _:
-            raise InputError(f"{source_name(file)} is not a snapshot; make one with `numapin snapshot NODE`")
+    saved = read_snapshot(file)
     with _blaming(file):
         return SimulatedNode(saved), saved.labels
 

@@ -1,0 +1,255 @@
+"""A BalloonsPolicy. Each balloon type becomes a pool, and each balloon an instance of it."""
+
+import re
+from collections.abc import Mapping
+from functools import cache
+from typing import NamedTuple
+
+from numapin.conversion.keys import Json, Keys
+from numapin.conversion.nri_plugins import NEEDS_MACHINE, REASONS, convert_common, with_pools
+from numapin.conversion.scheduling import default_for
+from numapin.conversion.selectors import POD_LABEL, membership, names_one_container, read_selectors
+from numapin.policy.named_pools import BY_LABEL, MOST_POOLS
+from numapin.policy.options import BUILT_IN_POOLS
+from numapin.text import quoted
+from numapin.topology.cpuset import format_cpulist
+from numapin.topology.machine import Machine
+
+_RESERVED, _DEFAULT = "reserved", "default"
+_BURSTS = {"numa": "numa", "system": "all", "package": "all", "die": "all"}
+_CORE_KINDS = {"performance": "performance", "efficient": "efficiency"}
+_NUMA_NODE = re.compile(r"/sys/devices/system/node/node([0-9]{1,4})/?")
+_DEVICE = re.compile(r"/sys/(?:class/net/([^/]+)|.*/([0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]))/?")
+_VARIABLE = re.compile(r"\$\{([^}]*)\}")
+_DEEPEST_COMPONENT = 16
+
+
+class _Policy(NamedTuple):
+    """What holds for every balloon type."""
+
+    machine: Machine | None
+    pins_memory: bool
+    balances: bool
+    spreads_on_cores: bool
+    classes: Mapping[str, str]
+    core_loads: set[str]
+    """The load classes that take a core for each thread."""
+
+
+class _Composition(NamedTuple):
+    parts: list[str]
+    takes_all: bool
+
+
+def convert_balloons(spec: Keys, machine: Machine | None) -> Json:
+    config = convert_common(spec, machine)
+    policy = _Policy(
+        machine,
+        spec.take("pinMemory", bool, True),
+        spec.take("allocatorTopologyBalancing", bool, False),
+        spec.take("preferSpreadOnPhysicalCores", bool, False),
+        config.get("schedulingClasses", {}),
+        _core_loads(spec),
+    )
+    if policy.balances:
+        config["zoneChoice"] = "spread"
+    pools = []
+    if selectors := read_selectors(spec.section("preserve"), "those containers are kept on the shared CPUs"):
+        pools.append({"name": "preserved", **membership(selectors), "defaults": {"pool": "untouched"}})
+
+    types = _types(spec)
+    compositions = {name: _composition(keys) for name, keys in types.items()}
+    parts = {part for each in compositions.values() for part in each.parts}
+    widths = _widths(types, compositions)
+    selecting = {name: read_selectors(keys, "those containers do not join it") for name, keys in types.items()}
+    if not selecting[_DEFAULT]:
+        del selecting[_DEFAULT]
+        selecting[_DEFAULT] = [{}]  # last, since it takes what no other type does
+    for name, selectors in selecting.items():
+        keys = types[name]
+        if name in parts and not selectors:
+            keys.lose("", "it is only a part of other types, and numapin chooses their NUMA nodes itself")
+            keys.dismiss()
+        elif pool := _pool(name, keys, selectors, policy, widths[name], compositions[name]):
+            pools.append(pool)
+    config["preferSharedCPUs"] = True  # balloons gives a Guaranteed container nothing for being one
+    spec.lose_the_rest(REASONS)
+    return with_pools(config, pools)
+
+
+def _types(spec: Keys) -> dict[str, Keys]:
+    types: dict[str, Keys] = {}
+    entries = spec.sections("balloonTypes")
+    if len(entries) > MOST_POOLS:
+        raise spec.error("balloonTypes", f"there are {len(entries)}, and numapin takes at most {MOST_POOLS} pools")
+    for keys in entries:
+        name = keys.take("name", str, "")
+        if not name or name in types:
+            raise keys.error("name", f"every balloon type needs a name of its own; found {quoted(name)}")
+        types[name] = keys
+    types.setdefault(_DEFAULT, Keys({}, ""))
+    return types
+
+
+def _core_loads(spec: Keys) -> set[str]:
+    """The others are reported where a balloon type uses them."""
+    names = set()
+    for keys in spec.sections("loadClasses"):
+        if keys.take("level", str, "") == "core" and keys.take("overloadsLevelInBalloon", bool, False):
+            names.add(keys.take("name", str, ""))
+        keys.dismiss()
+    return names
+
+
+def _composition(keys: Keys) -> _Composition:
+    parts = [each.take("balloonType", str, "") for each in keys.sections("components")]
+    return _Composition(parts, keys.take("componentCreation", str, "") != "balance-balloons")
+
+
+def _widths(types: Mapping[str, Keys], compositions: Mapping[str, _Composition]) -> dict[str, int]:
+    """How many equal parts a balloon of each type has."""
+
+    @cache
+    def width(name: str, depth: int) -> int:
+        parts, takes_all = compositions[name]
+        if unknown := next((part for part in parts if part not in types), None):
+            raise types[name].error("components", f"there is no balloon type {quoted(unknown)}")
+        if "" in parts or depth > _DEEPEST_COMPONENT:
+            raise types[name].error("components", "each needs a balloonType, and no type may contain itself")
+        widths = [width(part, depth + 1) for part in parts] or [1]
+        return sum(widths) if takes_all else max(widths)
+
+    return {name: width(name, 0) for name in types}
+
+
+def _pool(
+    name: str, keys: Keys, selectors: list[Json], policy: _Policy, width: int, composition: _Composition
+) -> Json | None:
+    defaults = _memory(keys, policy)
+    defaults |= default_for(keys.take("schedulingClass", str, ""), policy.classes, keys, "schedulingClass")
+    if name == _RESERVED:
+        keys.take("minCPUs", int, 0)  # it has to agree with reservedResources
+        defaults["pool"] = "reserved"
+        return {"name": "on-reserved", **membership(selectors), "defaults": defaults} if selectors else None
+    most = keys.take("maxCPUs", int, 0)
+    if most < 0:
+        keys.lose("maxCPUs", "the type is barred from the node, so its containers run on shared CPUs")
+        keys.dismiss()
+        return None
+    if name.lower() in BUILT_IN_POOLS:
+        name += "-pool"
+        keys.lose("name", f"that is a built-in pool, so this one is {quoted(name)}; change annotations that name it")
+    pool = {"name": name, **membership(selectors)}
+    per = _grouping(keys, selectors)
+    if name == _DEFAULT and not per:
+        _lose_size(keys, most)
+        return pool | ({"defaults": defaults} if defaults else {})
+    pool |= _size(keys, per, most) | _placement(keys, policy, defaults)
+    if width > 1:
+        defaults["spread"] = width
+    if composition.parts and not composition.takes_all and not policy.balances:
+        pool["zoneChoice"] = "spread"
+    return pool | ({"defaults": defaults} if defaults else {})
+
+
+def _memory(keys: Keys, policy: _Policy) -> Json:
+    if not keys.take("pinMemory", bool, policy.pins_memory):
+        return {"memory": "untouched"}
+    return {"memory-types": ",".join(kinds).lower()} if (kinds := keys.take("memoryTypes", list[str], [])) else {}
+
+
+def _lose_size(keys: Keys, most: int) -> None:
+    """The default balloon and the idle CPUs are numapin's shared CPUs."""
+    if max(keys.take("minCPUs", int, 0), keys.take("minBalloons", int, 0)) > 1 or most:
+        keys.lose("", "its size is not kept: the default type runs on all CPUs that no pool holds")
+    keys.take("maxBalloons", int, 0)
+    keys.take("shareIdleCPUsInSame", str, "")
+
+
+def _grouping(keys: Keys, selectors: list[Json]) -> str:
+    """Empty for a type that fills its balloons one after another."""
+    per_namespace, new = (
+        keys.take("preferPerNamespaceBalloon", bool, False),
+        keys.take("preferNewBalloons", bool, False),
+    )
+    apart = keys.take("preferSpreadingPods", bool, False) or names_one_container(selectors)
+    if template := keys.take("groupBy", str, ""):
+        variables: set[str] = set(_VARIABLE.findall(template))
+        match sorted(variables - {"namespace", "pod/namespace"}):
+            case []:
+                return "namespace" if variables else "node"
+            case ["pod/name" | "pod/uid" | "pod/id"]:
+                return "pod"
+            case [label] if label.startswith(POD_LABEL):
+                if len(variables) == 1:
+                    keys.lose("groupBy", "pods with the same label are grouped only within a namespace")
+                return BY_LABEL + label.removeprefix(POD_LABEL)
+        keys.lose("groupBy", "a pool groups by pod, by namespace or by one label")
+    if per_namespace:
+        return "namespace"
+    return ("container" if apart else "pod") if new else ""
+
+
+def _size(keys: Keys, per: str, most: int) -> Json:
+    least, kept, limit = (keys.take(key, int, 0) for key in ("minCPUs", "minBalloons", "maxBalloons"))
+    if limit == 1:
+        per = "node"
+    elif limit:
+        keys.lose("maxBalloons", "a pool has as many instances as fit; bound it with `cpus` or a ResourceQuota")
+    if not per and (most or kept > 1):
+        per = "pod"
+        keys.lose("", "balloons put unrelated pods together in one of several balloons; each pod now gets its own CPUs")
+    size = {"minCPUs": least if least > 1 else 0, "maxCPUs": most, "keep": kept if least > 0 else 0}
+    return {"per": per or "node"} | {key: value for key, value in size.items() if value}
+
+
+def _placement(keys: Keys, policy: _Policy, defaults: Json) -> Json:
+    """The pool's keys that say which CPUs it takes. Adds to its `defaults` too."""
+    pool = _siblings(keys, policy) | _near(keys, policy.machine, defaults)
+    if level := keys.take("shareIdleCPUsInSame", str, ""):
+        pool |= {"burst": _BURSTS[level]} if level in _BURSTS else {}
+        if level not in ("numa", "system"):
+            keys.lose("shareIdleCPUsInSame", "members can burst only onto their NUMA nodes or the whole machine")
+    if (balances := keys.take("allocatorTopologyBalancing", bool, policy.balances)) != policy.balances:
+        pool["zoneChoice"] = "spread" if balances else "tightest"
+    if keys.take("preferIsolCpus", bool, False):
+        defaults["isolated"] = "prefer"
+    if kind := keys.take("preferCoreType", str, ""):
+        defaults["core-kind"] = _CORE_KINDS.get(kind, kind)
+    if (mode := keys.take("irqMode", str, "")) == "isolate":
+        defaults["interrupts"] = "away"
+    elif mode:
+        keys.lose("irqMode", "interrupts that leave exclusive CPUs go to the reserved and shared ones")
+    return pool
+
+
+def _siblings(keys: Keys, policy: _Policy) -> Json:
+    loads, hides = set(keys.take("loads", list[str], [])), keys.take("hideHyperthreads", bool, False)
+    if loads - policy.core_loads:
+        keys.lose("loads", "only a load of level `core` with overloadsLevelInBalloon has an equivalent")
+    if keys.take("preferSpreadOnPhysicalCores", bool, policy.spreads_on_cores) or loads & policy.core_loads:
+        return {"siblings": "shared"}
+    return {"siblings": "idle"} if hides else {}
+
+
+def _near(keys: Keys, machine: Machine | None, defaults: Json) -> Json:
+    pool = Json()
+    # numapin keeps a container near its own devices in any case.
+    paths = [
+        path for path in keys.take("preferCloseToDevices", list[str], []) if not path.startswith("podresourceapi:")
+    ]
+    for path in paths:
+        numa, device = _NUMA_NODE.fullmatch(path), _DEVICE.fullmatch(path)
+        if pool or "device" in defaults:
+            reason = "a pool stays near only one device"
+        elif device:
+            defaults["device"] = device[1] or device[2]
+            continue
+        elif numa and machine and (node := machine.node.get(int(numa[1]))) and node.cpus:
+            pool["cpus"], reason = format_cpulist(node.cpus), "the pool now takes no CPU of another NUMA node"
+        elif numa:
+            reason = "the node has no such NUMA node with CPUs" if machine else NEEDS_MACHINE
+        else:
+            reason = "name a network interface or a PCI device"
+        keys.lose("preferCloseToDevices", f"{quoted(path)}: {reason}")
+    return pool
