@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from numapin.documents import read_file
 from numapin.errors import InputError
 from numapin.host.paths import HostPaths
 from numapin.host.platforms import on_host, platform_at
@@ -111,12 +110,12 @@ def _kubelet_arguments(process: Path) -> list[str] | None:
 def _words(file: Path) -> Iterator[str]:
     """Of a file that lists flags, bare or in the variables of a systemd environment file."""
     try:
-        text = read_file(file).decode("utf-8-sig")
+        text = file.read_text(encoding="utf-8-sig")
         for variable, directory in _SNAP_DIRS.items():
             text = text.replace(variable, directory)
         for word in shlex.split(text.replace("\\\n", " "), comments=True):
             yield from shlex.split(word.partition("=")[2]) if _VARIABLE.match(word) else [word]
-    except ValueError as error:
+    except (OSError, ValueError) as error:
         raise InputError(f"cannot read the flags in {file}: {error}") from None
 
 

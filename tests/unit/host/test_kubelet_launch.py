@@ -95,11 +95,11 @@ def test_the_flags_stand_while_the_kubelet_restarts(tmp_path):
         {MAIN: listing("0,8"), "var/lib/kubelet/kubeadm-flags.env": 'KUBELET_KUBEADM_ARGS="--v=2 --reserved-cpus=0,4"'},
         {
             "var/lib/kubelet/kubeadm-flags.env": 'KUBELET_KUBEADM_ARGS="--reserved-cpus=1"',
-            "etc/sysconfig/kubelet": "\ufeff# it's --reserved-cpus=2\r\nKUBELET_EXTRA_ARGS=--v=2 --reserved-cpus 0,4\r",
+            "etc/sysconfig/kubelet": "\ufeff# it's --reserved-cpus=2\rKUBELET_EXTRA_ARGS=--v=2 --reserved-cpus 0,4\r",
         },
         {
             MAIN: listing("0,8"),
-            "etc/default/kubelet": 'KUBELET_EXTRA_ARGS="--v=2 \\\n  --config-dir=/etc/k.d"',
+            "etc/default/kubelet": 'KUBELET_EXTRA_ARGS="--v=2 \\\r\n  --config-dir=/etc/k.d"',
             "etc/k.d/a.conf": listing("0,4"),
         },
         {"home/kubernetes/kubelet-config.yaml": listing("0,4")},
