@@ -51,7 +51,7 @@ def _holdings(snapshot: Snapshot) -> dict[tuple[str, str], _Holdings]:
     by_uid: defaultdict[str, dict[str, _Holding]] = defaultdict(dict)
     for (uid, container), grant in snapshot.ledger.containers.items():
         names[uid] = grant.namespace, grant.pod
-        by_uid[uid][container] = _Holding(grant.cpus, grant.bookings)
+        by_uid[uid][container] = _Holding((snapshot.ledger.instance_of(grant) or grant).cpus, grant.bookings)
     for uid, allocations in snapshot.node.allocations.items():
         for container, allocation in allocations.items():
             names[uid] = allocation.request.sandbox.namespace, allocation.request.sandbox.name

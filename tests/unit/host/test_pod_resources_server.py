@@ -8,6 +8,7 @@ import pytest
 
 from numapin.host import pod_resources_server
 from numapin.host.pod_resources_server import PodResourcesServer
+from numapin.topology.cpuset import members
 from tests.support import pod_resources as api
 from tests.support.builders import GIB, Node, demand, pod_object, spec
 from tests.support.pod_resources import container, cpus, device, field, memory, pod, pod_name
@@ -144,3 +145,13 @@ async def test_a_socket_that_cannot_be_opened_or_is_removed_is_opened_again(dire
         assert (await call("List"), call.server.trouble) == (b"", None)
         (directory / "own/kubelet.sock").unlink()
         assert await call("List") == b""
+
+
+async def test_a_member_of_a_named_pool_is_listed_with_its_instances_cpus_also_between_restarts(directory):
+    node = Node(pools=[{"name": "db", "namespaces": ["default"], "per": "namespace", "minCPUs": 2}])
+    member = node.create(node.pod("db", cpu=1, annotations={"numapin.dev/pool": "db"}), "main", demand(1))
+    async with serving(directory, node, {LIST: pod("db", container("main"))}) as call:
+        assert member.cgroup.cpus.bit_count() == 2
+        assert cpus(3, *members(member.cgroup.cpus)) in (running := await call("List"))
+        node.stop(member)
+        assert await call("List") == running
