@@ -5,6 +5,7 @@ import os
 import random
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,22 +13,24 @@ import pytest
 from numapin.errors import Refusal, StoreError
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
 from numapin.tuning.isolation import RETRY_SECONDS
-from tests.support.cpuset_kernel import EXCLUSIVE
+from tests.support.cpuset_kernel import EXCLUSIVE, KernelRuntime
 from tests.support.isolated_node import IsolatedNode, Killed
+from tests.support.oci_runtimes import CONTAINERD, CRIO, OLD_CRUN, SystemdRuntime
 from tests.support.runtime import BURSTABLE, GUARANTEED, Refused
 
 STEPS = int(os.environ.get("NUMAPIN_PARTITION_STEPS", 100))
-SEEDS = int(os.environ.get("NUMAPIN_PARTITION_SEEDS", 2))
+SEEDS = int(os.environ.get("NUMAPIN_PARTITION_SEEDS", 3))
 GUARANTEED_PODS = "/kubepods/pod"
 INJECTED = ("Input/output error", "the disk is full")
 FOREIGN = {"kubepods": parse_cpulist("8")}
 ANNOTATIONS = [{}, {}, {"numapin.dev/pool": "exclusive"}, {"numapin.dev/one-thread-per-core": "true"}]
+RUNTIMES = [KernelRuntime, *(partial(SystemdRuntime, name=name, oci=OLD_CRUN) for name in (CRIO, CONTAINERD))]
 
 
 class Model(IsolatedNode):
     def __init__(self, root, monkeypatch, seed):
         self.random, self.counts, self.faulty, self.broken = random.Random(seed), Counter(), False, []
-        super().__init__(root, monkeypatch)
+        super().__init__(root, monkeypatch, runtime=RUNTIMES[seed % len(RUNTIMES)])
         self.kernel.set("/kubepods", EXCLUSIVE, "8")
 
     def happens(self, fault, chance):

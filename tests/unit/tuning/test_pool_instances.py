@@ -52,7 +52,12 @@ def test_an_instance_is_a_partition_while_it_has_one_member(build, cpu):
 
 
 def test_others_stay_off_a_kept_instance_and_off_idle_siblings(build):
-    node = build(per="container", keep=2, siblings="idle")
+    node = build()
+    kept = TENANT | {"per": "container", "keep": 2, "siblings": "idle"}
+    node.manager.reconfigure(node.read_config(namespaces=["team"], pools=[kept]))
+    node.settle()
+    assert node.runtime.runs_on(node.web) == POOL & ~node.manager.ledger.exclusive != POOL
+
     member = join(node, "member", 4)
     node.settle()
 
