@@ -27,6 +27,8 @@ _SUMMARIES = {
     Why.LAST_SHARED_CPU: "too few free CPUs",
     Why.NO_NODE_ALLOWED: "no NUMA node meets all its requirements for CPUs and memory",
     Why.NO_SHARED_CPUS: "no NUMA node that it may use has shared CPUs",
+    Why.ABOVE_MAXIMUM: "its instance would have more than maxCPUs",
+    Why.INSTANCE_ELSEWHERE: "its instance is on a NUMA node that it may not use",
     Why.CLAIMS_FALL_SHORT: "the CPUs of its claims would not meet its requirements",
     Why.DEVICES_ON_SEVERAL_NODES: "its devices would be on several NUMA nodes, and one is required",
 }
@@ -164,5 +166,8 @@ def _summary(reason: Reason) -> str:
         case Why.TOO_FEW_ISOLATED:
             return f"{_summary(cast(Reason, facts['cause']))} among the isolated CPUs"
         case Why.TOO_FEW_CPUS:
-            return f"no room for {cast(Shortage, facts['shortage']).asked}"
+            shortage = cast(Shortage, facts["shortage"])
+            return "no room for its instance to grow" if shortage.request.held else f"no room for {shortage.asked}"
+        case Why.IN_NAMED_POOL:
+            return f"pool {facts['pool']}: {_summary(cast(Reason, facts['cause']))}"
     return _SUMMARIES.get(reason.kind) or str(reason)
