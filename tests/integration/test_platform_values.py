@@ -67,8 +67,8 @@ def test_kubeadm_needs_no_values(tmp_path, host):
 
 def contexts(*arguments, **values):
     """The SELinux type and the user of each kind of pod."""
-    done = helm("template", *arguments, values=values)
-    owners = (each for each in yaml.safe_load_all(done.stdout) if each and each["kind"] in ("DaemonSet", "Job"))
+    done = helm("template", *arguments, values=values | {"scheduler": {"enabled": True}})
+    owners = (each for each in yaml.safe_load_all(done.stdout) if each and "template" in each.get("spec", ()))
     found = {each["metadata"]["name"]: each["spec"]["template"]["spec"]["containers"][0] for each in owners}
     return {
         name: (each["securityContext"].get("seLinuxOptions", {}).get("type"), each["securityContext"].get("runAsUser"))
@@ -78,11 +78,12 @@ def contexts(*arguments, **values):
 
 def test_selinux_and_openshift_change_only_the_pods_that_need_it():
     served = "--api-versions=security.openshift.io/v1"
-    plain = {"numapin": (None, 0), "numapin-guard": (None, 0), "numapin-release": (None, 65534)}
+    others = "numapin-release", "numapin-scheduler"
+    plain = {"numapin": (None, 0), "numapin-guard": (None, 0)} | dict.fromkeys(others, (None, 65534))
     selinux = plain | {"numapin": ("spc_t", 0), "numapin-guard": ("spc_t", 0)}
     assert contexts() == contexts(served, openShift=False) == plain
     assert contexts(**values_of("selinux")) == selinux
-    assert contexts(served) == contexts(**values_of("openshift")) == selinux | {"numapin-release": (None, None)}
+    assert contexts(served) == contexts(**values_of("openshift")) == selinux | dict.fromkeys(others, (None, None))
 
 
 def test_the_quota_comes_only_with_a_system_priority_class():

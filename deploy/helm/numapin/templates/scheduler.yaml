@@ -5,7 +5,7 @@
 {{- if $scheduler.namespaces }}
 {{- $certificate = include "numapin.webhookCertificate" . | fromYaml }}
 {{- end }}
-{{- $securityContext := merge (dict "runAsUser" 65534 "runAsNonRoot" true) .Values.securityContext -}}
+{{- $securityContext := merge (dict "runAsNonRoot" true) (include "numapin.plainSecurityContext" . | fromYaml) -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:
