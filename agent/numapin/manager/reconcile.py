@@ -192,8 +192,10 @@ class Reconciler:
         cache, node, priority = self._cache, self._state.node, request.pod_object.priority
         found = []
         for pod in (cache.pod_objects or {}).values():
-            if pod.priority > priority and lacks_cpus(node, pod):
-                sandbox = entry.sandbox if (entry := cache.pods.get(pod.uid)) else None
+            if pod.priority <= priority:
+                continue
+            sandbox = entry.sandbox if (entry := cache.pods.get(pod.uid)) else None
+            if lacks_cpus(node, pod, sandbox):
                 found.append(Contender(pod, sandbox.labels if sandbox else {}, sandbox.annotations if sandbox else {}))
         # A pod that has just been bound does not wait for one that may never come.
         has_waited = (

@@ -10,6 +10,7 @@ from numapin.placement.memory import charged
 from numapin.placement.model import Allocation, ContainerRequest, Held, Trigger
 from numapin.placement.moves import allocate_move
 from numapin.placement.named_pools.members import allocate_member, as_member, is_member, rule_for
+from numapin.placement.named_pools.selection import has_member
 from numapin.placement.node import NodeState
 from numapin.placement.shared import allocate_anywhere, allocate_reserved, allocate_shared, unpinned
 from numapin.policy.ledger import ContainerGrant, Decision
@@ -171,10 +172,12 @@ def _with_host_settings(node: NodeState, allocation: Allocation) -> Allocation:
 
 def _has_exclusive_sibling(node: NodeState, request: ContainerRequest) -> bool:
     pod, is_guaranteed = request.pod_object, request.sandbox.qos is Qos.GUARANTEED
+    if any(grant.instance for grant in node.ledger.of_pod(request.sandbox.uid)):
+        return True
+    if pod and has_member(node.plan, request.sandbox, pod.containers):
+        return True
     if pod is None:
         return is_guaranteed and (not request.pod_cpu_request or request.pod_cpu_request >= 1000)
-    if any(grant.instance for grant in node.ledger.of_pod(pod.uid)):
-        return True
     ours = {claim.name for claim in node.ledger.claims.values() if claim.namespace == pod.namespace}
     return any(
         (is_guaranteed and spec.resources.cpu_request >= 1000) or any(use.claim in ours for use in spec.claims)

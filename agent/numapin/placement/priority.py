@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from numapin.placement.allocate import allocate, refuse
 from numapin.placement.model import Allocation, ContainerRequest
+from numapin.placement.named_pools.selection import has_member
 from numapin.placement.node import NodeState
 from numapin.placement.pods import allocate_pod
 from numapin.policy.ledger import Owner
 from numapin.policy.reasons import Refused, Why
-from numapin.policy.workloads import Pod, Qos
+from numapin.policy.workloads import Pod, Qos, Sandbox
 
 
 class Contender(NamedTuple):
@@ -40,13 +41,19 @@ def allocate_by_priority(
     return after_them._replace(decision=after_them.decision.noting(kept)) if after_them.degraded else after_them
 
 
-def lacks_cpus(node: NodeState, pod: Pod) -> bool:
-    """Whether a container that may be entitled to exclusive CPUs is still to get them."""
-    if pod.qos is not Qos.GUARANTEED or pod.terminating or pod.finished:
+def lacks_cpus(node: NodeState, pod: Pod, sandbox: Sandbox | None) -> bool:
+    """Whether a container that may be entitled to exclusive CPUs is still to get them.
+
+    The labels and annotations that choose a named pool are known only once the pod has a sandbox.
+    """
+    is_guaranteed = pod.qos is Qos.GUARANTEED
+    if pod.terminating or pod.finished or not (is_guaranteed or node.plan.config.pools):
         return False
-    due = [name for name, spec in pod.containers.items() if spec.resources.cpu_request >= 1000 and not spec.finished]
-    held = [node.held_by(Owner(pod.uid, name)) for name in due]
-    return any(each.allocation.degraded if each.allocation else not each.grant for each in held)
+    held = {name: node.held_by(Owner(pod.uid, name)) for name, spec in pod.containers.items() if not spec.finished}
+    waiting = [name for name, each in held.items() if (each.allocation.degraded if each.allocation else not each.grant)]
+    if is_guaranteed and any(pod.containers[name].resources.cpu_request >= 1000 for name in waiting):
+        return True
+    return sandbox is not None and has_member(node.plan, sandbox, waiting)
 
 
 def _with_pods(node: NodeState, contenders: Sequence[Contender]) -> tuple[NodeState, list[Contender]]:

@@ -42,7 +42,9 @@ def _read_classes(value: object) -> list[object]:
 
 def _read_default(value: object) -> object:
     """As an annotation would spell it."""
-    items = list(map(read_label, _listed(value)))
+    items = [
+        read_label(int(each) if isinstance(each, float) and each.is_integer() else each) for each in _listed(value)
+    ]
     return ",".join(map(str, items)) if all(isinstance(item, str) for item in items) else value
 
 

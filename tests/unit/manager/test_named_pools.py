@@ -1,6 +1,7 @@
 """Named pools. Node 0 has CPUs 0-3,8-11 and node 1 has 4-7,12-15; n and n+8 are siblings, and 0,8 are reserved."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 
@@ -11,6 +12,7 @@ from numapin.policy.workloads import NO_QUOTA, Qos, Role
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
 from numapin.topology.example import synthetic
 from tests.support.builders import GIB, Node, demand, pod_object, spec
+from tests.unit.manager.test_hotplug import plug
 
 _numbers = itertools.count()
 
@@ -302,6 +304,9 @@ def test_one_member_cannot_shape_or_tune_the_cpus_of_all():
     first = member(node, 2, annotations={"one-thread-per-core": "true", "governor": "powersave", "memory": "all"})
     assert (first.cpus, first.mems, node.manager.container(first.id).options.governor) == ("1,9", "0-1", "")
     assert "its annotations about CPUs are ignored" in node.told(EventKind.COMPROMISE)[0]
+    starver = member(node, 0, annotations={"scheduling-policy": "fifo:99"})
+    assert node.manager.container(starver.id).options.scheduling_policy is None
+    assert not node.decision(member(node, 0, annotations={"memory-policy.numapin.dev/main": "interleave"})).unmet
     with pytest.raises(Refusal, match="its instance is on NUMA node 0, but"):
         member(node, 0, annotations={"zones": "1:strict"})
 
@@ -411,3 +416,40 @@ def test_a_requirement_in_the_defaults_binds_only_exclusive_cpus():
     assert node.decision(member(node, 1)).rule.startswith("Burstable pod; has the defaults of the pool p")
     with pytest.raises(Refusal, match="as whole cores"):
         node.guaranteed(1, namespace="a")
+
+
+def test_a_pods_requirement_does_not_refuse_a_sidecar_that_starts_before_the_member():
+    node = with_pool(per="container", match={"containers": ["vllm"]})
+    pod = node.pod("llm", qos=Qos.BURSTABLE, cpu=2.1, namespace="a", annotations={"whole-cores": "require"})
+    node.manager.pods_listed([pod_object(pod, proxy=spec(0.1, role=Role.SIDECAR), vllm=spec(2))])
+    assert node.pool(node.create(pod, "proxy", demand(0.1))) == "shared"
+
+
+@pytest.mark.parametrize("is_member", [True, False])
+def test_free_cpus_are_kept_for_a_member_of_higher_priority(is_member):
+    node = with_pool(per="container", minCPUs=8, match={"containers": ["main"]})
+    high, low = (node.pod(name, qos=Qos.BURSTABLE, cpu=1, namespace="a") for name in ("high", "low"))
+    due = pod_object(high, **{"main" if is_member else "other": spec(1)})
+    node.manager.pods_listed([replace(due, priority=10), pod_object(low, main=spec(1))])
+    if is_member:
+        with pytest.raises(Refusal, match=r"kept for a pod of higher priority \(10\)"):
+            node.create(low, "main", demand(1))
+    assert size(node.create(high if is_member else low, "main", demand(1))) == 8
+
+
+def test_an_instance_replaces_a_cpu_that_goes_offline_and_gets_it_back():
+    node = with_pool(per="node")
+    members = [member(node, 1), member(node, 1)]
+    plug(node, offline="9")
+    assert [each.cpus for each in members] == ["1-2", "1-2"]
+    plug(node)
+    assert [each.cpus for each in members] == ["1,9", "1,9"]
+
+
+def test_a_member_whose_instance_an_older_release_has_dropped_is_adopted():
+    node = with_pool(per="pod")
+    node.guaranteed(2)
+    first = member(node, 2)
+    node.store.ledger = node.store.ledger.changed(remove=node.store.ledger.instances.values())
+    node.restart()
+    assert (first.cpus, held(node)) == ("2,10", "1-2,9-10")

@@ -18,7 +18,7 @@ def test_every_key_is_read_and_survives_the_store():
         """{name: llm, namespaces: "a, team-*", per: "label: app", minCPUs: 2000m, maxCPUs: 4.0, keep: 2, cpus: 4-7,
             match: {containers: vllm, labels: {app: [x, "y*"], gpu: true}, qos: burstable},
             siblings: shared, burst: numa, zoneChoice: spread,
-            defaults: {spread: 2, numapin.dev/isolated: off, memory-types: [dram, hbm]}}""",
+            defaults: {spread: 2.0, numapin.dev/isolated: off, memory-types: [dram, hbm]}}""",
         "{name: batch, namespaces: '*', match: [{}, {namespaces: b}], background: true}",
         "{name: 7, namespaces: [a], defaults: {pool: shared}}",
     )

@@ -1,5 +1,6 @@
 """Which named pool a container is in, and the options that follow from that."""
 
+from collections.abc import Collection
 from dataclasses import fields, replace
 from functools import partial
 
@@ -18,6 +19,7 @@ ABOUT_THE_CPUS = frozenset(field.name for field in fields(Constraints)) | {
     *("isolated", "near_device", "device", "same_node", "spread", "named_requirement"),
     *("load_balancing", "interrupts", "irq_affinity", "tuning", "named_host_setting"),
     *("resume_latency", "resume_latency_required", "resume_latency_error", "governor", "governor_required"),
+    *("scheduling_policy", "scheduling_class"),
 }
 """The options that choose or tune CPUs. One member must not set them for the others of its instance."""
 
@@ -41,27 +43,39 @@ def with_named_pool(node: NodeState, request: ContainerRequest) -> ContainerRequ
     return request._replace(options=options, named_pool=pool, annotated=annotated)
 
 
+def has_member(plan: Plan, sandbox: Sandbox, containers: Collection[str]) -> bool:
+    """Whether any of these containers of a pod is due a place on an instance."""
+    if not plan.config.pools or not containers:
+        return False
+    options = read_pod_options(plan, sandbox)
+    return any(pool.per for name in containers if (pool := _selected(plan, sandbox, name, options.of(name))))
+
+
 def overrules_annotations(request: ContainerRequest) -> bool:
     """Whether its annotations say something about its CPUs that its pool does not."""
     annotated = request.annotated or request.options
-    return any(getattr(annotated, name) != getattr(request.options, name) for name in annotated.stated & ABOUT_THE_CPUS)
+    said = annotated.stated & ABOUT_THE_CPUS - {"named_requirement", "named_host_setting"}
+    return any(getattr(annotated, name) != getattr(request.options, name) for name in said)
 
 
 def _pool_of(node: NodeState, request: ContainerRequest, annotated: Options) -> NamedPool | None:
-    selector, sandbox = node.plan.named_pools, request.sandbox
     if node.ledger.instances and (grant := node.ledger.containers.get(request.owner)) and grant.instance:
         # A member stays one, whatever the selectors say now.
         return None if _has_claim(node, request) else pool_of(node.plan, grant.instance)
-    if annotated.shared or annotated.reserved or annotated.untouched:
-        return None
-    if "named_pool" in annotated.stated:
-        pool = selector.named(sandbox.namespace, annotated.named_pool)
-    else:
-        pool = selector.matching(sandbox, request.container.name)
+    pool = _selected(node.plan, request.sandbox, request.container.name, annotated)
     if pool is None or request.is_agent or request.is_ephemeral or _has_claim(node, request):
         return None
     keeps_own_cpus = pool.per and node.held_by(request.owner).cpus  # granted before the pool was configured
     return None if keeps_own_cpus else pool
+
+
+def _selected(plan: Plan, sandbox: Sandbox, container: str, annotated: Options) -> NamedPool | None:
+    """An annotation that names any pool, a built-in one included, comes before the selectors."""
+    if annotated.shared or annotated.reserved or annotated.untouched:
+        return None
+    if "named_pool" in annotated.stated:
+        return plan.named_pools.named(sandbox.namespace, annotated.named_pool)
+    return plan.named_pools.matching(sandbox, container)
 
 
 def _has_claim(node: NodeState, request: ContainerRequest) -> bool:
