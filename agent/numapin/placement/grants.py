@@ -150,8 +150,11 @@ def _grant_on_restart(node: NodeState, request: ContainerRequest, old: Container
 
     Nothing runs on the old CPUs any more, so they are given up where keeping them would refuse or split the container.
     """
+    # Bookings that fall short of the limits cannot show whether those have changed.
+    shows_limits = old.bookings and not any(note.kind is Why.MEMORY_NOT_PINNED for note in old.decision.unmet)
     try:
-        _check_memory_fits(node, request, old)
+        if shows_limits:
+            _check_memory_fits(node, request, old)
         kept = _grant(node, request, old, rule)
     except Refused:
         return _grant(node, request, None, rule)

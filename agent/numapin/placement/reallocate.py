@@ -11,6 +11,7 @@ from numapin.placement.claims import claims_of
 from numapin.placement.eligibility import Pool
 from numapin.placement.model import Allocation, ContainerRequest
 from numapin.placement.named_pools.members import is_settled
+from numapin.placement.named_pools.selection import with_named_pool
 from numapin.placement.named_pools.spares import with_spares, without_leftovers
 from numapin.placement.node import NodeState, Reallocation
 from numapin.placement.shared import allocate_anywhere, allocate_shared
@@ -36,6 +37,7 @@ def reallocate(node: NodeState, requests: Sequence[ContainerRequest]) -> Realloc
         node = node.after(Ledger(has_pinned=True).changed(add=node.ledger))
     node = node.after(repair.for_machine(node))
     node = node.after(without_leftovers(node))
+    requests = [with_named_pool(node, each) for each in requests]  # the plan and the grants may both have changed
     known = node.ledger.containers
     node = node.after(adopt(node, requests, ((each.container.id, each.current.cpus) for each in requests)))
     adopted = node.ledger.containers.keys() - known.keys()
@@ -87,6 +89,8 @@ def _turn(node: NodeState, request: ContainerRequest) -> _Turn:
         return _Turn.GROWING
     if grant and grant.instance:
         return _Turn.GRANTED if is_settled(node, request, grant) else _Turn.GROWING
+    if request.named_pool and request.named_pool.per:
+        return _Turn.UNGRANTED
     if grant and grant.cpus.bit_count() >= request.resources.cpu_request // 1000:
         return _Turn.GRANTED
     if eligible(node, request).pool is Pool.EXCLUSIVE:

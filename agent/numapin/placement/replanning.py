@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 from numapin.errors import InputError
 from numapin.placement.model import ContainerRequest
-from numapin.placement.named_pools.selection import with_named_pool
 from numapin.placement.named_pools.spares import missing, shortfall
 from numapin.placement.node import NodeState
 from numapin.placement.reallocate import reallocate
@@ -33,8 +32,7 @@ def replan(node: NodeState, config: Config, running: Iterable[ContainerRequest])
     if after >= before and not keeping:
         return plan, ledger
     # The new plan may also send other containers to the shared CPUs, which only a dry run shows.
-    then = node.after(plan).after(ledger)
-    then = reallocate(then, [with_named_pool(then, request) for request in running]).node
+    then = reallocate(node.after(plan).after(ledger), list(running)).node
     if after < before and headroom(plan, then.ledger.exclusive, requests := then.pools.requests) < 0:
         raise InputError(
             f"reservedCPUs and availableCPUs would leave {after} shared CPUs, "

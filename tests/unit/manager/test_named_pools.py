@@ -453,3 +453,22 @@ def test_a_member_whose_instance_an_older_release_has_dropped_is_adopted():
     node.store.ledger = node.store.ledger.changed(remove=node.store.ledger.instances.values())
     node.restart()
     assert (first.cpus, held(node)) == ("2,10", "1-2,9-10")
+
+
+def test_a_container_that_loses_all_cpus_from_before_its_pool_joins_that():
+    node = Node()
+    first = node.guaranteed(2, namespace="a")
+    node.reconfigure(pools=[pool(per="node", minCPUs=4)])
+    plug(node, offline="1,9")
+    assert first.cpus == "2-3,10-11"
+
+
+def test_a_member_that_has_lost_its_claim_waits_behind_shared_requests():
+    node = with_pool(per="pod", minCPUs=4)
+    claim = node.claim("c", {1: 2}, namespace="a")
+    pod = node.pod("late", qos=Qos.BURSTABLE, namespace="a")
+    waiting = node.create(pod, "main", demand(0.5), claim_tokens=(claim.token,))
+    node.burstable(12)
+    node.release(claim)
+    node.restart()
+    assert (waiting.cpus, held(node)) == ("1-7,9-15", "")

@@ -120,3 +120,12 @@ def test_a_pod_level_request_does_not_grow_while_its_resize_is_pending(desired, 
         "status": {"conditions": conditions, "resources": {"requests": {"cpu": "2"}}},
     }
     assert read_pod(document).request("cpu") == counted
+
+
+def test_a_restart_at_the_same_size_keeps_its_cpus_although_its_memory_was_never_booked_whole():
+    node = Node(singleNUMANode="require")
+    db = node.unseen(2, cpus=1 << 4 | 1 << 12)
+    db.container = db.container._replace(resources=demand(2, memory=3 * node.machine.node[0].memory))
+    node.restart()
+    node.stop(db)
+    assert node.create(db.sandbox, "main", db.container.resources).cpus == "4,12"
