@@ -135,7 +135,7 @@ def _crio_address(name: str) -> _Address:
     prefix, _, container = name.partition("/")
     key = prefix.removesuffix(f".{CRIO_DOMAIN}")
     if key == "cpu-shared":
-        raise InputError("numapin has no equivalent; a request such as 1.5 CPUs gets shared CPUs besides its own")
+        raise InputError("for shared CPUs besides its own, request 1.5 CPUs or the like, or set sharedCPUs in a claim")
     if key not in CRIO_READERS:
         raise InputError(f"of CRI-O's keys, numapin reads only {', '.join(CRIO_READERS)}")
     return _Address(_Scope.CRIO_CONTAINER if container else _Scope.CRIO_POD, key, container)
