@@ -30,12 +30,14 @@ class CrowdedCluster:
         self.view = ClusterView()
         self.agents = {name: Node(topology, reservedCPUCount=2, singleNUMANode="require") for name in names}
         self.specs = {name: {} for name in names}
+        self.documents = {}
         self._running = {}
         for name in names:
             self._publish(name)
 
     def submit(self, name, cpus, **details):
-        self.view.pod_changed(read_cluster_pod(manifest(name, cpus, **details)))
+        self.documents[name] = manifest(name, cpus, **details)
+        self.view.pod_changed(read_cluster_pod(self.documents[name]))
         return self.view.pods[name]
 
     def run(self, name, cpus, on, zone, **details):
@@ -62,10 +64,10 @@ class CrowdedCluster:
         self.view.pod_deleted(self.view.pods[name])
 
     def nodes(self):
-        return [read_node(self._topology(name), node(name, **self.specs[name]), (), print) for name in self.agents]
+        return [read_node(self.topology(name), node(name, **self.specs[name]), (), print) for name in self.agents]
 
-    def _topology(self, name):
+    def topology(self, name):
         return render(self.agents[name].snapshots[-1], name)
 
     def _publish(self, name):
-        self.view.report_changed(read_report(self._topology(name)))
+        self.view.report_changed(read_report(self.topology(name)))

@@ -95,7 +95,8 @@ class RoomMaker:
         """In a large cluster each search lists some of the nodes, and some others that movable pods could go to."""
         view, moved = self._view, set(self._moved)
         promising = [name for name in refused if any(may_make_way(each, pod, moved) for each in view.pods_on(name))]
-        if not promising:
+        emptying = (name for name in refused if any(each.terminating for each in view.pods_on(name)))
+        if not promising or any(fits_without(view, pod, name) for name in emptying):
             return None
         held, everywhere, names = self._holds.nodes, view.node_names(), None
         if len(everywhere) > 2 * MOST_NODES:
@@ -116,7 +117,8 @@ class RoomMaker:
         for victim in evicted:
             await self._evict(victim, dry_run=True)
         is_waiting = pod.uid in self._waiters.by_uid and not self._waiters.by_uid[pod.uid].woken
-        if not is_waiting or not fits_without(self._view, pod, room.node, evicted):
+        would_help = fits_without(self._view, pod, room.node, evicted) and not fits_without(self._view, pod, room.node)
+        if not (is_waiting and would_help):
             return False  # things have changed during the search
         grace = max(victim.needs.template.pod.grace_seconds for victim in evicted)
         hold = Hold(room.node, time.time() + min(grace + _START_SECONDS, _LONGEST_HOLD))
@@ -131,8 +133,9 @@ class RoomMaker:
                     whom = pod.name if pod.namespace == victim.namespace else f"the pod with uid {pod.uid}"
                     message = f"evicted from {room.node} to make room for {whom}"
                     await in_thread(partial(record_event, client, victim, "EvictedForRoom", message))
-        except ApiError:
-            await self._store(pod, Hold(room.node, time.time()))
+        except ApiError as error:
+            if not error.outcome_unknown:  # otherwise the room may still come
+                await self._store(pod, Hold(room.node, time.time()))
             raise
         message = f"evicted {counted(len(evicted), 'pod')} from {room.node}, which now takes no other pod"
         await in_thread(partial(record_event, client, pod, "RoomMade", message, "Normal"))
