@@ -125,14 +125,17 @@ class Planner:
         eligible.sort(key=_size, reverse=True)
         for ceiling in sorted({each.priority for each in eligible}):
             pods = [each for each in eligible if each.priority <= ceiling]
-            if fits_without(self._view, pod, name, pods):
-                groups = self._groups(name, pods)
-                if rooms := [room for group in groups if (room := self._room_from(pod, name, group, budgets))]:
-                    return rooms
+            if not fits_without(self._view, pod, name, pods):
+                continue
+            rooms = [self._room_from(pod, name, group, budgets) for group in self._by_zone(name, pods)]
+            if not any(rooms) or len(pod.needs.containers) > 1:  # it may need pods from several NUMA nodes
+                rooms.append(self._room_from(pod, name, pods, budgets))
+            if any(rooms):
+                return list(filter(None, rooms))
         return []
 
-    def _groups(self, name: str, pods: Sequence[ClusterPod]) -> Iterator[Sequence[ClusterPod]]:
-        """Those that hold CPUs on each NUMA node, and then all of them."""
+    def _by_zone(self, name: str, pods: Sequence[ClusterPod]) -> Iterator[Sequence[ClusterPod]]:
+        """Those that hold CPUs on each NUMA node, unless that is all of them."""
         state = self._view.state(name)
         assert state
         left = (self._view.state(name, [pod.uid]) for pod in pods)
@@ -141,7 +144,6 @@ class Planner:
             group = [pod for pod, cpus in zip(pods, freed, strict=True) if cpus & zone.cpus]
             if 0 < len(group) < len(pods):
                 yield group
-        yield pods
 
     def _room_from(
         self, pod: ClusterPod, name: str, group: Sequence[ClusterPod], budgets: Sequence[Budget]
