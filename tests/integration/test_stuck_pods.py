@@ -121,6 +121,8 @@ def test_the_account_may_not_change_pods_or_read_secrets(cluster):
 def test_a_waiting_pod_is_bound_as_soon_as_its_node_publishes_room(cluster):
     node = fragment(cluster)
     cluster.delete_objects("medium")
+    question = {"Pod": pod("trial", 8), "NodeNames": [node]}
+    eventually(lambda: cluster.extender.post("/filter", question)[1]["FailedNodes"])  # it has the node's figures
     attempts = cluster.extender.metric("unschedulable_total")
     cluster.submit("large", 8)
     assert "numapin: container c0: no room" in cluster.wait_unschedulable("large")
@@ -220,9 +222,7 @@ def test_while_the_extender_is_down_pods_are_admitted_and_scheduled_by_totals(cl
 
 
 def test_an_upgrade_keeps_the_certificate_and_the_pods(cluster):
-    def rendered():
-        return cluster.stored("secrets")["data"], cluster.stored("deployments", "/apis/apps/v1")["spec"]
-
-    before = rendered()
-    cluster.helm("upgrade", "--force-conflicts")
-    assert rendered() == before
+    upgraded = json.loads(cluster.helm("upgrade", "--dry-run=server", "--output=json"))["manifest"]
+    installed = cluster.control_plane.run("helm", "get", "manifest", "numapin", "--namespace=numapin")
+    assert "tls.key" in installed
+    assert upgraded.strip() == installed.strip()

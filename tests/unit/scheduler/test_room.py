@@ -5,9 +5,11 @@ import pytest
 
 from numapin.policy.reasons import Refused
 from numapin.scheduler.budgets import read_budget
+from numapin.scheduler.pods import read_cluster_pod
 from numapin.scheduler.room import Planner, fits_without
 from numapin.topology.example import synthetic
-from tests.support.crowded_cluster import CrowdedCluster
+from tests.support.cluster_objects import container
+from tests.support.crowded_cluster import CrowdedCluster, manifest
 
 
 def budget(allowed, name="db", selector=None, generation=1, namespace="default"):
@@ -39,6 +41,16 @@ def test_the_smaller_pod_makes_way():
     cluster.submit("urgent", 6, priority=1)
     assert plans(cluster) == [("urgent", "a", {"small": "a"})]
     assert not cluster.view.assumed
+
+
+def test_pods_go_from_several_numa_nodes_for_a_pod_with_several_containers():
+    cluster = CrowdedCluster("a", topology=synthetic(3, 1, 6, 2))  # NUMA nodes of 10, 12 and 12
+    for zone, cpus in enumerate((2, 4, 3)):
+        cluster.run(f"on-{zone}", cpus, "a", zone)
+    document = manifest("urgent", 10, priority=1)
+    document["spec"]["containers"].append(container("c1", 10))
+    cluster.view.pod_changed(read_cluster_pod(document))
+    assert [set(victims) for _, _, victims in plans(cluster)] == [{"on-0", "on-2"}]
 
 
 def test_a_lower_priority_counts_before_size():
