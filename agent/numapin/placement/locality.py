@@ -52,9 +52,11 @@ def memory_hints(node: NodeState, request: ContainerRequest) -> list[TopologyHin
         allowed = FreeMemory(machine, free.booked).nodes_that_fit(resources) if is_running else fitting
         hints.append(NumaHint.only(machine, allowed, True, _where_it_fits(resources, allowed)))
     is_move = request.target_node is not None
-    is_spread = options.spread or nodes_of_own_devices(node, request).bit_count() > 1  # its memory is spread too
-    if is_move or (fitting and not is_spread):
-        hints.append(NumaHint.only(machine, fitting, is_move, _where_it_fits(resources, fitting)))
+    if fitting or is_move:
+        hint = NumaHint.only(machine, fitting, is_move, _where_it_fits(resources, fitting))
+        # A container that spans nodes on purpose need not fit its memory into one, so for it this only ranks them.
+        is_spread = options.spread or nodes_of_own_devices(node, request).bit_count() > 1
+        hints.append(hint._replace(nodes=EVERY_NODE) if is_spread and not is_move else hint)
     return hints
 
 

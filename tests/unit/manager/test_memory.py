@@ -191,3 +191,11 @@ def test_cpus_go_to_the_memory_nodes_that_are_named_and_each_named_type_is_reach
     node = Node(with_memory_only_nodes())
     assert node.guaranteed(2, {"memory-nodes": "1"}).cpus == "4,12"
     assert node.guaranteed(2, {"memory-types": "dram,hbm,pmem", "zones": "0"}).mems == "0,2-3"
+
+
+@pytest.mark.parametrize("spanning", [{"annotations": {"spread": "2"}}, {"has_devices": True, "device_nodes": 0b11}])
+def test_memory_that_is_spread_on_purpose_need_not_fit_one_node(spanning):
+    node = Node()
+    node.guaranteed(2, {"zones": "1"}, memory=4 * GIB)
+    running = node.guaranteed(8, memory=16 * GIB, **spanning)
+    assert (running.mems, node.decision(running).unmet) == ("0-1", ())
