@@ -16,6 +16,7 @@ from e2e.harness import node
 from e2e.harness.agent import Agent
 from e2e.harness.cluster import running_cluster
 from e2e.harness.manifests import burstable, guaranteed
+from e2e.harness.runtime import Containerd, chosen_runtime
 from e2e.harness.shell import eventually
 from e2e.harness.workloads import Workloads, numbers
 
@@ -36,6 +37,8 @@ def parse_arguments():
     arguments = parser.parse_args()
     if arguments.samples < 1 or arguments.shared < CROWD_PODS:
         parser.error(f"it takes at least 1 sample and {CROWD_PODS} shared containers")
+    if not isinstance(chosen_runtime(), Containerd):
+        parser.error("it reads containerd's log, so NUMAPIN_E2E_RUNTIME must name a containerd")
     return arguments
 
 
@@ -105,7 +108,7 @@ class Bench:
         """Until the updates that followed the last sample are through, so that they are not charged to the next."""
         for attempt in eventually():
             with attempt:
-                self._cluster.node.sh("for _ in 1 2 3 4; do pgrep -f 'run[c] --root' && exit 1; sleep 0.5; done")
+                self._cluster.node.sh("for _ in 1 2 3 4; do pgrep -f '(runc|crun) --roo[t]' && exit 1; sleep 0.5; done")
                 assert not any(each["pending"] for each in self._agent.status()["containers"])
 
 

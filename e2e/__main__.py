@@ -15,5 +15,5 @@ try:
             Cluster().stop()
         case _:
             sys.exit("usage: python -m e2e kubectl|helm|numapin ARGUMENT... | node SCRIPT | stop")
-except CommandError as error:
+except (CommandError, ValueError) as error:
     sys.exit(str(error))

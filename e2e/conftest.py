@@ -10,6 +10,14 @@ from e2e.harness.cluster import running_cluster  # noqa: E402
 from e2e.harness.shell import CommandError  # noqa: E402
 from e2e.harness.workloads import Workloads  # noqa: E402
 
+VERSIONS = pytest.StashKey[list[str]]()
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if versions := config.stash.get(VERSIONS, None):
+        terminalreporter.section("the node")
+        terminalreporter.line("\n".join(versions))
+
 
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -33,8 +41,9 @@ def pytest_runtest_makereport(item):
 
 
 @pytest.fixture(scope="session")
-def cluster():
+def cluster(request):
     with running_cluster() as cluster:
+        request.config.stash[VERSIONS] = cluster.node.versions()
         yield cluster
 
 

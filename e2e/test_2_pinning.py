@@ -1,9 +1,12 @@
 """Plain pods and claims draw on the same CPUs, and the cluster hears what is left."""
 
+import math
+
 from e2e.harness import node
 from e2e.harness.manifests import claimant, cpu_claim, guaranteed
-from e2e.harness.residents import SHARED
+from e2e.harness.residents import DB_CPUS, SHARED
 from e2e.harness.shell import eventually
+from e2e.harness.spinning import assert_unthrottled
 from e2e.harness.workloads import numbers
 
 SPARE = len(SHARED) - 1  # one CPU is kept for what web requests
@@ -26,6 +29,24 @@ def test_a_guaranteed_pod_gets_a_whole_core_and_a_burstable_pod_leaves_it(agent,
     for attempt in eventually():
         with attempt:
             assert agent.cpuset(zone, "exclusive") == app.cpus
+
+
+def test_a_pod_that_spins_gets_the_time_of_its_cpu(cluster, agent, pods):
+    pods.start(guaranteed("spinner", 1))
+
+    for attempt in eventually():  # the pod's own quota is lifted just after the start
+        with attempt:
+            assert set(pods.cgroup("spinner").quotas) == {math.inf}
+    assert_unthrottled(cluster, pods, "spinner")
+    assert not pods.events("spinner", only="Warning")
+
+
+def test_so_does_a_pod_that_ran_before_the_install(cluster, agent, pods):
+    for attempt in eventually():
+        with attempt:
+            assert min(pods.cgroup("db").quotas) > len(DB_CPUS)
+    assert_unthrottled(cluster, pods, "db")
+    assert not pods.events("db", only="Warning")
 
 
 def test_a_claim_takes_cpus_from_its_zone_and_its_release_gives_them_back(agent, pods):

@@ -1,11 +1,13 @@
 """What DPDK and database pods need."""
 
 import copy
+import math
 
 from e2e.harness import node
 from e2e.harness.manifests import DPDK_EXAMPLE, dpdk_example, guaranteed
 from e2e.harness.residents import DB_CPUS, SHARED
 from e2e.harness.shell import eventually
+from e2e.harness.spinning import assert_unthrottled
 
 
 def test_the_dpdk_example_is_fully_aligned_or_pending(cluster, agent, pods):
@@ -20,7 +22,7 @@ def test_the_dpdk_example_is_fully_aligned_or_pending(cluster, agent, pods):
     assert dpdk.mems == {node.zone_of(dpdk.cpus)}
     for attempt in eventually():
         with attempt:
-            assert (pods.cgroup("dpdk").quota, pods.cgroup("dpdk").pod_quota) == ("max", "max")
+            assert set(pods.cgroup("dpdk").quotas) == {math.inf}
             assert pods.memory_by_zone("dpdk", "hugetlb.2MB.numa_stat", "total") == {3: 64 << 20}
 
     too_big = copy.deepcopy(example)
@@ -32,18 +34,22 @@ def test_the_dpdk_example_is_fully_aligned_or_pending(cluster, agent, pods):
     pods.delete("too-big")
 
 
-def test_a_running_pod_grows_around_its_cpus_and_shrinks_back_to_them(agent, pods):
+def test_a_running_pod_grows_around_its_cpus_and_shrinks_back_to_them(cluster, agent, pods):
     pods.start(guaranteed("elastic", 2))
     first = pods.cgroup("elastic").cpus
     whole_zone = node.ZONES[node.zone_of(first)]
+    is_crun = cluster.node.runtime.oci_runtime == "crun"
 
     for cpus in (whole_zone, first):
         pods.resize("elastic", len(cpus))
         for attempt in eventually():
             with attempt:
                 elastic = pods.cgroup("elastic")
-                assert (elastic.cpus, elastic.quota, elastic.pod_quota) == (cpus, "max", "max")
+                assert elastic.cpus == cpus
+                # crun cannot take a running container's quota away, so there it is only put out of reach.
+                assert min(elastic.quotas) > len(cpus) if is_crun else set(elastic.quotas) == {math.inf}
                 assert pods.cgroup("web").cpus == SHARED - cpus
+    assert_unthrottled(cluster, pods, "elastic")
     assert pods.status("elastic")["containerStatuses"][0]["restartCount"] == 0
 
 

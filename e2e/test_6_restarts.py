@@ -22,24 +22,34 @@ done
 
 
 class Owners:
-    """A plain pod and a claim's pod, with exclusive CPUs."""
+    """Pods with exclusive CPUs: one that has grown, one that has shrunk, and one with a claim.
+
+    A CRI-O that has restarted reports the sizes with which the containers were created.
+    """
 
     def __init__(self, cluster, agent, pods):
         self._cluster, self._agent, self._pods = cluster, agent, pods
-        twins = ("one", "other")
         pods.start(
-            *(
-                guaranteed(name, 2, script=WATCH_CPUSET, annotations={"numapin.dev/zones": "1:strict"})
-                for name in twins
-            ),
+            _on_zone(1, "placeholder", 2),
+            _on_zone(2, "shrunk", 2),
             cpu_claim("claimant", zone=2, cpus=2),
             claimant("claimant", script=WATCH_CPUSET),
         )
-        # Freeing the lower core leaves a pod where a placement made afresh would not put it.
-        lower, self.plain = sorted(twins, key=lambda name: min(pods.cgroup(name).cpus))
-        pods.delete(lower)
-        self.cgroups = {name: pods.cgroup(name) for name in (self.plain, "claimant")}
-        self.cpus = {cpu for cgroup in self.cgroups.values() for cpu in cgroup.cpus}
+        # Freeing the lower core leaves this pod where a placement made afresh would not put it.
+        pods.start(_on_zone(1, "grown", 1))
+        pods.delete("placeholder")
+        sizes = {"grown": 2, "shrunk": 1, "claimant": 2}
+        for name in ("grown", "shrunk"):
+            pods.resize(name, sizes[name])
+        for attempt in eventually():
+            with attempt:
+                self.cgroups = {name: pods.cgroup(name) for name in sizes}
+                self.cpus = {cpu for cgroup in self.cgroups.values() for cpu in cgroup.cpus}
+                self._logs = {name: cluster.kubectl("logs", name) for name in sizes}
+                for name, cgroup in self.cgroups.items():
+                    assert len(cgroup.cpus) == sizes[name]
+                    assert list(map(numbers, self._logs[name].split()[-2:])) == [cgroup.cpus, cgroup.mems]
+                assert pods.cgroup("web").cpus == SHARED - self.cpus
 
     def assert_unmoved(self):
         self._agent.await_ready()
@@ -48,8 +58,14 @@ class Owners:
         for name, before in self.cgroups.items():
             now = self._pods.cgroup(name)
             assert (now.cpus, now.mems) == (before.cpus, before.mems)
-            logged = self._cluster.kubectl("logs", name).split()
-            assert list(map(numbers, logged)) == [before.cpus, before.mems]
+            assert min(now.quotas) > len(now.cpus)
+            assert self._cluster.kubectl("logs", name) == self._logs[name]
+        for name in (*self.cgroups, "db"):
+            assert not self._pods.events(name, only="Warning")
+
+
+def _on_zone(zone, name, cpus):
+    return guaranteed(name, cpus, script=WATCH_CPUSET, annotations={"numapin.dev/zones": f"{zone}:strict"})
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +75,7 @@ def owners(cluster, agent, lasting_pods):
 
 def test_the_guard_stands_in_for_the_agent_which_returns_with_its_reasoning(cluster, agent, owners, pods):
     def reasoning():
-        return json.loads(cluster.numapin("explain", owners.plain, "--output=json"))["containers"][0]["reasoning"]
+        return json.loads(cluster.numapin("explain", "grown", "--output=json"))["containers"][0]["reasoning"]
 
     def first_cpus(pod):
         return numbers(cluster.kubectl("logs", pod).split()[0])
@@ -87,12 +103,6 @@ def test_the_guard_stands_in_for_the_agent_which_returns_with_its_reasoning(clus
     assert reasoning() == before
 
 
-def test_killing_the_agent_moves_nothing(agent, owners):
-    agent.kill()
-
-    owners.assert_unmoved()
-
-
 def test_a_pod_that_forges_the_claim_variable_gets_nothing(owners, pods):
     variables = pods.environment("claimant")
     (claim_variable,) = (name for name in variables if name.startswith("NUMAPIN_CLAIM_"))
@@ -115,22 +125,34 @@ def test_a_helm_upgrade_moves_nothing(agent, owners):
     assert agent.pod_name() != old_pod
 
 
-def test_restarting_containerd_moves_nothing(cluster, agent, owners):
+def test_restarting_the_runtime_moves_nothing_and_undoes_no_resize(cluster, agent, owners):
     same_agent = agent.container()["containerID"]
 
-    cluster.node.sh("systemctl restart containerd")
+    cluster.node.sh(f"systemctl restart {cluster.node.runtime.unit}")
 
     owners.assert_unmoved()
     assert agent.container()["containerID"] == same_agent
 
 
+def test_killing_the_agent_moves_nothing(agent, owners):
+    agent.kill()
+
+    owners.assert_unmoved()
+
+
 def test_a_cpuset_changed_by_someone_else_is_reported_and_put_back(owners, pods):
-    pods.in_cgroup("web", "echo 0-11 >cpuset.cpus")
+    shared = SHARED - owners.cpus
+    pods.start(burstable("squeezed"))
+
+    pods.in_cgroup("web", "echo 0-11 >$scope/cpuset.cpus")
+    pods.in_cgroup("squeezed", f"echo {min(shared)} >cpuset.cpus")  # under crun, this leaves the scope as it was
 
     for attempt in eventually():
         with attempt:
-            assert pods.cgroup("web").cpus == SHARED - owners.cpus
-            assert "PinningDrifted" in pods.events("web")
+            for name in ("web", "squeezed"):
+                assert pods.cgroup(name).cpus == shared
+                assert "PinningDrifted" in pods.events(name)
+    owners.assert_unmoved()  # the same check has passed over them
 
 
 def test_restarting_the_kubelet_moves_nothing_and_the_slice_returns(cluster, agent, owners):

@@ -7,6 +7,7 @@ import pytest
 from e2e.harness import kernel, node, residents
 from e2e.harness.manifests import claimant, cpu_claim, guaranteed
 from e2e.harness.shell import eventually
+from e2e.harness.spinning import assert_unthrottled
 
 QUIETEST = {"cpu-load-balancing.crio.io": "disable", "cpu-c-states.crio.io": "max_latency:20"}
 IRQBALANCE_SECONDS = 5  # between its rounds
@@ -18,7 +19,7 @@ def isolation(cluster, agent, lasting_pods):
     """Isolation stays on afterwards. The daemons may use every CPU for now, as on a node that nobody has tuned."""
     cluster.node.sh("systemctl set-property --runtime system.slice AllowedCPUs=0-15")
     if not agent.values().get("isolation"):
-        assert kernel.strangers(cluster.node, lasting_pods, "db") >= {"systemd", "containerd", "kubelet"}
+        assert kernel.strangers(cluster.node, lasting_pods, "db") >= {"systemd", cluster.node.runtime.unit, "kubelet"}
         agent.upgrade(isolation={"enabled": True})
         agent.await_ready()
     yield
@@ -44,6 +45,7 @@ def test_a_pod_that_ran_before_isolation_gets_its_cpus_to_itself(cluster, pods):
             assert partition(pods, "db") == "root"
             assert not kernel.strangers(cluster.node, pods, "db")
     assert pods.cgroup("db").cpus == residents.DB_CPUS
+    assert_unthrottled(cluster, pods, "db")
 
 
 def test_no_stranger_may_use_a_pods_cpus_as_it_grows_and_systemd_reloads(cluster, pods):

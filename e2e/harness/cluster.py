@@ -14,7 +14,8 @@ from e2e.harness.control_plane import ControlPlane
 from e2e.harness.disk import node_disk
 from e2e.harness.images import build_images
 from e2e.harness.network import NODE_ADDRESS, Network
-from e2e.harness.shell import eventually
+from e2e.harness.runtime import chosen_runtime
+from e2e.harness.shell import CommandError, eventually
 from tests.support.tools import tool
 
 WORTH_PRIMING = 10 << 20  # bytes of new layers; the base image and the dependencies take minutes to unpack
@@ -25,7 +26,8 @@ class Cluster:
         self.directory = CACHE / "run"
         self._network = Network(self.directory)
         self.control_plane = ControlPlane(self._network)
-        self.node = node.Node(self._network, CACHE / "disk")
+        self.node = node.Node(self._network, CACHE / "disk", chosen_runtime())
+        self._receipt = self.directory / "started"  # written last, so that an interrupted start is done again
 
     def start(self):
         debian.install_host_packages()
@@ -38,13 +40,33 @@ class Cluster:
         with ThreadPoolExecutor() as pool:
             images = pool.submit(build_images)
             self.control_plane.start(_gates(consumable_capacity=True))
-            self.node.await_runtime()
+            self.node.await_boot()
+            self.node.start_runtime()
             if self.node.import_images(images.result()) > WORTH_PRIMING:
                 self.node.prime()
         self.restart_kubelet()
+        self._await_ready()
+        self._receipt.write_text(repr(self.node.runtime))
+
+    def is_usable(self):
+        """Whether a cluster was started to the end, with the runtime that is wanted now, and still works."""
+        if not (self._receipt.exists() and self._receipt.read_text() == repr(self.node.runtime)):
+            return False
+        if not (self.node.is_up and self.control_plane.is_up):
+            return False
+        try:
+            self._await_ready()
+        except CommandError:
+            return False
+        return True
+
+    def _await_ready(self):
         for attempt in eventually():
             with attempt:
+                # The Node stays Ready for an hour after its last heartbeat, so the kubelet is asked too.
+                self.kubectl("get", "--request-timeout=30s", f"--raw=/api/v1/nodes/{node.NAME}/proxy/healthz")
                 self.kubectl("wait", "--for=condition=Ready", "node", node.NAME)
+                self.node.sh(f"systemctl is-active {self.node.runtime.unit}")
                 self.get("serviceaccount", "default")
 
     def stop(self):
@@ -94,14 +116,14 @@ class Cluster:
 
 @contextmanager
 def running_cluster():
-    """A new cluster, stopped afterwards. With NUMAPIN_E2E_KEEP, one that runs is used, and it is left running."""
+    """A new cluster, stopped afterwards. With NUMAPIN_E2E_KEEP, one that works is used, and it is left running."""
     if os.geteuid() != 0:
         raise PermissionError("the test cluster needs root, for a network namespace and for building images")
     keep = os.environ.get("NUMAPIN_E2E_KEEP")
     cluster = Cluster()
     agent = Agent(cluster)
     try:
-        if not (keep and cluster.node.is_up):
+        if not (keep and cluster.is_usable()):
             cluster.start()
         elif cluster.node.import_images(build_images()) and agent.is_installed:
             agent.refresh()

@@ -19,6 +19,10 @@ class ControlPlane:
         self._key = network.directory / "server.key"
         self._tokens = network.directory / "tokens.csv"
 
+    @property
+    def is_up(self):
+        return all(map(self._network.pid_of, ("etcd", *COMPONENTS)))
+
     def start(self, gates):
         self._make_credentials()
         self._network.start("etcd", tool("etcd"), f"--data-dir={self._network.directory / 'etcd'}")

@@ -1,6 +1,8 @@
 """Debian packages: those that this machine needs, and root file systems made from them."""
 
 import os
+import tempfile
+from pathlib import Path
 
 from e2e.harness.shell import CommandError, run
 
@@ -17,6 +19,7 @@ HOST_PACKAGES = (
     "openssl",
     "qemu-utils",
 )
+KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 UNUSED_PATHS = ("/usr/share/doc/*", "/usr/share/info/*", "/usr/share/locale/*", "/usr/share/man/*")
 
 
@@ -38,6 +41,19 @@ def bootstrap(target, packages, variant="essential"):
         target,
         _mirror(),
     )
+
+
+def unpack(package, release, target):
+    """Unpack one package of any release into `target`, without what it depends on."""
+    with tempfile.TemporaryDirectory() as directory:
+        sources = Path(directory, "sources.list")
+        sources.write_text(f"deb [signed-by={KEYRING}] {_mirror()} {release} main\n")
+        # Lists of its own, so that this machine's apt learns nothing of that release.
+        settings = {"Etc::SourceList": sources, "Etc::SourceParts": "-", "State::Lists": directory, "Cache": directory}
+        apt = ("env", f"--chdir={directory}", "apt-get", *(f"-oDir::{key}={value}" for key, value in settings.items()))
+        run(*apt, "update", "--error-on=any")
+        run(*apt, "download", f"{package}/{release}")
+        run("dpkg-deb", "--extract", *Path(directory).glob("*.deb"), target)
 
 
 def _is_installed(package):

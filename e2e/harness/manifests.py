@@ -37,9 +37,12 @@ def burstable(name, limit=None, **options):
 
 
 def dpdk_example():
-    """As shipped, but for the image."""
+    """As shipped, but for the image and the NIC: the node has no SR-IOV device."""
     example = yaml.safe_load(DPDK_EXAMPLE.read_text())
-    example["spec"]["containers"][0] |= {"image": BUSYBOX, "command": ["sh", "-c", TAKE_HUGEPAGES]}
+    (container,) = example["spec"]["containers"]
+    container |= {"image": BUSYBOX, "command": ["sh", "-c", TAKE_HUGEPAGES]}
+    container["resources"]["limits"].pop("intel.com/sriov_dpdk", None)
+    example["metadata"]["annotations"].pop("numapin.dev/near-device", None)
     return example
 
 

@@ -1,4 +1,4 @@
-"""The one node: a QEMU guest with the kubelet and containerd.
+"""The one node: a QEMU guest with the kubelet and a container runtime.
 
 Socket 0: NUMA node 0 has CPUs 0-3 (0-1 reserved), node 1 has 4-7.
 Socket 1: NUMA node 2 has CPUs 8-11, node 3 has 12-15 (all isolated).
@@ -6,6 +6,7 @@ CPUs 2k and 2k+1 are the threads of one core. Each NUMA node has 1 GiB, of which
 """
 
 import itertools
+import json
 import os
 import shutil
 import tarfile
@@ -15,7 +16,7 @@ import yaml
 from e2e.harness.cache import CHECKOUT
 from e2e.harness.network import NODE_ADDRESS, TAP
 from e2e.harness.qemu import qemu_command
-from e2e.harness.shell import eventually, run
+from e2e.harness.shell import CommandError, eventually, run
 
 NAME = "node1"
 ZONES = {zone: set(range(4 * zone, 4 * zone + 4)) for zone in range(4)}
@@ -24,6 +25,9 @@ ISOLATED = ZONES[3]
 CORES = [{cpu, cpu + 1} for cpu in range(0, 16, 2)]
 
 MOST_BOOTS = 3
+BOOT_SECONDS = 420  # a boot takes under a minute on an idle machine
+ARCHIVE = "/dev/vdb"
+IMAGE_NAME = "org.opencontainers.image.ref.name"
 KUBELET_CONFIG = CHECKOUT / "e2e" / "kubelet.yaml"
 KERNEL_ARGUMENTS = (
     f"root=/dev/vda rw console=ttyS0 quiet panic=1 net.ifnames=0 systemd.hostname={NAME}",
@@ -43,12 +47,13 @@ def zone_of(cpus):
 
 
 class Node:
-    def __init__(self, network, disk):
+    def __init__(self, network, disk, runtime):
+        self.runtime = runtime
         self._network = network
         self._disk = disk
         self._root_drive = network.directory / "root.qcow2"
-        self._primed_drive = disk / "primed.qcow2"
-        self._image_drive = network.directory / "images.raw"  # many times faster than sending images through ssh
+        self._primed_drive = disk / f"primed-{runtime.unit}.qcow2"
+        self._archive_drive = network.directory / "archive.raw"  # many times faster than sending files through ssh
 
     @property
     def is_up(self):
@@ -67,37 +72,53 @@ class Node:
             *("-kernel", self._disk / "vmlinuz", "-initrd", self._disk / "initrd.img"),
             *("-append", " ".join(KERNEL_ARGUMENTS)),
             *("-drive", f"if=virtio,file={self._root_drive},format=qcow2,cache=unsafe"),
-            *("-drive", f"if=virtio,file={self._image_drive},format=raw,readonly=on"),
+            *("-drive", f"if=virtio,file={self._archive_drive},format=raw,readonly=on"),
             *("-netdev", f"tap,id=uplink,ifname={TAP},script=no,downscript=no"),
             *("-device", "virtio-net-pci,netdev=uplink,romfile=", "-device", "virtio-rng-pci"),
         )
 
-    def await_runtime(self):
-        boots = 1
-        for attempt in eventually():
-            if not self.is_up:
-                # QEMU now and then fails an assertion of its own (in iotlb_to_section) early in a boot.
-                if boots == MOST_BOOTS:
-                    raise RuntimeError(f"QEMU has exited:\n{(self._network.directory / 'qemu.log').read_text()}")
-                boots += 1
+    def await_boot(self):
+        """A guest that dies, hangs or comes up with a failed unit is booted again."""
+        for boots in range(1, MOST_BOOTS + 1):
+            if not (fault := self._boot_fault()):
+                return
+            self._power_off()
+            if boots < MOST_BOOTS:
                 self.power_on()
-            with attempt:
-                self.sh("systemctl is-active containerd")
+        console = (self._network.directory / "qemu.log").read_text(errors="replace")[-4000:]
+        raise RuntimeError(f"the node failed to boot {MOST_BOOTS} times; at the last, {fault}\n{console}")
+
+    def _boot_fault(self):
+        try:
+            for attempt in eventually(BOOT_SECONDS):
+                if not self.is_up:
+                    # QEMU now and then fails an assertion of its own (in iotlb_to_section) early in a boot.
+                    return "QEMU exited"
+                with attempt:
+                    state = self.sh("systemctl is-system-running || true").strip()
+                    assert state in ("running", "degraded"), f"systemd is {state}"
+        except (AssertionError, CommandError) as error:
+            return f"it was not up after {BOOT_SECONDS} s: {error}"
+        return None if state == "running" else f"units failed:\n{self.sh('systemctl --failed --no-legend')}"
 
     def reboot(self):
         """Without ceremony, as after a power cut that spared the disk."""
         self.sh("sync")
+        self._power_off()
+        self.power_on()
+        self.await_boot()
+
+    def _power_off(self):
         self._network.stop("qemu")
         self._network.stop("ssh")
-        self.power_on()
-        self.await_runtime()
 
     def sh(self, script, stdin=""):
         """Run a shell script as root on the node, and return what it prints."""
         ssh = (
             *("ssh", "-F", "none", "-i", self._disk / "key", "-S", self._network.login_socket),
             *("-o", "StrictHostKeyChecking=no", "-o", "UserKnownHostsFile=/dev/null", "-o", "LogLevel=ERROR"),
-            *("-o", "ConnectTimeout=30", "-o", "KexAlgorithms=curve25519-sha256", f"root@{NODE_ADDRESS}"),
+            *("-o", "ConnectTimeout=30", "-o", "ServerAliveInterval=60"),  # a guest that hangs fails the call
+            *("-o", "KexAlgorithms=curve25519-sha256", f"root@{NODE_ADDRESS}"),
         )
         output = self._network.run(*ssh, f"set -e\n{script}", stdin=stdin)
         if not self._network.pid_of("ssh"):
@@ -107,19 +128,39 @@ class Node:
 
     def start_kubelet(self, kubeconfig, **settings):
         """Start or restart it, with these settings laid over kubelet.yaml."""
-        config = yaml.safe_load(KUBELET_CONFIG.read_text()) | settings
+        endpoint = {"containerRuntimeEndpoint": f"unix://{self.runtime.socket}"}
+        config = yaml.safe_load(KUBELET_CONFIG.read_text()) | endpoint | settings
         self.sh("mkdir -p /var/lib/kubelet; cat >/var/lib/kubelet/config.yaml", stdin=yaml.safe_dump(config))
-        self.sh("cat >/var/lib/kubelet/kubeconfig; systemctl restart kubelet", stdin=kubeconfig.read_text())
+        self.sh("cat >/var/lib/kubelet/kubeconfig", stdin=kubeconfig.read_text())
+        self.sh(f"systemctl enable --no-reload {self.runtime.unit}; systemctl restart kubelet")
+
+    def start_runtime(self):
+        """Install and start it. `start_kubelet` enables it for later boots, so that a primed disk boots with none."""
+        self._write_archive(self.runtime.programs())
+        self.sh(f"rm -rf /usr/local/*; tar xf {ARCHIVE} -C /usr/local; ldconfig")
+        self.sh(f"install -D -m 644 /dev/stdin {self.runtime.config_file}", stdin=self.runtime.config())
+        self.sh(f"systemctl start {self.runtime.unit}")
+
+    def versions(self):
+        programs = (self.runtime.unit, self.runtime.oci_runtime_path, "kubelet")
+        return self.sh(
+            f"for each in {' '.join(programs)}; do $each --version | sed -n 1p; done; uname -sr"
+        ).splitlines()
 
     def import_images(self, layout):
         """Load an OCI layout, less what the node already has. Returns how many bytes were new."""
-        present = {digest.removeprefix("sha256:") for digest in self.sh("ctr -n k8s.io content ls -q").split()}
-        blobs = [blob for blob in layout.glob("blobs/*/*") if blob.name not in present]
-        with self._image_drive.open("r+b") as drive, tarfile.open(fileobj=drive, mode="w") as archive:
-            for path in (layout / "oci-layout", layout / "index.json", *blobs):
-                archive.add(path, path.relative_to(layout))
-        self.sh("ctr -n k8s.io images import /dev/vdb")
+        present = self.runtime.present_blobs(self)
+        blobs = [blob for blob in layout.glob("blobs/*/*") if f"sha256:{blob.name}" not in present]
+        index = layout / "index.json"
+        manifests = json.loads(index.read_text())["manifests"]
+        self._write_archive({path.relative_to(layout): path for path in (layout / "oci-layout", index, *blobs)})
+        self.runtime.import_archive(self, ARCHIVE, [each["annotations"][IMAGE_NAME] for each in manifests])
         return sum(blob.stat().st_size for blob in blobs)
+
+    def _write_archive(self, files):
+        with self._archive_drive.open("r+b") as drive, tarfile.open(fileobj=drive, mode="w", dereference=True) as tar:
+            for name, path in files.items():
+                tar.add(path, name)
 
     def prime(self):
         """Keep the disk as it is now for later clusters to start from. The kubelet must not have run yet."""
@@ -128,7 +169,7 @@ class Node:
         os.replace(draft, self._primed_drive)
 
     def _make_drives(self):
-        run("qemu-img", "create", "-f", "raw", self._image_drive, "2G")
+        run("qemu-img", "create", "-f", "raw", self._archive_drive, "2G")
         if self._primed_drive.exists():
             shutil.copy(self._primed_drive, self._root_drive)
         else:

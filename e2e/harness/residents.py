@@ -59,7 +59,7 @@ def survey(cluster):
 
 
 def _describe(cgroup):
-    return {"cpus": sorted(cgroup.cpus), "mems": sorted(cgroup.mems), "quotas": [cgroup.quota, cgroup.pod_quota]}
+    return {"cpus": sorted(cgroup.cpus), "mems": sorted(cgroup.mems), "quotas": cgroup.quotas}
 
 
 def _record_file(cluster):

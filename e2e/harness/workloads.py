@@ -1,21 +1,22 @@
 """Pods in the default namespace, and what the node's kernel says about them."""
 
 import json
+import math
 import re
 from dataclasses import dataclass
 
 from e2e.harness.node import zone_of
 from e2e.harness.shell import PATIENCE, eventually
 
-FILES = ("cpuset.cpus.effective", "cpuset.mems.effective", "cpu.max", "../cpu.max")
+READ_CGROUP = "cat cpuset.cpus.effective cpuset.mems.effective $(printf '%s/cpu.max ' $levels)"
 
 
 @dataclass(frozen=True)
 class Cgroup:
     cpus: set[int]
     mems: set[int]
-    quota: str
-    pod_quota: str
+    quotas: list[float]
+    """In CPUs, and infinite where there is none: the pod's, the container's, and that of crun's child."""
 
 
 def numbers(text):
@@ -67,8 +68,9 @@ class Workloads:
         return conditions["PodScheduled"]["message"]
 
     def cgroup(self, pod):
-        cpus, mems, quota, pod_quota = self.in_cgroup(pod, f"cat {' '.join(FILES)}").splitlines()
-        return Cgroup(numbers(cpus), numbers(mems), quota.split()[0], pod_quota.split()[0])
+        cpus, mems, *limits = self.in_cgroup(pod, READ_CGROUP).splitlines()
+        quotas = [math.inf if quota == "max" else int(quota) / int(period) for quota, period in map(str.split, limits)]
+        return Cgroup(numbers(cpus), numbers(mems), quotas)
 
     def zone(self, pod):
         return zone_of(self.cgroup(pod).cpus)
@@ -86,19 +88,27 @@ class Workloads:
         self.in_cgroup(pod, f"kill -{name} $(sort -n cgroup.procs | head -1)", namespace)
 
     def in_cgroup(self, pod, script, namespace="default"):
-        """Run a script on the node, in the cgroup directory of the pod's one container."""
+        """Run a script on the node, in the cgroup directory that holds the processes of the pod's one container.
+
+        That is `$scope`, or under crun a child of it. `$levels` lists the directories from the pod's down to that one.
+        """
         found = self._cluster.get("pod", pod, f"--namespace={namespace}")
         (container,) = found["status"]["containerStatuses"]
         qos = found["status"]["qosClass"].lower()
         parent = "kubepods.slice" if qos == "guaranteed" else f"kubepods.slice/kubepods-{qos}.slice"
-        scope = f"cri-containerd-{container['containerID'].removeprefix('containerd://')}.scope"
-        return self._cluster.node.sh(f"cd /sys/fs/cgroup/{parent}/*/{scope}\n{script}")
+        runtime = self._cluster.node.runtime
+        scope = f"{runtime.scope_prefix}-{container['containerID'].split('://')[1]}.scope"
+        enter = f'cd /sys/fs/cgroup/{parent}/*/{scope}; scope=$PWD; levels="${{PWD%/*}} $PWD"'
+        if runtime.oci_runtime == "crun":
+            enter += '; cd container; levels="$levels $PWD"'
+        return self._cluster.node.sh(f"{enter}\n{script}")
 
-    def events(self, pod):
-        """numapin's Events about the pod, as messages by reason."""
+    def events(self, pod, only=None):
+        """numapin's Events about the pod, as messages by reason. `only` is a type, such as Warning."""
         uid = self._cluster.get("pod", pod)["metadata"]["uid"]
         events = self._cluster.get("events", f"--field-selector=involvedObject.uid={uid},reportingComponent=numapin")
         by_reason = {}
         for event in events["items"]:
-            by_reason.setdefault(event["reason"], []).append(event["message"])
+            if only in (None, event["type"]):
+                by_reason.setdefault(event["reason"], []).append(event["message"])
         return by_reason

@@ -1,4 +1,4 @@
-# Serves runc from a sealed memory file, to which /usr/local/sbin/runc leads.
+# Serves runc from a sealed memory file, to which /run/sealed-runc leads.
 # Otherwise runc makes such a copy of itself for every container, and QEMU translates each copy anew.
 use strict;
 use constant {SYS_MEMFD_CREATE => 319, MFD_ALLOW_SEALING => 2, F_ADD_SEALS => 1033, EVERY_SEAL => 15};
