@@ -1,5 +1,6 @@
-"""Affinity rules and the rebalancer. Only NUMA nodes 1 and 2 have CPUs to give."""
+"""The chart's scheduler, affinity rules and the rebalancer. Only NUMA nodes 1 and 2 have CPUs to give."""
 
+import json
 import time
 
 import pytest
@@ -26,6 +27,33 @@ HOLD_MEMORY = f"dd if=/dev/zero bs={HELD_BYTES} count=1 | sleep 1d &"  # dd fill
 def rebalancing(agent):
     with agent.configured(rebalance=REBALANCE):
         yield
+
+
+def test_the_charts_scheduler_places_a_pod_and_holds_back_one_that_the_node_would_refuse(cluster, agent, pods):
+    on_zone_1 = {"numapin.dev/zones": "1:strict"}
+    first, second = guaranteed("placed", 2, annotations=on_zone_1), guaranteed("held", 4, annotations=on_zone_1)
+
+    with agent.scheduling("default"):
+        for attempt in eventually():  # the API server learns of the webhook's pod a moment after that is ready
+            with attempt:
+                admitted = cluster.kubectl("create", "--dry-run=server", "-ojson", "-f-", stdin=json.dumps(first))
+                assert json.loads(admitted)["spec"]["schedulerName"] == "numapin"
+
+        pods.start(first)
+        pods.create(second)
+
+        assert pods.zone("placed") == 1
+        (scheduled,) = cluster.get("events", "--field-selector=involvedObject.name=placed,reason=Scheduled")["items"]
+        assert scheduled["reportingComponent"] == "numapin"
+        # By its totals, the node has room for it.
+        assert "NUMA node 1" in pods.await_unschedulable("held")
+        assert "nodeName" not in cluster.get("pod", "held")["spec"]
+
+        pods.delete("placed")
+
+        # kube-scheduler by itself would try again only after 5 minutes.
+        cluster.kubectl("wait", "--for=condition=Ready", "--timeout=120s", "pod", "held")
+        assert pods.cgroup("held").cpus == node.ZONES[1]
 
 
 def test_apart_pods_part_and_together_pods_meet(agent, pods):

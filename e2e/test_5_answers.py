@@ -6,9 +6,11 @@ import pytest
 
 from e2e.harness import node
 from e2e.harness.manifests import burstable, guaranteed
-from e2e.harness.residents import DB_CPUS
+from e2e.harness.residents import DB_CPUS, SHARED
 from e2e.harness.shell import eventually
 from e2e.harness.workloads import numbers
+from numapin.host.wire.pod_resources_pb2 import Allocatable, Listing
+from tests.support import pod_resources
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +45,24 @@ def test_status_shows_the_owners(cluster, agent, odd):
     assert (pools["reserved"], pools["exclusive"], pools["isolated"]) == (node.RESERVED, DB_CPUS | odd, node.ISOLATED)
     assert "default/odd" in cluster.numapin("status", node.NAME)
     assert node.NAME in cluster.numapin("status")
+
+
+def test_the_pod_resources_socket_lists_the_kubelets_pods_with_numapins_cpus(cluster, odd):
+    def ask(directory, method, answer):
+        with cluster.node.forwarded(f"{directory}/pod-resources/kubelet.sock") as socket:
+            return answer.FromString(pod_resources.call(socket, method))
+
+    def cpus_by_pod(directory):
+        listing = ask(directory, "List", Listing)
+        return {pod.name: {cpu for each in pod.containers for cpu in each.cpus} for pod in listing.pods}
+
+    kubelets = cpus_by_pod("/var/lib/kubelet")
+
+    assert kubelets.keys() > {"web", "db", "odd"}
+    assert not any(kubelets.values())
+    assert cpus_by_pod("/var/lib/numapin") == kubelets | {"db": DB_CPUS, "odd": odd}
+    allocatable = set(ask("/var/lib/numapin", "GetAllocatableResources", Allocatable).cpus)
+    assert allocatable == DB_CPUS | SHARED | node.ISOLATED
 
 
 def test_a_snapshot_replays_to_the_same_cpus(cluster, agent, odd, tmp_path):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from e2e.harness import node
 from e2e.harness.cache import CHECKOUT
-from e2e.harness.images import AGENT
+from e2e.harness.images import AGENT, SCHEDULER
 from e2e.harness.shell import PATIENCE, eventually
 from e2e.harness.workloads import Workloads, numbers
 
@@ -62,6 +62,19 @@ class Agent:
             yield
         finally:
             self.configure()
+
+    @contextmanager
+    def scheduling(self, *namespaces):
+        """The chart's scheduler takes the new pods of these namespaces. The chart chooses its image's tag."""
+        image = {"repository": SCHEDULER.split(":")[0], "featureGates": {"DRAConsumableCapacity": True}}
+        self.upgrade(scheduler={"enabled": True, "replicas": 1, "namespaces": namespaces, "kubeScheduler": image})
+        try:
+            self._kubectl("rollout", "status", "deployment", f"--timeout={PATIENCE}s")
+            yield
+        finally:
+            self.upgrade(scheduler={})
+            its_pods = "--selector=app.kubernetes.io/component=scheduler"
+            self._kubectl("delete", f"--timeout={PATIENCE}s", "pods", its_pods)
 
     def uninstall(self):
         self._helm("uninstall", "numapin", f"--timeout={PATIENCE}s")

@@ -46,6 +46,7 @@ class ControlPlane:
             f"--service-account-key-file={self._key}",
             f"--service-account-signing-key-file={self._key}",
             "--kubelet-preferred-address-types=InternalIP",
+            "--enable-aggregator-routing",  # webhooks are called at their pods, since no kube-proxy runs
         )
         for attempt in eventually():
             with attempt:

@@ -6,9 +6,11 @@ from pathlib import Path
 from e2e.harness import debian
 from e2e.harness.cache import CHECKOUT, cached
 from e2e.harness.shell import run
+from tests.support.tools import KUBERNETES_VERSION, tool
 
 AGENT = "localhost/numapin:e2e"
 BUSYBOX = "localhost/busybox:e2e"
+SCHEDULER = f"localhost/kube-scheduler:v{KUBERNETES_VERSION}"
 BASE = "localhost/python:e2e"
 
 # pip in the build reaches the index that pip on this machine reaches.
@@ -16,15 +18,15 @@ PIP_SETTINGS = (Path("/etc/pip.conf"), Path("/etc/ssl/certs/ca-certificates.crt"
 
 
 def build_images():
-    """Build the agent from the checkout. Returns an OCI layout that holds it and the tests' busybox."""
-    directory = cached("images", _build_bases, Path(__file__), Path(debian.__file__))
+    """Build the agent from the checkout. Returns an OCI layout that holds it, kube-scheduler and the tests' busybox."""
+    directory = cached("images", _build_bases, Path(__file__), Path(debian.__file__), tool("kube-scheduler"))
     mounts = [f"--volume={path}:{path}:ro" for path in PIP_SETTINGS if path.exists()]
     options = ["--layers", "--isolation=chroot", "--pull-never", f"--build-arg=BASE_IMAGE={BASE}", f"--tag={AGENT}"]
     _buildah(directory, "build", *options, *mounts, CHECKOUT)
 
     layout = directory / "layout"
     shutil.rmtree(layout, ignore_errors=True)
-    for image in (AGENT, BUSYBOX):
+    for image in (AGENT, BUSYBOX, SCHEDULER):
         _buildah(directory, "push", image, f"oci:{layout}:{image}")
     return layout
 
@@ -42,6 +44,12 @@ def _build_bases(directory):
     # As process 1, sleep would ignore SIGTERM. The image also serves as every pod's sandbox.
     _commit(directory, busybox, BUSYBOX, """["sh", "-c", "trap 'exit 0' TERM; sleep 1d & wait"]""")
     shutil.rmtree(busybox)
+
+    scheduler = directory / "scheduler"
+    (scheduler / "bin").mkdir(parents=True)
+    shutil.copy(tool("kube-scheduler"), scheduler / "bin")
+    _commit(directory, scheduler, SCHEDULER, "kube-scheduler")
+    shutil.rmtree(scheduler)
 
 
 def _commit(directory, root, image, command):

@@ -36,6 +36,17 @@ def burstable(name, limit=None, **options):
     return pod(name, {"requests": {"cpu": "10m"}, "limits": {"cpu": limit} if limit else {}}, **options)
 
 
+def deployment(pod):
+    name = pod["metadata"]["name"]
+    template = {"metadata": {"labels": {"app": name}}, "spec": pod["spec"]}
+    return {
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": {"name": name},
+        "spec": {"selector": {"matchLabels": {"app": name}}, "template": template},
+    }
+
+
 def dpdk_example():
     """As shipped, but for the image and the NIC: the node has no SR-IOV device."""
     example = yaml.safe_load(DPDK_EXAMPLE.read_text())

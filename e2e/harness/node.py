@@ -10,6 +10,9 @@ import json
 import os
 import shutil
 import tarfile
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
 
 import yaml
 
@@ -114,17 +117,31 @@ class Node:
 
     def sh(self, script, stdin=""):
         """Run a shell script as root on the node, and return what it prints."""
-        ssh = (
+        output = self._network.run(*self._ssh(), f"set -e\n{script}", stdin=stdin)
+        if not self._network.pid_of("ssh"):
+            self._network.login_socket.unlink(missing_ok=True)
+            # Logging in takes seconds, so later calls share this login.
+            self._network.start("ssh", *self._ssh(), "-M", "-N")
+        return output
+
+    @contextmanager
+    def forwarded(self, socket):
+        """A socket on this machine that leads to one on the node."""
+        with tempfile.TemporaryDirectory() as directory:
+            local = Path(directory, "node.sock")
+            self._network.run(*self._ssh(), "-O", "forward", "-L", f"{local}:{socket}")
+            try:
+                yield local
+            finally:
+                self._network.run(*self._ssh(), "-O", "cancel", "-L", f"{local}:{socket}")
+
+    def _ssh(self):
+        return (
             *("ssh", "-F", "none", "-i", self._disk / "key", "-S", self._network.login_socket),
             *("-o", "StrictHostKeyChecking=no", "-o", "UserKnownHostsFile=/dev/null", "-o", "LogLevel=ERROR"),
             *("-o", "ConnectTimeout=30", "-o", "ServerAliveInterval=60"),  # a guest that hangs fails the call
             *("-o", "KexAlgorithms=curve25519-sha256", f"root@{NODE_ADDRESS}"),
         )
-        output = self._network.run(*ssh, f"set -e\n{script}", stdin=stdin)
-        if not self._network.pid_of("ssh"):
-            self._network.login_socket.unlink(missing_ok=True)
-            self._network.start("ssh", *ssh, "-M", "-N")  # logging in takes seconds, so later calls share this login
-        return output
 
     def start_kubelet(self, kubeconfig, **settings):
         """Start or restart it, with these settings laid over kubelet.yaml."""

@@ -50,7 +50,8 @@ class Workloads:
 
     def delete_all(self):
         if self._created:
-            self._cluster.kubectl("delete", "--ignore-not-found", f"--timeout={PATIENCE}s", *self._created)
+            options = ("--ignore-not-found", "--cascade=foreground", f"--timeout={PATIENCE}s")
+            self._cluster.kubectl("delete", *options, *self._created)
 
     def status(self, pod):
         return self._cluster.get("pod", pod)["status"]
