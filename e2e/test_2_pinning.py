@@ -3,7 +3,7 @@
 import math
 
 from e2e.harness import node
-from e2e.harness.manifests import claimant, cpu_claim, guaranteed
+from e2e.harness.manifests import claimant, cpu_claim, guaranteed, with_containers
 from e2e.harness.residents import DB_CPUS, SHARED
 from e2e.harness.shell import eventually
 from e2e.harness.spinning import assert_unthrottled
@@ -74,6 +74,23 @@ def test_a_claim_takes_cpus_from_its_zone_and_its_release_gives_them_back(agent,
             assert agent.cpuset(1, "shared") == node.ZONES[1]
             assert agent.exclusive_cpus() == SPARE
             assert pods.cgroup("web").cpus == SHARED
+
+
+def test_each_request_of_a_claim_has_its_own_cpus_and_one_may_add_the_shared_ones(agent, pods):
+    claim = cpu_claim("pair", zone=1, cpus=1)
+    (request,) = claim["spec"]["devices"]["requests"]
+    mixed = {"requests": ["poll"], "opaque": {"driver": "cpu.numapin.dev", "parameters": {"sharedCPUs": True}}}
+    names = ("plain", "poll")
+    claim["spec"]["devices"] = {"requests": [request | {"name": name} for name in names], "config": [mixed]}
+    uses = {name: {"claims": [{"name": "cpus", "request": name}]} for name in names}
+
+    pods.start(claim, with_containers(claimant("pair"), **uses))
+
+    plain, poll = (numbers(pods.environment(f"pair/{name}")["NUMAPIN_CPUS"]) for name in names)
+    assert (len(plain), len(poll), len(plain | poll)) == (1, 1, 2)
+    assert pods.cgroup("pair/plain").cpus == plain
+    assert pods.cgroup("pair/poll").cpus == node.ZONES[1] - plain
+    assert pods.cgroup("web").cpus == SHARED - plain - poll
 
 
 def test_a_claim_for_a_whole_zone_leaves_nothing_there(agent, pods):

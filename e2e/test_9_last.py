@@ -4,15 +4,15 @@ import pytest
 
 from e2e.harness import node, residents
 from e2e.harness.agent import NAMESPACE
-from e2e.harness.manifests import claim, claimant, cpu_claim, dpdk_example
+from e2e.harness.manifests import claim, claimant, cpu_claim, dpdk_example, pod, with_containers
 from e2e.harness.shell import PATIENCE, CommandError, eventually
 from e2e.harness.workloads import numbers
 
 
 @pytest.fixture(scope="module")
-def default_gates(cluster, agent):
-    """As Kubernetes 1.34 and 1.35 come: without DRAConsumableCapacity."""
-    cluster.set_consumable_capacity(False)
+def other_gates(cluster, agent):
+    """DRAConsumableCapacity is off, as Kubernetes 1.34 and 1.35 come. DRAExtendedResource is on, as in 1.36."""
+    cluster.set_gates(DRAConsumableCapacity=False, DRAExtendedResource=True)
     for attempt in eventually():
         with attempt:
             assert "core-8" in agent.devices()
@@ -38,7 +38,7 @@ def test_after_a_reboot_a_claim_has_its_cpus_again_and_the_dpdk_example_knows_it
     agent.await_ready()
 
 
-def test_without_consumable_capacity_a_claim_takes_a_core_and_holds_up_a_release(cluster, agent, default_gates, pods):
+def test_without_consumable_capacity_a_claim_takes_a_core_and_holds_up_a_release(cluster, agent, other_gates, pods):
     pods.start(claim("by-core", zone=2, count=1), claimant("by-core"))
 
     claimed = pods.cgroup("by-core").cpus
@@ -49,6 +49,19 @@ def test_without_consumable_capacity_a_claim_takes_a_core_and_holds_up_a_release
     with pytest.raises(CommandError, match="by-core"):
         cluster.numapin("release", node.NAME)
     assert pods.cgroup("by-core").cpus == claimed
+
+
+def test_an_extended_resource_gives_each_container_that_many_cpus(agent, other_gates, pods):
+    agent.configure(dra={"extendedResource": True})
+    amounts = {"one": 1, "two": 2}
+    limits = {name: {"limits": {"numapin.dev/cpus": amount}} for name, amount in amounts.items()}
+
+    pods.start(with_containers(pod("extended"), **limits))
+
+    cpus = {name: pods.cgroup(f"extended/{name}").cpus for name in amounts}
+    assert {name: len(each) for name, each in cpus.items()} == amounts
+    assert not cpus["one"] & cpus["two"]
+    assert not (cpus["one"] | cpus["two"]) & pods.cgroup("web").cpus
 
 
 def test_uninstalling_leaves_the_node_and_the_cluster_as_they_were(cluster, agent):

@@ -18,6 +18,7 @@ from e2e.harness.runtime import chosen_runtime
 from e2e.harness.shell import CommandError, eventually
 from tests.support.tools import tool
 
+GATES = {"DRAConsumableCapacity": True}
 WORTH_PRIMING = 10 << 20  # bytes of new layers; the base image and the dependencies take minutes to unpack
 
 
@@ -39,7 +40,7 @@ class Cluster:
         self.node.power_on()
         with ThreadPoolExecutor() as pool:
             images = pool.submit(build_images)
-            self.control_plane.start(_gates(consumable_capacity=True))
+            self.control_plane.start(GATES)
             self.node.await_boot()
             self.node.start_runtime()
             if self.node.import_images(images.result()) > WORTH_PRIMING:
@@ -73,7 +74,7 @@ class Cluster:
         self._network.destroy()
 
     def restart_kubelet(self, **settings):
-        defaults = {"featureGates": {"DRAConsumableCapacity": True}}
+        defaults = {"featureGates": GATES}
         self.node.start_kubelet(self.control_plane.kubeconfig, **(defaults | settings))
 
     def switch_cpu_manager(self, policy, **settings):
@@ -84,10 +85,10 @@ class Cluster:
                 in_force = json.loads(self.kubectl("get", f"--raw=/api/v1/nodes/{node.NAME}/proxy/configz"))
                 assert in_force["kubeletconfig"]["cpuManagerPolicy"] == policy
 
-    def set_consumable_capacity(self, enabled):
-        """Restart everything that knows the feature gate."""
-        self.control_plane.restart(_gates(consumable_capacity=enabled))
-        self.restart_kubelet(featureGates={"DRAConsumableCapacity": enabled})
+    def set_gates(self, **gates):
+        """Restart everything that knows of feature gates."""
+        self.control_plane.restart(gates)
+        self.restart_kubelet(featureGates=gates)
 
     def ping_flood(self, seconds):
         """From the control plane's end of the node's link."""
@@ -131,7 +132,3 @@ def running_cluster():
     finally:
         if not keep:
             cluster.stop()
-
-
-def _gates(consumable_capacity):
-    return f"DRAConsumableCapacity={str(consumable_capacity).lower()}"

@@ -85,7 +85,7 @@ class ControlPlane:
         self.kubeconfig.write_text(json.dumps(config))
 
     def _start(self, name, gates, *options):
-        self._network.start(name, tool(name), f"--feature-gates={gates}", *options)
+        self._network.start(name, tool(name), *(f"--feature-gates={gate}={on}" for gate, on in gates.items()), *options)
 
     def _make_credentials(self):
         run(

@@ -36,6 +36,13 @@ def burstable(name, limit=None, **options):
     return pod(name, {"requests": {"cpu": "10m"}, "limits": {"cpu": limit} if limit else {}}, **options)
 
 
+def with_containers(manifest, **resources):
+    """The pod with one container for each of these names, which differ only in their resources."""
+    (main,) = manifest["spec"]["containers"]
+    containers = [main | {"name": name, "resources": each} for name, each in resources.items()]
+    return manifest | {"spec": manifest["spec"] | {"containers": containers}}
+
+
 def deployment(pod):
     name = pod["metadata"]["name"]
     template = {"metadata": {"labels": {"app": name}}, "spec": pod["spec"]}

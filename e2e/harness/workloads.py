@@ -89,12 +89,14 @@ class Workloads:
         self.in_cgroup(pod, f"kill -{name} $(sort -n cgroup.procs | head -1)", namespace)
 
     def in_cgroup(self, pod, script, namespace="default"):
-        """Run a script on the node, in the cgroup directory that holds the processes of the pod's one container.
+        """Run a script on the node, in the cgroup directory that holds the processes of a container.
 
-        That is `$scope`, or under crun a child of it. `$levels` lists the directories from the pod's down to that one.
+        `pod` is POD/CONTAINER, or only the pod's name if it has one container.
+        The directory is `$scope`, or under crun a child of it. `$levels` lists all from the pod's down to that one.
         """
+        pod, _, name = pod.partition("/")
         found = self._cluster.get("pod", pod, f"--namespace={namespace}")
-        (container,) = found["status"]["containerStatuses"]
+        (container,) = (each for each in found["status"]["containerStatuses"] if name in ("", each["name"]))
         qos = found["status"]["qosClass"].lower()
         parent = "kubepods.slice" if qos == "guaranteed" else f"kubepods.slice/kubepods-{qos}.slice"
         runtime = self._cluster.node.runtime
