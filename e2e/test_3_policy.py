@@ -10,8 +10,8 @@ from e2e.harness.residents import DB_CPUS, SHARED
 from e2e.harness.shell import eventually
 from e2e.harness.spinning import assert_unthrottled
 
-# The first versions that apply each policy. No CRI-O is known to apply a memory policy.
-MEMORY_POLICY_SINCE = {"containerd": (2, 3), "runc": (1, 4), "crun": (1, 24)}
+# The first versions that apply each policy.
+MEMORY_POLICY_SINCE = {"containerd": (2, 3), "crio": (1, 37), "runc": (1, 4), "crun": (1, 24)}
 SCHEDULING_POLICY_SINCE = {"containerd": (2, 2, 1), "crio": (1, 35), "runc": (1, 2), "crun": (1, 9)}
 HOLD_80_MIB = "dd if=/dev/zero bs=80M count=1 | sleep 1d & wait"  # dd fills its buffer, then blocks on the pipe
 

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from e2e.harness import node
-from e2e.harness.manifests import burstable, guaranteed
+from e2e.harness.manifests import burstable, deployment, guaranteed
 from e2e.harness.shell import eventually
 
 REBALANCE = {
@@ -29,24 +29,27 @@ def rebalancing(agent):
         yield
 
 
-def test_the_charts_scheduler_places_a_pod_and_holds_back_one_that_the_node_would_refuse(cluster, agent, pods):
-    on_zone_1 = {"numapin.dev/zones": "1:strict"}
-    first, second = guaranteed("placed", 2, annotations=on_zone_1), guaranteed("held", 4, annotations=on_zone_1)
+class TestTheChartsScheduler:
+    @pytest.fixture(scope="class", autouse=True)
+    def scheduler(self, cluster, agent):
+        with agent.scheduling(namespaces=["default"], evictRefusedAfterSeconds=5):
+            probe = json.dumps(burstable("probe"))
+            for attempt in eventually():  # the API server learns of the webhook's pod a moment after that is ready
+                with attempt:
+                    admitted = cluster.kubectl("create", "--dry-run=server", "--output=json", "-f-", stdin=probe)
+                    assert json.loads(admitted)["spec"]["schedulerName"] == "numapin"
+            yield
 
-    with agent.scheduling("default"):
-        for attempt in eventually():  # the API server learns of the webhook's pod a moment after that is ready
-            with attempt:
-                admitted = cluster.kubectl("create", "--dry-run=server", "-ojson", "-f-", stdin=json.dumps(first))
-                assert json.loads(admitted)["spec"]["schedulerName"] == "numapin"
+    def test_it_places_a_pod_and_holds_back_one_that_the_node_would_refuse(self, cluster, pods):
+        on_zone_1 = {"numapin.dev/zones": "1:strict"}
 
-        pods.start(first)
-        pods.create(second)
+        pods.start(guaranteed("placed", 2, annotations=on_zone_1))
+        pods.create(guaranteed("held", 4, annotations=on_zone_1))  # by its totals, the node has room
 
         assert pods.zone("placed") == 1
         (scheduled,) = cluster.get("events", "--field-selector=involvedObject.name=placed,reason=Scheduled")["items"]
         assert scheduled["reportingComponent"] == "numapin"
-        # By its totals, the node has room for it.
-        assert "NUMA node 1" in pods.await_unschedulable("held")
+        assert "numapin: " in pods.await_unschedulable("held")
         assert "nodeName" not in cluster.get("pod", "held")["spec"]
 
         pods.delete("placed")
@@ -54,6 +57,18 @@ def test_the_charts_scheduler_places_a_pod_and_holds_back_one_that_the_node_woul
         # kube-scheduler by itself would try again only after 5 minutes.
         cluster.kubectl("wait", "--for=condition=Ready", "--timeout=120s", "pod", "held")
         assert pods.cgroup("held").cpus == node.ZONES[1]
+
+    def test_it_evicts_a_pod_that_its_node_keeps_refusing(self, cluster, pods):
+        stuck = guaranteed("stuck", 6, annotations={"numapin.dev/single-numa-node": "require"})
+        stuck["spec"]["nodeName"] = node.NAME  # past every scheduler
+
+        pods.create(deployment(stuck))
+
+        for attempt in eventually():
+            with attempt:
+                evicted = cluster.get("events", "--field-selector=reason=EvictedRefused")["items"][0]["involvedObject"]
+                assert evicted["name"].startswith("stuck-")
+                assert not cluster.kubectl("get", "pod", evicted["name"], "--ignore-not-found")
 
 
 def test_apart_pods_part_and_together_pods_meet(agent, pods):

@@ -65,7 +65,9 @@ class Owners:
 
 
 def _on_zone(zone, name, cpus):
-    return guaranteed(name, cpus, script=WATCH_CPUSET, annotations={"numapin.dev/zones": f"{zone}:strict"})
+    # A container with one CPU would prefer an isolated one, and be warned that it got none.
+    wishes = {"numapin.dev/zones": f"{zone}:strict", "numapin.dev/isolated": "off"}
+    return guaranteed(name, cpus, script=WATCH_CPUSET, annotations=wishes)
 
 
 @pytest.fixture(scope="module")

@@ -8,16 +8,19 @@ from e2e.harness.residents import DB_CPUS, SHARED
 from e2e.harness.shell import eventually
 from e2e.harness.workloads import numbers
 
-POOL = {"name": "llm", "namespaces": ["default"], "match": {"labels": {"app": "model"}}, "per": "container"}
+POOLS = [
+    {"name": "llm", "namespaces": ["default"], "match": {"labels": {"app": "model"}}, "per": "container"},
+    {"name": "batch", "namespaces": ["default"], "match": {"qos": "BestEffort"}, "background": True},
+]
 
 
-@pytest.fixture
-def pool(agent):
-    with agent.configured(pools=[POOL]):
+@pytest.fixture(scope="module", autouse=True)
+def pools(agent):
+    with agent.configured(pools=POOLS):
         yield
 
 
-def test_a_burstable_deployment_gets_its_own_cores_and_keeps_them_when_the_store_is_lost(cluster, agent, pool, pods):
+def test_a_burstable_deployment_gets_its_own_cores_and_keeps_them_when_the_store_is_lost(cluster, agent, pods):
     # Freeing the lower core leaves the Deployment where a placement made afresh would not put it.
     pods.start(guaranteed("placeholder", 2))
     pods.create(deployment(pod("model", {"requests": {"cpu": 2}})))
@@ -45,5 +48,21 @@ def test_a_burstable_deployment_gets_its_own_cores_and_keeps_them_when_the_store
 
     assert_its_own()
     assert pods.container(name)["restartCount"] == 0
-    assert "llm" in cluster.numapin("explain", name)
+    assert "matches the pool llm" in cluster.numapin("explain", name)
     assert not pods.events(name, only="Warning")
+
+
+def test_a_background_pod_is_idle_to_the_kernel_and_still_leaves_exclusive_cpus(pods):
+    pods.start(pod("chores"))
+    assert pods.in_cgroup("chores", "cat cpu.idle").strip() == "1"
+
+    # The kernel refuses a weight for an idle cgroup, so an update that carried one would fail.
+    pods.start(guaranteed("later", 2))
+
+    assert pods.cgroup("chores").cpus == SHARED - pods.cgroup("later").cpus
+    pods.delete("later")
+    for attempt in eventually():
+        with attempt:
+            assert pods.cgroup("chores").cpus == SHARED
+    assert pods.in_cgroup("chores", "cat cpu.idle").strip() == "1"
+    assert not pods.events("chores", only="Warning")

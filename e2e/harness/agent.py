@@ -64,10 +64,10 @@ class Agent:
             self.configure()
 
     @contextmanager
-    def scheduling(self, *namespaces):
-        """The chart's scheduler takes the new pods of these namespaces. The chart chooses its image's tag."""
+    def scheduling(self, **values):
+        """The chart's scheduler runs, with these values. The chart chooses its image's tag."""
         image = {"repository": SCHEDULER.split(":")[0], "featureGates": {"DRAConsumableCapacity": True}}
-        self.upgrade(scheduler={"enabled": True, "replicas": 1, "namespaces": namespaces, "kubeScheduler": image})
+        self.upgrade(scheduler={"enabled": True, "replicas": 1, "kubeScheduler": image, **values})
         try:
             self._kubectl("rollout", "status", "deployment", f"--timeout={PATIENCE}s")
             yield

@@ -45,7 +45,8 @@ def with_containers(manifest, **resources):
 
 def deployment(pod):
     name = pod["metadata"]["name"]
-    template = {"metadata": {"labels": {"app": name}}, "spec": pod["spec"]}
+    metadata = {"labels": {"app": name}, "annotations": pod["metadata"]["annotations"]}
+    template = {"metadata": metadata, "spec": pod["spec"]}
     return {
         "apiVersion": "apps/v1",
         "kind": "Deployment",
