@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 from numapin.kube.client import ApiError, KubeClient
 from numapin.kube.nodes import NODES
+from numapin.kube.outage import Outage
 from numapin.placement import published
 from numapin.policy.capacity import EXTENDED_RESOURCES
 from numapin.reporting.queue import SnapshotQueue
@@ -50,6 +51,7 @@ class ModelApi(KubeClient):
     """Checks preconditions as the real server does. A write that changes nothing keeps its resourceVersion."""
 
     def __init__(self, node_name="node1", consumable_capacity=True):
+        self.outage = Outage()
         self.objects = {kind: {} for kind in KINDS}
         self.consumable_capacity = consumable_capacity
         self.version = "v1.36.0"

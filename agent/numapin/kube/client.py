@@ -10,6 +10,7 @@ from urllib.parse import urlencode
 from numapin import __version__
 from numapin.errors import NumapinError
 from numapin.kube.credentials import load_api
+from numapin.kube.outage import Outage
 from numapin.kube.parsing import parse
 from numapin.text import printable
 
@@ -44,6 +45,7 @@ class KubeClient:
     def __init__(self, load: Callable[[], Any], timeout: float) -> None:
         self._load = load
         self._timeout = timeout
+        self.outage = Outage()
         self.api = load()
         """The `kubernetes.client.ApiClient` underneath."""
 
@@ -137,13 +139,17 @@ class KubeClient:
                 self.api = self._load()  # the token may have been rotated
                 response = self._send(method, target, body, patience, accept)
             try:
+                if response.status >= HTTPStatus.INTERNAL_SERVER_ERROR:
+                    self.outage.request_failed()
                 if response.status >= HTTPStatus.MULTIPLE_CHOICES:
                     raise _refusal(method, path, response)
+                self.outage.request_succeeded()
                 yield response
             finally:
                 response.close()  # a response that was read to its end has already given its connection back
                 response.release_conn()
         except (HTTPError, OSError, ValueError) as error:
+            self.outage.request_failed()
             cause = printable(str(error))[:_LONGEST_MESSAGE]
             raise ApiError(f"no answer from the API server at {self.api.configuration.host}: {cause}") from error
 

@@ -15,6 +15,7 @@ from typing import Generic, TypeVar
 
 from numapin.backoff import Backoff
 from numapin.kube.client import ApiError, Json, KubeClient
+from numapin.kube.outage import LONGEST_BACKOFF_SECONDS
 from numapin.kube.threads import in_thread
 
 T = TypeVar("T")
@@ -25,7 +26,6 @@ _PAGE_SIZE = 10  # bounds the memory that a list takes: one object may have 1.5 
 _WATCH_SECONDS = (90, 150)
 _WATCHES_PER_LIST = 15  # in case a restored server had already passed the position when it was asked
 _HEALTHY_SECONDS = 1.0
-_LONGEST_BACKOFF_SECONDS = 30.0  # as client-go: every node retries against a server that is trying to recover
 
 
 class Watch(Generic[T]):
@@ -59,6 +59,8 @@ class Watch(Generic[T]):
         self._watches = 0
         self._position: str | None = None
         self._stopped = threading.Event()
+        self._worth_retrying = threading.Event()
+        client.outage.on_end(self._worth_retrying.set)
         self.trouble: str | None = None
 
     async def run(self) -> None:
@@ -67,9 +69,10 @@ class Watch(Generic[T]):
             await in_thread(lambda: self._follow(loop))
         finally:
             self._stopped.set()
+            self._worth_retrying.set()
 
     def _follow(self, loop: asyncio.AbstractEventLoop) -> None:
-        backoff = Backoff(0.2, _LONGEST_BACKOFF_SECONDS)
+        backoff = Backoff(0.2, LONGEST_BACKOFF_SECONDS)
         while not self._stopped.is_set():
             started = time.monotonic()
             retry_after = 0.0
@@ -90,7 +93,9 @@ class Watch(Generic[T]):
                 if time.monotonic() - started > _HEALTHY_SECONDS:
                     backoff.reset()
                     self._watches += 1
-            self._stopped.wait(retry_after + backoff.delay())
+            self._worth_retrying.clear()  # or a list that works would hurry a watch that does not
+            if not self._stopped.wait(retry_after):
+                self._worth_retrying.wait(backoff.delay())
 
     def _check_position(self) -> None:
         """Asks once the watch is open, so that a server that is down or hangs costs no second request."""

@@ -5,6 +5,7 @@ fails or hangs holds up no other. Stopping publishes nothing: the last figures s
 """
 
 import asyncio
+import contextlib
 import logging
 import random
 import time
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from numapin.backoff import Backoff
 from numapin.kube.client import ApiError, Json, KubeClient
+from numapin.kube.outage import LONGEST_BACKOFF_SECONDS
 from numapin.kube.threads import in_thread
 from numapin.kube.watch import Watch
 from numapin.manager.ports import Snapshot
@@ -28,7 +30,7 @@ from numapin.reporting.writer import Subject, Writer
 log = logging.getLogger(__name__)
 
 PAUSE_SECONDS = 0.25  # after each attempt; whatever changes meanwhile goes into the next one
-_LONGEST_BACKOFF_SECONDS = 3.0
+_PROBE_SECONDS = 5.0  # one object is tried this often in an outage; its success wakes the other writers and the watches
 _RECHECK_SECONDS = (45.0, 60.0)  # no watch tells of an object that a restore of etcd has taken back
 _ROUTINE_CONFLICTS = 2  # in a row; the kubelet writes the Node too
 
@@ -104,6 +106,8 @@ class Lane:
             on_change=self._changed,
             on_delete=self._deleted,
         )
+        self._outage = client.outage
+        self._probes = isinstance(subject, TopologySubject)
         self.failures = 0
         self._conflicts = 0
         self._error: str | None = None
@@ -134,7 +138,9 @@ class Lane:
             self._woken.set()
 
     async def run(self) -> None:
-        backoff = Backoff(2 * PAUSE_SECONDS, _LONGEST_BACKOFF_SECONDS)
+        backoff = Backoff(2 * PAUSE_SECONDS, _PROBE_SECONDS if self._probes else LONGEST_BACKOFF_SECONDS)
+        loop, outage_ended = asyncio.get_running_loop(), asyncio.Event()
+        self._outage.on_end(lambda: loop.is_closed() or loop.call_soon_threadsafe(outage_ended.set))
         while True:
             self._woken.clear()
             self._unpublished_since, self._waiting_since = self._unpublished_since or self._waiting_since, None
@@ -153,7 +159,10 @@ class Lane:
             try:
                 await in_thread(self.writer.step)
             except Exception as error:  # a fault in one report must stop neither the agent nor later reports
-                await asyncio.sleep(self._failed(error) + backoff.delay())
+                outage_ended.clear()
+                await asyncio.sleep(self._failed(error))
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(outage_ended.wait(), backoff.delay())
             else:
                 backoff.reset()
                 self._succeeded()

@@ -5,6 +5,7 @@ import pytest
 
 from numapin.backoff import Backoff
 from numapin.kube.client import ApiError
+from numapin.kube.outage import Outage
 from numapin.kube.watch import Watch
 
 
@@ -14,6 +15,7 @@ class ScriptedClient:
     def __init__(self, *script):
         self.script = list(script)
         self.calls = []
+        self.outage = Outage()
         self.reached = "1000"
         self.exhausted, self.finished = threading.Event(), threading.Event()
 

@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 from numapin.kube import watch
 from numapin.kube.client import ApiError
+from numapin.kube.outage import Outage
 
 
 def waits_of(monkeypatch, is_up, seconds):
@@ -29,9 +30,10 @@ def waits_of(monkeypatch, is_up, seconds):
         clock.now += length
 
     monkeypatch.setattr(watch, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    client = SimpleNamespace(pages=pages, watch=events)
+    client = SimpleNamespace(pages=pages, watch=events, outage=Outage())
     follower = watch.Watch(client, "/things", "", read=dict, on_list=list, on_change=dict, on_delete=dict)
-    follower._stopped = SimpleNamespace(is_set=lambda: clock.now >= seconds, wait=wait)
+    follower._stopped = SimpleNamespace(is_set=lambda: clock.now >= seconds, wait=lambda _: False)
+    follower._worth_retrying = SimpleNamespace(clear=lambda: None, wait=wait)
     follower._follow(SimpleNamespace(call_soon_threadsafe=lambda *_: None))
     return waits
 
