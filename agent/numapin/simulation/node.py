@@ -7,6 +7,7 @@ from typing import NamedTuple
 from numapin.app.describing import container_view, containers_of
 from numapin.app.snapshot import NodeSnapshot
 from numapin.app.views import ContainerView
+from numapin.cluster.needs import is_device
 from numapin.dra.claims import EXTENDED_RESOURCE_CLAIM, read_claim
 from numapin.errors import NumapinError, Refusal
 from numapin.kube.client import Json
@@ -121,10 +122,18 @@ class SimulatedNode:
             return
         self._bookings.add(pod)
         self.manager.pod_changed(pod)
+        self._assume_devices(pod)
         metadata = manifest.template.metadata
         sandbox = sandbox_of(pod, metadata.labels, metadata.annotations)
         self.manager.sandbox_started(sandbox)
         self._run_containers(pod, sandbox, grants)
+
+    def _assume_devices(self, pod: Pod) -> None:
+        """Only a kubelet knows which devices a pod would get, so every NUMA node counts as near to them."""
+        specs = pod.containers.values()
+        if any(spec.claims or any(map(is_device, spec.requests)) for spec in specs):
+            anywhere = {(pod.namespace, pod.name, ""): self.manager.plan.machine.cpu_node_ids}
+            self.manager.devices_located({**self.manager.device_nodes, **anywhere})
 
     def _run_containers(self, pod: Pod, sandbox: Sandbox, grants: dict[str, ClaimGrant]) -> None:
         held_up = None

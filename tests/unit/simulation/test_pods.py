@@ -50,6 +50,13 @@ def test_the_dpdk_example_is_short_and_aligned_or_pending(tmp_path):
     assert len((EXAMPLES / "dpdk.yaml").read_text().splitlines()) < 30
 
 
+def test_required_nearness_is_taken_as_met_only_for_a_pod_that_asks_for_a_device():
+    near, with_nic = {"numapin.dev/near-device": "require"}, container(cpu=2)
+    with_nic["resources"]["limits"]["example.com/nic"] = 1
+    rows = simulate(pod("with", with_nic, annotations=near), pod("without", container(cpu=2), annotations=near))
+    assert [row["pool"] for row in rows["containers"]] == ["exclusive", None]
+
+
 def test_a_refused_container_is_a_row_and_takes_nothing():
     odd = pod("odd", container(cpu=3), annotations={"numapin.dev/whole-cores": "require"})
     refused, rest = simulate(odd, pod("rest"))["containers"]
