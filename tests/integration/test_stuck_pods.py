@@ -15,6 +15,7 @@ from numapin.scheduler.pods import read_cluster_pod
 from tests.support.agent import eventually
 from tests.support.chart_scheduler import CHART, LEASE, ChartCluster
 from tests.support.cluster_objects import pod
+from tests.support.manual import section
 
 VALUES = {
     "namespaces": ["*"],
@@ -103,9 +104,10 @@ def test_both_containers_answer_their_probes_and_the_alerts_metrics_exist(cluste
             with opener.open(url, timeout=30) as answer:
                 assert answer.status == 200
     alerts = (CHART / "files/scheduler-alerts.yaml").read_text()
-    assert set(re.findall(r"numapin_\w+", alerts)) <= set(
-        re.findall(r"numapin_\w+", cluster.extender.get("/metrics")[1])
-    )
+    exported = set(re.findall(r"# TYPE numapin_scheduler_(\w+)", cluster.extender.get("/metrics")[1]))
+    assert set(re.findall(r"numapin_scheduler_(\w+)", alerts)) <= exported
+    rows = re.findall(r"^\| (`.*?) \|", section("metrics.md", "The scheduler"), re.MULTILINE)
+    assert set(re.findall(r"`(\w+)", "".join(rows))) == {name for name in exported if not name.endswith("_created")}
     assert "forbidden" not in cluster.kube_scheduler_log + cluster.extender.log
 
 

@@ -12,13 +12,10 @@ from numapin.policy.config_file import WrittenConfig, read_config
 from numapin.policy.options import READERS
 from numapin.policy.peer_annotations import PEER_READERS, WITHOUT_EQUIVALENT
 from numapin.policy.pod_rules import RULE_ANNOTATIONS
+from tests.support.manual import section
 from tests.support.shared import CHECKOUT
 
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/**/*.md")), CHECKOUT / "e2e/README.md"]
-
-
-def section(page, heading):
-    return (CHECKOUT / "docs" / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
 
 
 def table(page, heading):

@@ -14,6 +14,8 @@ from numapin.tuning.isolation import Way
 from tests.support.builders import Node
 from tests.support.shared import CHECKOUT
 
+AGENTS_METRIC = r"numapin_(?!scheduler_)\w+"  # an integration test checks the scheduler's
+
 
 def parts_of(node, cpu_manager="none"):
     writer = SimpleNamespace(version=5, writes=2)
@@ -78,14 +80,17 @@ def test_the_kubelets_cpu_manager_is_tolerated_only_while_observing(mode, ready)
     assert parts_of(Node(mode=mode), "static").is_ready is ready
 
 
+def chart_files():
+    return "".join(file.read_text() for file in (CHECKOUT / "deploy/helm/numapin/files").iterdir())
+
+
 def test_the_docs_and_the_chart_name_the_metrics_that_exist():
     exported = set(re.findall(r"# TYPE (numapin_\w+)", scraped(parts_of(Node()))))
-    assert set(re.findall(r"numapin_\w+", (CHECKOUT / "docs/metrics.md").read_text())) == exported
-    chart = "".join(file.read_text() for file in (CHECKOUT / "deploy/helm/numapin/files").iterdir())
-    assert {name.removesuffix("_bucket") for name in re.findall(r"numapin_\w+", chart)} <= exported
+    assert set(re.findall(AGENTS_METRIC, (CHECKOUT / "docs/metrics.md").read_text())) == exported
+    assert {name.removesuffix("_bucket") for name in re.findall(AGENTS_METRIC, chart_files())} <= exported
 
 
 def test_troubleshooting_covers_every_alert_and_event():
-    alerts = re.findall(r"alert: (\w+)", (CHECKOUT / "deploy/helm/numapin/files/alerts.yaml").read_text())
+    alerts = re.findall(r"alert: (\w+)", chart_files())
     explained = re.findall(r"^\| `(\w+)` \|", (CHECKOUT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
     assert set(explained) >= {*alerts, *EventKind}

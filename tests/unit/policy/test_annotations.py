@@ -70,7 +70,7 @@ def test_the_peers_keys(key, value, options):
         ("numapin.dev/resume-latency", "99999999999", "not a number of microseconds"),
         ("numapin.dev/governor", "../x", "not the name of a governor"),
         ("cpu-quota.crio.io", "disabled", 'did you mean "disable"?'),
-        ("cpu-shared.crio.io/main", "enable", "numapin has no equivalent"),
+        ("cpu-shared.crio.io/main", "enable", "set sharedCPUs in a claim"),
         ("cpu-c-state.crio.io", "disable", "numapin reads only"),
         (f"{PEER}/affinity", "a: [b]", "numapin.dev/same-node"),
     ],
