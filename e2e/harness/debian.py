@@ -46,10 +46,11 @@ def bootstrap(target, packages, variant="essential"):
 def unpack(package, release, target):
     """Unpack one package of any release into `target`, without what it depends on."""
     with tempfile.TemporaryDirectory() as directory:
-        sources = Path(directory, "sources.list")
+        sources, lists = Path(directory, "sources.list"), Path(directory, "lists")
+        lists.mkdir()  # apt deletes any other file that it finds there
         sources.write_text(f"deb [signed-by={KEYRING}] {_mirror()} {release} main\n")
         # Lists of its own, so that this machine's apt learns nothing of that release.
-        settings = {"Etc::SourceList": sources, "Etc::SourceParts": "-", "State::Lists": directory, "Cache": directory}
+        settings = {"Etc::SourceList": sources, "Etc::SourceParts": "-", "State::Lists": lists, "Cache": directory}
         apt = ("env", f"--chdir={directory}", "apt-get", *(f"-oDir::{key}={value}" for key, value in settings.items()))
         run(*apt, "update", "--error-on=any")
         run(*apt, "download", f"{package}/{release}")
