@@ -70,6 +70,7 @@ def test_a_pod_that_fits_no_numa_node_waits_with_the_reason_until_one_has_room(c
         for number in range(4):
             cluster.submit(f"{name}-{number}", 9, nodeName=name)
     assert cluster.start_bound() == {}
+    cluster.wait_published(exclusive=36)  # until then the extender counts the Pod objects, of which one is to go
     cluster.submit("large", 12)
     reason = "4 numapin: container c0: no room for 12 exclusive CPUs on one NUMA node"
     assert reason in cluster.wait_unschedulable("large")

@@ -19,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from numapin.kube.nodes import NODES
 from numapin.kube.pods import read_pod
+from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.example import two_socket
 from tests.support.agent import eventually
 from tests.support.cluster_objects import pod
@@ -209,9 +210,13 @@ class SteeredCluster(contextlib.ExitStack):
         self.delete_objects()
         for name in list(self.running):
             self.stop(name)
-        for node in self.nodes.values():
-            eventually(lambda node=node: not _has_exclusive_cpus(node.topology()))
+        self.wait_published(exclusive=0)
         self.new_namespace()
+
+    def wait_published(self, exclusive):
+        """Until every node has published that so many of its CPUs are exclusive."""
+        for node in self.nodes.values():
+            eventually(lambda node=node: _exclusive_count(node.topology()) == exclusive)
 
     def _start(self, stored):
         read, node = read_pod(stored), self.nodes[stored["spec"]["nodeName"]]
@@ -226,6 +231,6 @@ class SteeredCluster(contextlib.ExitStack):
         self.client.patch(f"{self.pods}/{read.name}/status", {"status": {"phase": "Running"}})
 
 
-def _has_exclusive_cpus(topology):
+def _exclusive_count(topology):
     attributes = (each for zone in topology["zones"] for each in zone["attributes"])
-    return any(each["name"] == "exclusive cpuset" and each["value"] for each in attributes)
+    return sum(parse_cpulist(each["value"]).bit_count() for each in attributes if each["name"] == "exclusive cpuset")
