@@ -91,14 +91,18 @@ class Episode:
         self._take(Episode.settle)
 
     def _take(self, method):
-        """A grant that has lost CPUs may get them back at any step. A claim's CDI file follows."""
+        """A claim's CDI file follows its grant."""
         world = self.world
-        for grant in world.manager.ledger:
-            if grant.cpus_before:
-                self._free_grant_to_move(grant)
         method(self)
         world.claims = {uid: world.manager.ledger.claims[uid] for uid in world.claims}
+        self._check()
+
+    def _check(self):
+        """A grant that has lost CPUs may get them back, or others, before the next check."""
         self.promises.check()
+        for grant in self.world.manager.ledger:
+            if grant.cpus_before:
+                self._free_grant_to_move(grant)
 
     # The kubelet and the runtime
 
@@ -133,7 +137,7 @@ class Episode:
             pod.live[name] = ModelContainer(pod, created._replace(announced_cpus=self.random.getrandbits(4)), quota)
             return
         self._deliver_late_events(only_of=(pod.sandbox.uid, name))
-        self.promises.check()
+        self._check()
         asks_nothing = pod.sandbox.qos is not Qos.GUARANTEED and not pod.sandbox.annotations
         asks_nothing &= not self.promises.may_be_member(pod.sandbox, name)
         with self.promises.request(may_refuse=not asks_nothing):
