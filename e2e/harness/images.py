@@ -12,6 +12,7 @@ AGENT = "localhost/numapin:e2e"
 BUSYBOX = "localhost/busybox:e2e"
 SCHEDULER = f"localhost/kube-scheduler:v{KUBERNETES_VERSION}"
 BASE = "localhost/python:e2e"
+LOADER = "/lib64/ld-linux-x86-64.so.2"  # conda-forge's kube-scheduler needs it, though no library
 
 # pip in the build reaches the index that pip on this machine reaches.
 PIP_SETTINGS = (Path("/etc/pip.conf"), Path("/etc/ssl/certs/ca-certificates.crt"))
@@ -48,6 +49,8 @@ def _build_bases(directory):
     scheduler = directory / "scheduler"
     (scheduler / "bin").mkdir(parents=True)
     shutil.copy(tool("kube-scheduler"), scheduler / "bin")
+    (scheduler / "lib64").mkdir()
+    shutil.copy(LOADER, scheduler / "lib64")
     _commit(directory, scheduler, SCHEDULER, "kube-scheduler")
     shutil.rmtree(scheduler)
 
