@@ -272,7 +272,10 @@ class ResourceManager:
         if grant := self.ledger.claims.get(uid):
             self._state.apply(self.ledger.changed(remove=[grant]), must_be_stored=True)
             users = [entry for entry in self.containers() if grant in entry.allocation.claims]
-            self._reconciler.retry([*users, *self._reconciler.degraded()])
+            if len(users) > 1:  # one by one, the first could be granted the shared CPUs that the next falls back on
+                self._reconciler.reconcile()
+            else:
+                self._reconciler.retry([*users, *self._reconciler.degraded()])
         self.update_node_resources()
 
     def devices_located(self, nodes: Mapping[tuple[str, str, str], int]) -> None:

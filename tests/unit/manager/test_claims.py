@@ -58,6 +58,17 @@ def test_pods_share_a_claim_and_it_outlives_them():
     assert node.claim("a", {1: 2}) == claim
 
 
+def test_a_released_claims_user_is_not_granted_the_shared_cpus_that_another_user_falls_back_on():
+    node = Node()
+    claim = node.claim("a", {1: 2})
+    large = node.guaranteed(12, claim_tokens=(claim.token,))
+    small = node.burstable(3, claim_tokens=(claim.token,))
+
+    node.release(claim)
+
+    assert (node.pool(large), node.pool(small)) == ("shared", "shared")
+
+
 def test_a_forged_token_or_one_from_another_namespace_gets_nothing():
     node = Node()
     claim = node.claim("a", {1: 2})
