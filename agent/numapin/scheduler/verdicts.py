@@ -48,8 +48,9 @@ class Flaws(NamedTuple):
 class Slack(NamedTuple):
     """What a grant costs later pods. Less is a tighter fit, and the defaults are for a pod on shared CPUs."""
 
-    broken_cores: float = math.inf
     free_in_zones: float = math.inf
+    free_in_caches: float = math.inf
+    broken_cores: float = math.inf
 
 
 class Verdict(NamedTuple):
@@ -151,8 +152,9 @@ def _slack(before: NodeState, after: NodeState) -> Slack:
     free = (plan.isolated if taken & plan.isolated else plan.ordinary) & ~after.ledger.exclusive
     broken = machine.whole_cores_in(free | taken) & machine.with_siblings(taken) & free
     return Slack(
-        broken_cores=broken and (machine.with_siblings(broken) & machine.first_threads).bit_count(),
         free_in_zones=sum((node.cpus & free).bit_count() for node in machine.cpu_nodes if node.cpus & taken),
+        free_in_caches=sum((cache & free).bit_count() for cache in machine.caches if cache & taken),
+        broken_cores=broken and (machine.with_siblings(broken) & machine.first_threads).bit_count(),
     )
 
 

@@ -65,10 +65,17 @@ def test_a_pod_that_binds_slowly_is_sent_to_the_node_that_it_is_booked_on(steeri
     assert steering.best(burstable("web", 4, volumes=volumes)) == ["a", "b"]
 
 
-def test_an_odd_pod_fills_a_broken_core_before_it_breaks_another(steering):
+def test_an_odd_pod_takes_the_tightest_fit_even_if_it_breaks_a_core(steering):
     steering.add_node("tight", 4, 8)
     steering.add_node("broken", 1, 8)
-    assert steering.best(pod("db", 1)) == ["broken"]
+    assert steering.best(pod("db", 1)) == ["tight"]
+
+
+def test_among_equally_full_numa_nodes_the_fullest_cache_wins(steering):
+    two_caches = synthetic(1, 1, 8, 2, cores_per_cache=4)
+    steering.add_node("even", topology=two_caches, availableCPUs="0-2,4-5,8-10,12-13")
+    steering.add_node("uneven", topology=two_caches, availableCPUs="0-1,4-6,8-9,12-14")
+    assert steering.best(pod("db", 2)) == ["uneven"]
 
 
 def test_one_cache_counts_for_more_than_a_tight_fit(steering):
