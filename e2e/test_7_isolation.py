@@ -10,6 +10,7 @@ from e2e.harness.shell import eventually
 from e2e.harness.spinning import assert_unthrottled
 
 QUIETEST = {"cpu-load-balancing.crio.io": "disable", "cpu-c-states.crio.io": "max_latency:20"}
+QUIETEST_ON_CRIO = {"numapin.dev/load-balancing": "false", "numapin.dev/resume-latency": "20"}  # those are its own
 IRQBALANCE_SECONDS = 5  # between its rounds
 IRQBALANCE_CPUS = node.ZONES[1] | node.ZONES[2]
 
@@ -39,6 +40,13 @@ def partition(pods, pod):
     return pods.in_cgroup(pod, "cat cpuset.cpus.partition").strip()
 
 
+def assert_partitions(cluster, pods, **kinds):
+    """They stand from the start, except under crun, where they follow it."""
+    for attempt in eventually(30 if cluster.node.runtime.oci_runtime == "crun" else 0):
+        with attempt:
+            assert {pod: partition(pods, pod) for pod in kinds} == kinds
+
+
 def test_a_pod_that_ran_before_isolation_gets_its_cpus_to_itself(cluster, pods):
     for attempt in eventually():
         with attempt:
@@ -52,7 +60,7 @@ def test_no_stranger_may_use_a_pods_cpus_as_it_grows_and_systemd_reloads(cluster
     pods.start(guaranteed("alone", 2))
 
     # The kernel's workers leave a moment after the start; everything else has left before it.
-    assert partition(pods, "alone") == "root"
+    assert_partitions(cluster, pods, alone="root")
     assert all(name.startswith("kworker/u") for name in kernel.strangers(cluster.node, pods, "alone"))
     for attempt in eventually():
         with attempt:
@@ -71,6 +79,7 @@ def test_no_stranger_may_use_a_pods_cpus_as_it_grows_and_systemd_reloads(cluster
     assert (pods.cgroup("alone").cpus, partition(pods, "alone")) == (whole_zone, "root")
     # Linux 6.12 allows a new kernel thread on every CPU, and a reload replaces the one that watches memory pressure.
     assert kernel.strangers(cluster.node, pods, "alone") <= {"psimon"}
+    assert "no cpuset partition" not in str(pods.events("alone", only="Warning"))
 
     pods.delete("alone")
 
@@ -80,9 +89,10 @@ def test_no_stranger_may_use_a_pods_cpus_as_it_grows_and_systemd_reloads(cluster
 
 
 def test_a_claim_and_annotations_tune_the_host_and_a_release_after_a_kill_undoes_it(cluster, agent, pods):
-    pods.start(cpu_claim("claimed", zone=1, cpus=2), claimant("claimed"), guaranteed("tuned", 2, annotations=QUIETEST))
+    asks = QUIETEST_ON_CRIO if cluster.node.runtime.name == "cri-o" else QUIETEST
+    pods.start(cpu_claim("claimed", zone=1, cpus=2), claimant("claimed"), guaranteed("tuned", 2, annotations=asks))
 
-    assert (partition(pods, "claimed"), partition(pods, "tuned")) == ("root", "isolated")
+    assert_partitions(cluster, pods, claimed="root", tuned="isolated")
     tuned = pods.cgroup("tuned").cpus
     for attempt in eventually():
         with attempt:

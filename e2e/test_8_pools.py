@@ -52,9 +52,10 @@ def test_a_burstable_deployment_gets_its_own_cores_and_keeps_them_when_the_store
     assert not pods.events(name, only="Warning")
 
 
-def test_a_background_pod_is_idle_to_the_kernel_and_still_leaves_exclusive_cpus(pods):
+def test_a_background_pod_is_idle_to_the_kernel_and_still_leaves_exclusive_cpus(cluster, pods):
+    applies = cluster.node.runtime.oci_runtime == "runc"  # under crun it runs as usual, with an Event
     pods.start(pod("chores"))
-    assert pods.in_cgroup("chores", "cat cpu.idle").strip() == "1"
+    assert int(pods.in_cgroup("chores", "cat cpu.idle")) == applies
 
     # The kernel refuses a weight for an idle cgroup, so an update that carried one would fail.
     pods.start(guaranteed("later", 2))
@@ -64,5 +65,5 @@ def test_a_background_pod_is_idle_to_the_kernel_and_still_leaves_exclusive_cpus(
     for attempt in eventually():
         with attempt:
             assert pods.cgroup("chores").cpus == SHARED
-    assert pods.in_cgroup("chores", "cat cpu.idle").strip() == "1"
-    assert not pods.events("chores", only="Warning")
+            assert ("cpu.idle is not applied" in str(pods.events("chores", only="Warning"))) != applies
+    assert int(pods.in_cgroup("chores", "cat cpu.idle")) == applies

@@ -63,6 +63,12 @@ def test_an_extended_resource_gives_each_container_that_many_cpus(agent, other_g
     assert not cpus["one"] & cpus["two"]
     assert not (cpus["one"] | cpus["two"]) & pods.cgroup("web").cpus
 
+    pods.delete("extended")  # in the foreground, the pod and the claim that it owns would wait for each other
+
+    for attempt in eventually():
+        with attempt:
+            assert cpus["one"] | cpus["two"] <= pods.cgroup("web").cpus
+
 
 def test_uninstalling_leaves_the_node_and_the_cluster_as_they_were(cluster, agent):
     assert residents.survey(cluster)["cgroups"] != residents.recorded(cluster)["cgroups"]

@@ -69,7 +69,8 @@ class CriO(Runtime):
         return {layer.get("compressed-diff-digest") for layer in layers}
 
     def import_archive(self, node, archive, images):
-        copies = (f"skopeo copy --quiet oci:.:{image} containers-storage:[overlay]{image}" for image in images)
+        store = "containers-storage:[overlay@/var/lib/containers/storage+/run/containers/storage]"
+        copies = (f"skopeo copy --quiet oci:.:{image} {store}{image}" for image in images)
         node.sh(f'cd "$(mktemp -d)"; tar xf {archive}; {"; ".join(copies)}; rm -r "$PWD"')
 
 

@@ -54,6 +54,8 @@ class SystemdRuntime(KernelRuntime):
 
     def _build(self, container):
         if not container.on_applied:
+            is_idle = "cpu.idle" in container.spec.linux.resources.unified
+            assert self.oci == RUNC or not is_idle, "crun refuses cpu.idle beside CPU shares, even of 0"
             self.kernel.make(self.leaf(container))
             for path in (path_of(container), self.leaf(container)):
                 self.kernel.set_quota(path, -1)

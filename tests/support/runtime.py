@@ -217,6 +217,8 @@ class FakeRuntime:
             reply = wire.ContainerUpdates.FromString(self.send("UpdateContainer", container.pod, container, requested))
             merged = ParseDict(requested, wire.LinuxResources())  # its own update goes into the request, and comes last
             self._apply(reply.update, into={container.id: merged})
+            if self.name == "cri-o":
+                merged.ClearField("unified")  # it has no place for them in the update that it was asked for
             container.change(merged)
             self.send("PostUpdateContainer", container.pod, container)
 

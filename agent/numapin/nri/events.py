@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 
 from numapin.errors import Refusal
@@ -23,6 +24,7 @@ from numapin.policy.workloads import Container, Pinning, Sandbox
 log = logging.getLogger(__name__)
 
 _ROOM_FOR_UPDATES = ttrpc.LARGEST_SENT - 128 * 1024  # the rest is for the adjustment
+_SAMPLE = 16  # containers whose cgroups are looked at
 
 
 def take_updates(
@@ -131,9 +133,21 @@ class Events:
             event.container.id
         )
         if settings := adjustment.settings:
-            # The container would not start with a file that the kernel lacks.
-            own += process_settings.encoded(settings._replace(idle=settings.idle and not self._lacks_cpu_idle))
+            own += process_settings.encoded(settings._replace(idle=settings.idle and self._can_be_idle(event.pod)))
         return own + self._updates(replies.IN_CREATE_REPLY, event.container.id, hurried=True)
+
+    def _can_be_idle(self, pod: wire.PodSandbox) -> bool:
+        """A container would not start with a `cpu.idle` that the kernel lacks, nor under crun.
+
+        crun refuses it beside CPU shares, which NRI cannot remove. Only running containers' cgroups show the default
+        OCI runtime, and nothing shows that of another handler.
+        """
+        if self._lacks_cpu_idle or pod.runtime_handler not in ("", "runc"):
+            return False
+        if self._cgroup_root is None:
+            return True
+        cgroups, running = Cgroups(self._cgroup_root), (each for each in self._manager.containers() if each.started)
+        return all(len(cgroups.levels(each.container.cgroups_path)) == 1 for each in islice(running, _SAMPLE))
 
     def _created(self, event: EventMessage) -> None:
         self._note_progress(event, started=False)
@@ -158,7 +172,14 @@ class Events:
             self._manager.container_resized(event.container.id, demand, reading.read_pinning(requested))
         self._manager.updates.rewritten(event.container.id)
         # A prompt is answered with a batch in any case, since it is made for that.
-        return own + self._updates(replies.IN_OTHERS, hurried=not is_prompt and self._manager.updates.start_under_way)
+        updates = self._manager.updates
+        reply = own + self._updates(replies.IN_OTHERS, hurried=not is_prompt and updates.start_under_way)
+        entry = self._manager.container(event.container.id)
+        if self._on_crio and entry and not is_prompt and event.container.id in updates.partitioned:
+            # CRI-O drops the partition's type from a resized container's own update, so another has to follow.
+            updates.force_resend(entry.delivery)
+            self._manager.update_node_resources()
+        return reply
 
     def _stop(self, event: EventMessage) -> bytes:
         self._manager.container_stopped(event.container.id)

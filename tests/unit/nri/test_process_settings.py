@@ -260,7 +260,7 @@ def test_the_guard_restarts_a_container_with_its_policies(build):
     assert (scheduler(ran), memory_policy(ran)) == ((2, 50), ("MPOL_INTERLEAVE", "0-1"))
 
 
-@pytest.mark.parametrize("runtime", [{"name": CONTAINERD, "oci": RUNC}, {"name": CRIO, "oci": OLD_CRUN}])
+@pytest.mark.parametrize("runtime", [{"name": CONTAINERD, "oci": RUNC}, {"name": CRIO, "oci": RUNC}])
 async def test_a_background_container_is_idle_and_still_takes_updates(build, runtime):
     node = build(runtime, pools=[BACKGROUND])
     batch, web = node.runtime.run("batch", BEST_EFFORT), node.runtime.run("web", BURSTABLE, cpu=0.1)
@@ -283,6 +283,26 @@ def test_a_background_container_can_be_resized_but_gets_no_cpu_request(build):
     assert int(node.kernel.file(path_of(batch), "memory.max").read_text()) == 2 * GIB
     with pytest.raises(Refused, match="allows no CPU request"):
         node.runtime.update_container(batch, cgroup_values.resources(1, memory=2 * GIB))
+
+
+@pytest.mark.parametrize("name", [CONTAINERD, CRIO])
+async def test_under_crun_a_background_container_starts_without_cpu_idle_and_says_so(build, name):
+    node = build({"name": name, "oci": OLD_CRUN}, pools=[BACKGROUND])
+    node.runtime.run("web", BURSTABLE, cpu=0.1)
+
+    batch = node.runtime.run("batch", BEST_EFFORT)
+    await PolicyWatch(node.manager, node.runtime.paths, node.notices.append).check()
+
+    assert not batch.adjustment.linux.resources.unified
+    assert "cpu.idle is not applied: it needs runc" in compromises(node)
+
+
+@pytest.mark.parametrize(("handler", "is_idle"), [("runc", True), ("crun", False), ("tuned", False)])
+def test_only_a_runtime_class_for_runc_gets_cpu_idle(build, handler, is_idle):
+    node = build(pools=[BACKGROUND])
+    pod = node.runtime.run_pod("batch", BEST_EFFORT) | {"runtime_handler": handler}
+
+    assert bool(node.runtime.run_container(pod, "main").adjustment.linux.resources.unified) == is_idle
 
 
 async def test_a_kernel_without_cpu_idle_is_not_asked_for_it(build):

@@ -69,7 +69,7 @@ class PolicyWatch:
         if sent.scheduling and found.default_scheduling:
             missing.append("the scheduling policy is not applied; is the OCI runtime older than runc 1.2 or crun 1.9?")
         if sent.idle and processes.cpus(path) and not processes.is_idle(path):
-            missing.append("cpu.idle is not applied: it needs Linux 5.15, cgroup v2, and numapin at the creation")
+            missing.append("cpu.idle is not applied: it needs runc, Linux 5.15, cgroup v2, and numapin at the start")
         if sent.memory_mode and found.default_memory:
             missing.append(f"the memory policy is not applied; {_OLD_FOR_MEMORY}")
         elif sent.memory_mode in _LEAST_PART and found.default_memory is None and sent.memory_nodes.bit_count() > 1:
