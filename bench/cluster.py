@@ -1,6 +1,7 @@
 """Replays churn on a cluster, through the extender's own deciding code and through a model of the stock scheduler.
 
-Run `python -m bench.cluster` from the checkout. docs/development/benchmarks.md has the figures. Exits with 1 if a mark is missed.
+Run `python -m bench.cluster` from the checkout. docs/development/benchmarks.md has the figures.
+Exits with 1 if a mark is missed.
 
 A start is not clean if it waits, is refused, spans NUMA nodes, uses more caches than it must, or has an even size and
 shares a core. Each node places its pods with `allocate`, and the extender sees a node's state after every event.

@@ -31,7 +31,8 @@ def rebalancing(agent):
 
 class TestTheChartsScheduler:
     @pytest.fixture(scope="class", autouse=True)
-    def scheduler(self, cluster, agent):
+    @classmethod
+    def scheduler(cls, cluster, agent):
         with agent.scheduling(namespaces=["default"], evictRefusedAfterSeconds=5):
             probe = json.dumps(burstable("probe"))
             for attempt in eventually():  # the API server learns of the webhook's pod a moment after that is ready
