@@ -6,6 +6,7 @@ import pytest
 from numapin.app.config_source import ConfigSource
 from numapin.errors import InputError
 from numapin.topology.cpuset import format_cpulist
+from tests.support.api_model import ModelApi
 from tests.support.builders import Node
 
 _times = count(1)
@@ -64,7 +65,7 @@ async def test_the_reservation_defaults_to_the_kubelets(path):
 
 def test_overrides_wait_for_the_nodes_labels_and_then_follow_them(path):
     write(path, "reservedCPUs: 0\noverrides: [{matchLabels: {size: big}, config: {reservedCPUs: 0-1}}]")
-    node, source = Node(), source_for(path, client=object())
+    node, source = Node(), source_for(path, client=ModelApi())
     reserved = []
     for labels in (None, {"size": "big"}, {}):
         if labels is not None:
@@ -75,7 +76,7 @@ def test_overrides_wait_for_the_nodes_labels_and_then_follow_them(path):
 
 
 def test_without_the_node_a_new_file_applies_with_the_old_reservation_or_says_why_not(path):
-    node, source = Node(reservedCPUCount=4), source_for(path, client=object())
+    node, source = Node(reservedCPUCount=4), source_for(path, client=ModelApi())
     write(path, "mode: observe")
     source.apply(node.manager)
     assert (node.manager.pinning_enabled, format_cpulist(node.manager.plan.reserved)) == (False, "0-1,8-9")
