@@ -14,6 +14,7 @@ from tests.support.shared import SHARED
 
 MEASURES = {
     "create": latency.against_others,
+    "pools": latency.with_pools,
     "busy": latency.while_busy,
     "scale": latency.at_scale,
     "synchronize": startup.synchronize,

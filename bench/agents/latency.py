@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import multiprocessing
 import sys
 import time
@@ -95,6 +96,27 @@ def at_scale(bench: Bench) -> Iterator[Row]:
     what = f"{where}: exclusive create ({p50(exclusive.updates)} updates), p50"
     yield compared(what, exclusive.seconds, BASELINE, taken[BASELINE, "exclusive"].seconds)
     yield Row(f"{where}: resident memory", mebibytes(memory))
+
+
+def with_pools(bench: Bench) -> Iterator[Row]:
+    """Every pool is open to the timed containers' namespace and none selects them, so all 20 are tried."""
+    matches = [
+        {"containers": [f"model-{number}-*"]} if number % 2 else {"labels": {"app.kubernetes.io/name": f"db-{number}"}}
+        for number in range(20)
+    ]
+    pools = [
+        {"name": f"pool-{number}", "namespaces": ["*"], "match": match, "per": "container"}
+        for number, match in enumerate(matches)
+    ]
+    with bench.node(f"{NUMAPIN} --config={{root}}/config.json") as pooled, bench.node(NUMAPIN) as plain:
+        (pooled.paths.root / "config.json").write_text(json.dumps({"pools": pools}))
+        for node in (pooled, plain):
+            node.start()
+            node.populate(workloads.residents(250))
+        taken = _alternate({"pooled": pooled, "plain": plain}, bench.samples(100))
+    for kind in KINDS:
+        sides = taken["pooled", kind].seconds, "no pools", taken["plain", kind].seconds
+        yield compared(f"{kind.capitalize()} create with 20 pools, p50", *sides, at_most=1.2)
 
 
 def while_busy(bench: Bench) -> Iterator[Row]:
