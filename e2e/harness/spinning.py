@@ -2,15 +2,19 @@
 
 import re
 
+from e2e.harness.shell import eventually
+
 SECONDS = 3
 LEAST_SHARE = 0.8  # of each CPU; the spinners take a moment to start
 
 
 def assert_unthrottled(cluster, pods, pod):
     """Spins on each of the pod's CPUs, and reads its cgroup at every level: crun's child alone can hide a quota."""
-    cgroup = pods.cgroup(pod)
-    # A quota of exactly the pod's CPUs throttles too rarely for a short spin to show it.
-    assert min(cgroup.quotas) > len(cgroup.cpus)
+    for attempt in eventually(seconds=20):  # the kubelet ends a shrink by setting the pod's quota again
+        with attempt:
+            cgroup = pods.cgroup(pod)
+            # A quota of exactly the pod's CPUs throttles too rarely for a short spin to show it.
+            assert min(cgroup.quotas) > len(cgroup.cpus)
     spinners = (f"taskset {1 << cpu:x} timeout {SECONDS} sh -c 'while :; do :; done' &" for cpu in cgroup.cpus)
     before = _counters(pods, pod)
 
