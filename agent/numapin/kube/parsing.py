@@ -11,15 +11,15 @@ _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"|[\[\]{}]')
 
 
 def parse(data: bytes, unread: Collection[str] = ()) -> dict[str, Any]:
-    """Leaves out managedFields, and the `unread` keys at any depth. Raises ValueError."""
+    """Leaves out managedFields, and the lists and mappings under `unread` keys at any depth. Raises ValueError."""
+    dropped = {"managedFields", *unread}
 
     # Besides saving memory, a hook in Python lets other threads run while a long list is parsed.
     def slimmed(value: dict[str, Any]) -> dict[str, Any]:
-        if value:
-            if isinstance(value.get("managedFields"), list):
-                del value["managedFields"]
-            for key in unread:
-                value.pop(key, None)
+        if not dropped.isdisjoint(value):
+            for key in dropped.intersection(value):
+                if isinstance(value[key], list | dict):  # a label may have the same name
+                    del value[key]
         return value
 
     text = data.decode(errors="replace")

@@ -24,3 +24,7 @@ def test_unread_keys_are_dropped():
     assert parse(b'{"spec":{"containers":[{"env":[1],"name":"a"}]}}', ["env"]) == {
         "spec": {"containers": [{"name": "a"}]}
     }
+
+
+def test_a_label_with_the_name_of_an_unread_key_is_kept():
+    assert parse(b'{"labels":{"env":"prod"},"env":[1]}', ["env"]) == {"labels": {"env": "prod"}}
