@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from hashlib import blake2b
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -15,6 +16,8 @@ from numapin.text import quoted
 UNREAD = ("env", "args", "command", "volumeMounts")
 MOST_CONTAINERS = 64  # each is a dry run on every node, while other pods wait
 ROOM_MADE = "numapin.dev/RoomMade"
+_MOST_RECENT_SPECS = 2048
+_CLAIM_STATUSES = ("resourceClaimStatuses", "extendedResourceClaimStatus")
 _MIRROR = "kubernetes.io/config.mirror"
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 
@@ -41,6 +44,11 @@ class Demand:
     may_be_exclusive: bool
     """By its own requests or claims. A node's pools may give any pod CPUs, and so these two do not hold there."""
     takes_nothing: bool
+
+    @property
+    def may_be_refused(self) -> bool:
+        """By a node with no rules and no pools, which refuses a container on shared CPUs only for an annotation."""
+        return self.may_be_exclusive or bool(self.needs.template.annotations)
 
 
 class ClusterPod(NamedTuple):
@@ -84,33 +92,43 @@ class ClusterPod(NamedTuple):
         return self.demand.needs
 
 
+class _Spec(NamedTuple):
+    """What stays the same while a pod is bound and starts."""
+
+    demand: Demand
+    claims: tuple[str, ...]
+    preference: Preference
+    binds_slowly: bool
+    movable: bool
+    unchecked: tuple[str, ...]
+
+
 _demands: WeakValueDictionary[str, Demand] = WeakValueDictionary()
+_recent_specs: dict[bytes, _Spec] = {}
 
 
 def read_cluster_pod(document: Json) -> ClusterPod:
     """Raises InputError."""
     metadata, spec, status = (section(document, key) for key in ("metadata", "spec", "status"))
-    _check(metadata, spec)
-    read = read_needs(document)
+    read = _spec_of(metadata, spec, status)
     namespace, name = text(metadata, "namespace", "default"), text(metadata, "name")
     uid = text(metadata, "uid", f"{namespace}/{name}")
     conditions = {text(each, "type"): each for each in sections(status, "conditions")}
     scheduled = conditions.get("PodScheduled", {})
-    is_scheduled, claims = scheduled.get("status") == "True", _claim_names(spec, status)
-    has_volumes = any(each.keys() & {"persistentVolumeClaim", "ephemeral"} for each in sections(spec, "volumes"))
+    is_scheduled = scheduled.get("status") == "True"
     controller = next((owner for owner in sections(metadata, "ownerReferences") if owner.get("controller")), {})
     return ClusterPod(
         uid,
         namespace,
         name,
-        _demand_of(read.needs, bool(claims)),
+        read.demand,
         node=text(spec, "nodeName"),
         uid_on_node=text(section(metadata, "annotations"), _MIRROR, uid),
-        claims=claims,
-        preference=_preference(spec),
-        binds_slowly=has_volumes or bool(claims),
+        claims=read.claims,
+        preference=read.preference,
+        binds_slowly=read.binds_slowly,
         phase=text(status, "phase", "Pending"),
-        priority=read.needs.template.pod.priority,
+        priority=read.demand.needs.template.pod.priority,
         terminating="deletionTimestamp" in metadata,
         scheduler_name=text(spec, "schedulerName"),
         controller=text(controller, "kind"),
@@ -124,6 +142,32 @@ def read_cluster_pod(document: Json) -> ClusterPod:
         movable=read.movable,
         unchecked=read.unchecked,
     )
+
+
+def _spec_of(metadata: Json, spec: Json, status: Json) -> _Spec:
+    """A pod comes five times or more within seconds: to filter, to prioritize, and in the watch as it starts."""
+    steady = {
+        "metadata": {key: metadata[key] for key in ("namespace", "labels", "annotations") if key in metadata}
+        | {key: "" for key in ("resourceVersion", "deletionTimestamp") if key in metadata},
+        "spec": {key: value for key, value in spec.items() if key != "nodeName"},
+        # A pod-level request counts only once the status shows it.
+        "status": status if spec.get("resources") else {key: status[key] for key in _CLAIM_STATUSES if key in status},
+    }
+    key = blake2b(repr(steady).encode()).digest()  # a spec may have megabytes
+    if (read := _recent_specs.get(key)) is None:
+        if len(_recent_specs) >= _MOST_RECENT_SPECS:
+            _recent_specs.clear()
+        _recent_specs[key] = read = _read_spec(steady)
+    return read
+
+
+def _read_spec(document: Json) -> _Spec:
+    spec = document["spec"]
+    _check(document["metadata"], spec)
+    read, claims = read_needs(document), _claim_names(spec, document["status"])
+    has_volumes = any(each.keys() & {"persistentVolumeClaim", "ephemeral"} for each in sections(spec, "volumes"))
+    demand = _demand_of(read.needs, bool(claims))
+    return _Spec(demand, claims, _preference(spec), has_volumes or bool(claims), read.movable, read.unchecked)
 
 
 def _check(metadata: Json, spec: Json) -> None:

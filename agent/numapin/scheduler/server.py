@@ -5,6 +5,7 @@ import contextlib
 import json
 import logging
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 
 from aiohttp import web
@@ -12,7 +13,6 @@ from prometheus_client import generate_latest
 
 from numapin.errors import InputError
 from numapin.kube.client import ApiError, KubeClient
-from numapin.kube.threads import in_thread
 from numapin.quantity import format_bytes
 from numapin.scheduler import wire
 from numapin.scheduler.extender import Extender
@@ -42,7 +42,7 @@ class Server:
         self._metrics = metrics
         self._ready = ready
         self._guess_settled = asyncio.Event()
-        self._binds = asyncio.Semaphore(_PARALLEL_BINDS)
+        self._binds = ThreadPoolExecutor(_PARALLEL_BINDS)
         self._binds_are_prompt = True
         extender.view.pod_listeners.append(self._note_progress)
 
@@ -90,8 +90,7 @@ class Server:
         self._binds_are_prompt = True
         self._note_progress(request.uid)
         try:
-            async with self._binds:
-                await in_thread(lambda: self._client.create(request.path, request.binding))
+            await asyncio.wrap_future(self._binds.submit(self._client.create, request.path, request.binding))
         except ApiError as error:
             may_be_bound = error.outcome_unknown or error.status == HTTPStatus.CONFLICT
             self._extender.bind_failed(request.uid, in_doubt=may_be_bound)

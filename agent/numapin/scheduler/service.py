@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _BACKLOG = 1024  # kube-scheduler opens a connection for each bind of a burst
 _SHUTDOWN_SECONDS = 2.0
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # one reply can make more than Python's 700
 
 
 class Settings(NamedTuple):
@@ -68,7 +69,11 @@ class Service:
     async def _once_listed(self, tasks: Sequence[Task]) -> None:
         while not self._sources.are_listed:
             await asyncio.sleep(0.02)
+        for name in self.view.node_names():  # or the first pods would wait for every node's replay
+            self.view.prospect(name)
+            await asyncio.sleep(0)
         gc.freeze()  # a full collection would otherwise walk every node and pod, in the middle of a reply
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         running = asyncio.gather(self._expire(), *(task(self) for task in tasks))
         await asyncio.sleep(0)  # the tasks add their vetoes and listeners before the first filter
         self.ready.set()

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple, cast
 
 from numapin.cluster.fit import misalignment
@@ -74,25 +73,21 @@ class ClaimRefused(Refusal):
 class Prospect:
     """One state of a node, and the answers that it has given. Nodes in the same state share one."""
 
+    __slots__ = ("__weakref__", "_answers", "selects_pods", "state", "zone_room")  # hundreds are read for each pod
+
     def __init__(self, state: NodeState) -> None:
+        plan = state.plan
+        kinds = [cpus & ~state.ledger.exclusive for cpus in (plan.ordinary, plan.isolated) if cpus]
         self.state = state
-        self._selects_by_label = bool(state.plan.config.rules or state.plan.config.pools)
+        self.zone_room = sum({1 << (node.cpus & free).bit_count() for node in plan.machine.cpu_nodes for free in kinds})
+        """Bit n is set if a NUMA node has just n free CPUs. Its isolated ones count apart."""
+        self.selects_pods = bool(plan.config.rules or plan.config.pools)
+        """Then labels matter, and any pod may be refused."""
         self._answers: dict[object, Verdict] = {}
-
-    @cached_property
-    def zone_room(self) -> Sequence[int]:
-        """The free CPUs of each NUMA node, fewest first. Its isolated ones count apart."""
-        plan, granted = self.state.plan, self.state.ledger.exclusive
-        kinds = [cpus & ~granted for cpus in (plan.ordinary, plan.isolated) if cpus] or [0]
-        return sorted((node.cpus & free).bit_count() for node in plan.machine.cpu_nodes for free in kinds)
-
-    def may_refuse(self, demand: Demand) -> bool:
-        """A container on shared CPUs is refused only for an annotation, a configured rule or a pool."""
-        return demand.may_be_exclusive or self._selects_by_label or bool(demand.needs.template.annotations)
 
     def remembered(self, demand: Demand) -> Verdict | None:
         """For a pod without claims."""
-        return self._answers.get(demand.key if self._selects_by_label else demand.unlabelled_key)
+        return self._answers.get(demand.key if self.selects_pods else demand.unlabelled_key)
 
     def verdict(self, demand: Demand, claims: Sequence[ClusterClaim] = ()) -> Verdict:
         if claims:
@@ -101,7 +96,7 @@ class Prospect:
             if len(self._answers) >= _MOST_ANSWERS:
                 del self._answers[next(iter(self._answers))]
             verdict = _judge(self.state, demand, ())
-            self._answers[demand.key if self._selects_by_label else demand.unlabelled_key] = verdict
+            self._answers[demand.key if self.selects_pods else demand.unlabelled_key] = verdict
         return verdict
 
 

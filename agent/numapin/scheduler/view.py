@@ -38,8 +38,6 @@ class _Node:
     """Bound or assumed, oldest first."""
     replayed: Replayed | None = None
     """The last replay on this published state."""
-    prospect: Prospect | None = None
-    """That of `replayed`, while the pods and claims have not changed."""
 
 
 class ClusterView:
@@ -55,6 +53,8 @@ class ClusterView:
         """Hear the uid of a pod that has come, changed or gone."""
         self._clock = clock
         self._nodes: dict[str, _Node] = {}
+        self._prospects: dict[str, Prospect] = {}
+        """That of each node's last replay, while its pods and claims have not changed."""
         self._reports: dict[str, bool] = {}
         self._claims: dict[tuple[str, str], ClusterClaim] = {}
         self._claim_users: dict[str, str] = {}
@@ -88,10 +88,15 @@ class ClusterView:
         node = self._nodes.get(name)
         if node is None or node.published is None:
             return None
-        if node.prospect is None:
+        if name not in self._prospects:
             node.replayed = self._replay(node, node.published)
-            node.prospect = node.replayed.prospect
-        return node.prospect
+            self._prospects[name] = node.replayed.prospect
+        return self._prospects[name]
+
+    def prospects(self, names: Iterable[str]) -> dict[str, Prospect]:
+        """Of those that publish their state."""
+        known = self._prospects.get
+        return {name: prospect for name in names if (prospect := known(name) or self.prospect(name))}
 
     def state(self, name: str, without: Collection[str] = ()) -> NodeState | None:
         """With the pods in flight, and once the pods of these uids are gone."""
@@ -216,7 +221,7 @@ class ClusterView:
 
     def _changed(self, name: str) -> None:
         node = self._nodes[name]
-        node.prospect = None
+        self._prospects.pop(name, None)
         if not node.pods and not node.published:
             del self._nodes[name]
         _tell(self.node_listeners, name)

@@ -11,7 +11,7 @@ from numapin.kube.fields import section, sections, text
 from numapin.kube.parsing import parse
 from numapin.placement import published
 from numapin.scheduler.extender import Filtered
-from numapin.scheduler.pods import ClusterPod, read_cluster_pod
+from numapin.scheduler.pods import UNREAD, ClusterPod, read_cluster_pod
 from numapin.scheduler.view import Report
 from numapin.text import OBJECT_NAME, quoted
 
@@ -94,7 +94,9 @@ def read_bind_request(body: bytes) -> BindRequest:
 
 
 def priorities(scores: Mapping[str, int]) -> list[Json]:
-    return [{"Host": name, "Score": score} for name, score in scores.items()]
+    """kube-scheduler adds these to its own scores, so only the lead over the lowest matters."""
+    lowest = min(scores.values(), default=0)
+    return [{"Host": name, "Score": score - lowest} for name, score in scores.items() if score > lowest]
 
 
 def read_report(topology: Json) -> Report:
@@ -115,6 +117,6 @@ def _warn_once(node: str, error: str) -> None:
 
 def _parsed(body: bytes) -> Json:
     try:
-        return parse(body)
+        return parse(body, UNREAD)
     except ValueError as error:
         raise InputError(f"the request is not a JSON object: {error}") from None

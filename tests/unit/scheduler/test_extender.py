@@ -230,13 +230,30 @@ class TestInALargeCluster:
         return [f"node-{number}" for number in range(search.ALWAYS_ASKED + 20)]
 
     def test_few_nodes_are_asked_and_the_tightest_is_among_them(self, steering, names, dry_runs):
+        steering.add_node("tight", 2, 0, topology=synthetic(2, 1, 3, 2))
+        assert steering.best(pod("db", 1), [*names, "tight"]) == ["tight"]
+        assert len(dry_runs) == search.ENOUGH_DRY_RUNS
+
+    def test_no_node_is_asked_after_an_exact_fit(self, steering, names, dry_runs):
         steering.add_node("exact", 4, 0)
         assert steering.best(pod("db", 2), [*names, "exact"]) == ["exact"]
-        assert len(dry_runs) == search.ENOUGH_DRY_RUNS
+        assert len(dry_runs) == 1
+
+    def test_an_exact_fit_leaves_a_choice_to_a_pod_that_spreads(self, steering, names):
+        assert len(steering.best(pod("db", 4, **SOFT_SPREAD), names)) == search.ENOUGH_DRY_RUNS
+
+    def test_no_node_is_asked_about_a_shared_pod_once_the_fullest_has_room(self, steering, names, dry_runs):
+        assert steering.best(burstable("web", 1), names) == names
+        assert len(dry_runs) == 1
+
+    def test_the_fullest_nodes_score_low_for_a_shared_pod_that_would_starve(self, steering, names):
+        steering.add_node("full", 6, 8)
+        steering.add_node("nearly", 6, 6)
+        assert steering.best(burstable("web", 5), [*names, "full", "nearly"]) == names
 
     def test_a_node_that_was_not_asked_does_not_pass(self, steering, names):
         steering.add_node("roomy")
-        passed, refused = steering.filter(pod("db", 6, annotations=ONE_NODE), [*names, "roomy"])
+        passed, refused = steering.filter(pod("db", 5, annotations=ONE_NODE), [*names, "roomy"])
         assert (passed, len(refused)) == (["roomy"], search.ENOUGH_DRY_RUNS - 1)
 
     def test_every_node_is_asked_while_none_has_passed(self, steering, names):
@@ -247,6 +264,5 @@ class TestInALargeCluster:
     def test_a_pod_that_no_numa_node_can_hold_does_not_have_all_asked(self, steering, names, dry_runs):
         assert len(steering.best(pod("db", 6), names)) == len(dry_runs) == search.ENOUGH_DRY_RUNS
 
-    def test_no_node_is_left_out_for_a_shared_pod_or_one_that_prefers_some(self, steering, names):
-        assert steering.best(burstable("web", 1), names) == names
+    def test_no_node_is_left_out_for_a_pod_that_prefers_some(self, steering, names):
         assert steering.best(pod("db", 2, affinity={"nodeAffinity": PREFERRED}), names) == names

@@ -1,6 +1,8 @@
 import copy
 import json
 import re
+import sys
+from contextlib import suppress
 
 import pytest
 
@@ -90,6 +92,22 @@ def test_any_value_in_any_place_gets_an_answer_or_an_input_error():
             steering.extender.prioritize(question.pod, steering.extender.filter(question.pod, question.names).passed)
             answered += 1
     assert answered > 100
+
+
+@pytest.mark.parametrize("key", ["overhead", "containers", "nodeSelector"])
+def test_a_spec_that_is_nested_to_any_depth_gets_an_answer_or_an_input_error(key):
+    request = encoded({"Pod": DB | {"spec": DB["spec"] | {key: "?"}}, "NodeNames": []})
+    for depth in (*range(sys.getrecursionlimit() - 200, sys.getrecursionlimit()), 5000, 9000, 20_000):
+        with suppress(InputError):
+            assert wire.read_question(request.replace(b'"?"', b"[" * depth + b"]" * depth)).pod.name == "db"
+
+
+@pytest.mark.parametrize(
+    ("scores", "sent"),
+    [({"a": 10, "b": 0}, [{"Host": "a", "Score": 10}]), ({"a": 10, "b": 10}, []), ({}, [])],
+)
+def test_only_the_nodes_that_lead_are_sent_a_score(scores, sent):
+    assert wire.priorities(scores) == sent
 
 
 def test_a_scheduler_that_sends_node_objects_gets_them_back():
