@@ -34,6 +34,7 @@ class Samples:
         self.seconds: list[list[float]] = []
         self.cpu_seconds: list[list[float]] = []
         self.updates: list[int] = []
+        self.first_updates: list[int] = []
 
     def take(self, node: Node, kind: str, count: int) -> None:
         visitors = [workloads.visitor(kind, next(_visitors)) for _ in range(count)]
@@ -45,6 +46,7 @@ class Samples:
         creations = [result for step, result in zip(steps, results, strict=True) if step["do"] == "CreateContainer"]
         self.seconds.append([result["nanos"] / 1e9 for result in creations])
         self.updates += [result["updates"] for result in creations]
+        self.first_updates.append(creations[0]["updates"])
 
 
 def against_others(bench: Bench) -> Iterator[Row]:
@@ -72,9 +74,17 @@ def against_others(bench: Bench) -> Iterator[Row]:
         yield compared(f"{what}, p50", ours.seconds, other, theirs.seconds, p50, at_p50)
         counted = f"{other}, {sum(map(len, theirs.seconds))} samples"
         yield compared(f"{what}, p99", ours.seconds, counted, theirs.seconds, p99, at_p99)
+        if kind == "exclusive":
+            yield _after_a_rest(ours, other, theirs)
         yield compared(f"CPU time for the life of one {kind} pod", ours.cpu_seconds, other, theirs.cpu_seconds, mean)
     for other in others:
         yield compared("Resident memory after that", memory["numapin"], other, memory[other], show=mebibytes)
+
+
+def _after_a_rest(ours: Samples, other: str, theirs: Samples, where: str = "") -> Row:
+    """Only a round's first container moves every shared one. The later ones take CPUs that most have not got back."""
+    what = f"{where}First exclusive create after a rest ({p50(ours.first_updates)} updates), p50"
+    return compared(what, [each[:1] for each in ours.seconds], other, [each[:1] for each in theirs.seconds])
 
 
 def at_scale(bench: Bench) -> Iterator[Row]:
@@ -95,6 +105,7 @@ def at_scale(bench: Bench) -> Iterator[Row]:
     yield compared(f"{where}: exclusive create, p50 for each update", *each_update, at_most=1, show=_microseconds)
     what = f"{where}: exclusive create ({p50(exclusive.updates)} updates), p50"
     yield compared(what, exclusive.seconds, BASELINE, taken[BASELINE, "exclusive"].seconds)
+    yield _after_a_rest(exclusive, BASELINE, taken[BASELINE, "exclusive"], f"{where}. ")
     yield Row(f"{where}: resident memory", mebibytes(memory))
 
 
