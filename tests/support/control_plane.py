@@ -154,6 +154,8 @@ class ControlPlane:
         self._wait("the API server's certificate", self.certificate.with_suffix(".key").exists)
         self.client = connect(self.kubeconfig_for(self.kubeconfig, self.token), timeout=30)
         self._wait("the API server", lambda: self.client.get("/api/v1/namespaces/default"))
+        # It serves before it has made its built-in roles. This method gives the answer's bytes.
+        self._wait("the API server's readiness", lambda: self.client.get_protobuf("/readyz") == b"ok")
 
     def _spawn(self, program, *arguments):
         with (self.directory / f"{program}.log").open("w") as log:
