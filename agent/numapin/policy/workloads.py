@@ -103,6 +103,8 @@ class Container(NamedTuple):
     """Of its CFS quota, in microseconds."""
     created_with: tuple[str, ...] = ()
     """The `ProcessSettings.names` of what numapin asked for at its creation."""
+    resident: Mapping[int, int] = MappingProxyType({})
+    """The bytes that it has on each NUMA node, if it ran before it was placed."""
 
 
 CLAIM_VARIABLE = "NUMAPIN_CLAIM_"
