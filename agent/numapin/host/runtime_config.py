@@ -1,4 +1,4 @@
-"""What the container runtime's configuration files say about NRI and CDI."""
+"""What the container runtime's configuration files say about NRI, CDI and the OCI runtime."""
 
 import glob
 import tomllib
@@ -33,6 +33,8 @@ class RuntimeConfig:
     cdi: bool | None = None
     cdi_dirs: tuple[str, ...] | None = None
     needs_containerd_2: bool = False
+    default_binary: str | None = None
+    """The OCI runtime of pods that name no RuntimeClass."""
 
 
 def read_runtime_config(root: Path, runtime: str | None = None) -> RuntimeConfig | None:
@@ -48,12 +50,15 @@ def _containerd(root: Path) -> RuntimeConfig | None:
     main = next(filter(Path.is_file, (on_host(root, name) for name in _CONTAINERD_FILES)), None)
     if main is None:
         return None
-    documents = [_parse(main)]
+    documents = [read_toml(main)]
     for pattern in _strings(documents[0].get("imports")) or ():
         base = root if pattern.startswith("/") else main.parent
-        documents += [_parse(base / name) for name in sorted(glob.glob(pattern.lstrip("/"), root_dir=base))]
-    nri = _merged(_table(document, "plugins", _NRI_PLUGIN) for document in documents)
-    cri = _merged(_table(document, "plugins", plugin) for document in documents for plugin in _CRI_PLUGINS)
+        documents += [read_toml(base / name) for name in sorted(glob.glob(pattern.lstrip("/"), root_dir=base))]
+    nri = _merged(toml_table(document, "plugins", _NRI_PLUGIN) for document in documents)
+    cri_tables = [toml_table(document, "plugins", plugin) for document in documents for plugin in _CRI_PLUGINS]
+    cri = _merged(cri_tables)
+    default = str(_merged(toml_table(each, "containerd") for each in cri_tables).get("default_runtime_name", "runc"))
+    options = _merged(toml_table(each, "containerd", "runtimes", default, "options") for each in cri_tables)
     blocker = "disable_connections" if nri.get("disable_connections") else None
     if _NRI_PLUGIN in (_strings(documents[0].get("disabled_plugins")) or ()):
         blocker = "disabled_plugins"
@@ -66,16 +71,19 @@ def _containerd(root: Path) -> RuntimeConfig | None:
         cdi=_boolean(cri.get("enable_cdi")),
         cdi_dirs=_strings(cri.get("cdi_spec_dirs")),
         needs_containerd_2=documents[0].get("version") not in (None, 1, 2),
+        default_binary=_string(options.get("BinaryName")),
     )
 
 
 def _cri_o(root: Path) -> RuntimeConfig | None:
     candidates = [root / "etc/crio/crio.conf", *sorted((root / "etc/crio/crio.conf.d").glob("*"))]
-    documents = [_parse(path) for path in candidates if path.is_file()]
+    documents = [read_toml(path) for path in candidates if path.is_file()]
     if not documents:
         return None
-    nri = _merged(_table(document, "crio", "nri") for document in documents)
-    runtime = _merged(_table(document, "crio", "runtime") for document in documents)
+    nri = _merged(toml_table(document, "crio", "nri") for document in documents)
+    runtime = _merged(toml_table(document, "crio", "runtime") for document in documents)
+    default = str(runtime.get("default_runtime"))
+    options = _merged(toml_table(document, "crio", "runtime", "runtimes", default) for document in documents)
     return RuntimeConfig(
         CRI_O,
         "/etc/crio/crio.conf.d",
@@ -84,10 +92,11 @@ def _cri_o(root: Path) -> RuntimeConfig | None:
         nri_socket=_string(nri.get("nri_listen")),
         cdi=True,
         cdi_dirs=_strings(runtime.get("cdi_spec_dirs")),
+        default_binary=_string(options.get("runtime_path")),
     )
 
 
-def _parse(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             data = file.read(_LARGEST_FILE + 1)
@@ -100,7 +109,7 @@ def _parse(path: Path) -> dict[str, Any]:
         raise InputError(f"cannot read {path} as TOML: {error}") from None
 
 
-def _table(document: Any, *keys: str) -> Mapping[str, Any]:
+def toml_table(document: Any, *keys: str) -> Mapping[str, Any]:
     for key in keys:
         document = document.get(key) if isinstance(document, dict) else None
     return document if isinstance(document, dict) else {}
