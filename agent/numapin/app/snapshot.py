@@ -1,7 +1,7 @@
 """A node as `numapin snapshot` saves it: all that a manager needs to reach the same state, and no secret."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, NonNegativeInt, PositiveInt
@@ -12,15 +12,28 @@ from numapin.errors import InputError
 from numapin.host.kubelet import KubeletSettings
 from numapin.manager.cache import ContainerEntry, Locate, PodEntry
 from numapin.manager.manager import ResourceManager
+from numapin.placement.published import Loads, Pages, encode_measured
 from numapin.policy.annotations import is_read
 from numapin.policy.config import Config
 from numapin.policy.ledger import Grant, Ledger
 from numapin.policy.records import from_record, to_record
-from numapin.policy.workloads import ClaimUse, Container, Pinning, Pod, PodContainer, Qos, Resources, Role, Sandbox
+from numapin.policy.workloads import (
+    DEFAULT_GRACE_SECONDS,
+    ClaimUse,
+    Container,
+    Pinning,
+    Pod,
+    PodContainer,
+    Qos,
+    Resources,
+    Role,
+    Sandbox,
+)
 from numapin.topology import Topology
 from numapin.topology.cpuset import format_cpulist
 
 FORMAT = 1
+_CONVERTED = ("containers", "own_resources")
 
 
 def _known_format(number: int) -> int:
@@ -121,13 +134,16 @@ class SavedSpec(View):
     requests: dict[str, NonNegativeInt]
     claims: tuple[ClaimUse, ...]
     finished: bool
+    restart_policy: str = "Always"
 
     @classmethod
     def of(cls, name: str, spec: PodContainer) -> Self:
-        return cls(name, spec.role, SavedDemand.of(spec.resources), dict(spec.requests), spec.claims, spec.finished)
+        demand = SavedDemand.of(spec.resources)
+        return cls(name, spec.role, demand, dict(spec.requests), spec.claims, spec.finished, spec.restart_policy)
 
     def restored(self) -> PodContainer:
-        return PodContainer(self.role, self.demand.restored(), self.requests, self.claims, self.finished)
+        resources = self.demand.restored()
+        return PodContainer(self.role, resources, self.requests, self.claims, self.finished, self.restart_policy)
 
 
 @dataclass(frozen=True)
@@ -141,17 +157,27 @@ class SavedPod(View):
     phase: str
     containers: tuple[SavedSpec, ...]
     own_demand: SavedDemand | None
+    priority: int = 0
+    grace_seconds: int = DEFAULT_GRACE_SECONDS
+    terminating: bool = False
+    own_requests: dict[str, NonNegativeInt] = field(default_factory=dict)
+    overhead: dict[str, NonNegativeInt] = field(default_factory=dict)
 
     @classmethod
     def of(cls, pod: Pod) -> Self:
         specs = tuple(SavedSpec.of(name, spec) for name, spec in pod.containers.items())
         own_demand = SavedDemand.of(pod.own_resources) if pod.own_resources else None
-        return cls(pod.uid, pod.namespace, pod.name, pod.qos, pod.phase, specs, own_demand)
+        return cls(containers=specs, own_demand=own_demand, **_plain_fields(pod))
 
     def restored(self) -> Pod:
         specs = {spec.name: spec.restored() for spec in self.containers}
-        own_demand = self.own_demand.restored() if self.own_demand else None
-        return Pod(self.uid, self.namespace, self.name, self.qos, self.phase, specs, own_demand)
+        own_resources = self.own_demand.restored() if self.own_demand else None
+        return Pod(containers=specs, own_resources=own_resources, **_plain_fields(self))
+
+
+def _plain_fields(pod: Pod | SavedPod) -> dict[str, Any]:
+    """Goes by the fields of Pod, so that a new one cannot be left out of a snapshot unnoticed."""
+    return {each.name: getattr(pod, each.name) for each in fields(Pod) if each.name not in _CONVERTED}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,6 +199,10 @@ class NodeSnapshot(View):
     """The NUMA nodes of those that annotations name."""
     divisible_devices: dict[str, bool] = field(default_factory=dict)
     """By DRA driver: whether the node offers NUMA nodes, of which claims take amounts."""
+    measured: Loads = field(default_factory=list)
+    hugepages: Pages = field(default_factory=list)
+    on_crio: bool = False
+    """CRI-O's own annotations count only there."""
 
     @classmethod
     def of_idle_node(cls, node: str, topology: Topology, kubelet: KubeletSettings) -> Self:
@@ -206,8 +236,12 @@ def take_snapshot(
 ) -> NodeSnapshot:
     own = manager.container(manager.own_container_id or "")
     named = {entry.options.device for entry in manager.containers()}
+    measured, hugepages = encode_measured(manager.node.measured)
     return replace(
         idle,
+        measured=measured,
+        hugepages=hugepages,
+        on_crio=any(entry.allocation.request.on_crio for entry in manager.containers()),
         labels=dict(labels),
         config=manager.plan.config.to_json(),
         grants=tuple(map(_record_without_token, manager.ledger)),

@@ -11,7 +11,7 @@ from numapin.cli.node_report import cpulist, describe_change, marks_of, pool_nam
 from numapin.cli.output import Part, table
 from numapin.kube.client import Json
 from numapin.quantity import parse_bytes, rounded_bytes
-from numapin.simulation.node import Outcome, SimulatedNode
+from numapin.simulation.node import SimulatedContainer, SimulatedNode
 from numapin.text import counted, printable
 from numapin.topology.cpuset import format_cpulist
 
@@ -26,7 +26,7 @@ def simulation_json(node: SimulatedNode, changes: Changes) -> Json:
     return result if changes is None else result | {"changes": list(map(_change_json, changes))}
 
 
-def _outcome_json(outcome: Outcome) -> Json:
+def _outcome_json(outcome: SimulatedContainer) -> Json:
     view = outcome.view
     in_pool = {"namedPool": view.named_pool} if view and view.named_pool else {}
     return {
@@ -68,7 +68,9 @@ def describe_simulation(node: SimulatedNode, changes: Changes) -> Iterator[Part]
         yield table(("CONTAINER", "CHANGE"), changed)
 
 
-def _outcome_cells(outcome: Outcome, marks: Mapping[int, Mark], claims: Sequence[ClaimView]) -> list[str | Text]:
+def _outcome_cells(
+    outcome: SimulatedContainer, marks: Mapping[int, Mark], claims: Sequence[ClaimView]
+) -> list[str | Text]:
     name, view = printable(f"{outcome.namespace}/{outcome.pod}/{outcome.container}"), outcome.view
     if view is None:
         return ["", name, Text("refused", "red"), "-", "-", Text(printable(outcome.error or ""), "red")]

@@ -83,12 +83,8 @@ def read_needs(document: Json) -> PodNeeds:
     annotations = section(document, "metadata", "annotations")
     options = read_annotations(annotations)
     rules, complaints = read_rules(pod.namespace, {}, annotations, (), EVERY_NODE)
-    resources = {CPU}.union(*(container.requests for container in pod.containers.values()))
-    requests = {resource: pod.request(resource) for resource in resources}
-    if pod.own_resources:
-        requests[MEMORY] = requests.get(MEMORY) or pod.own_resources.memory_limit
     needs = Needs(
-        requests=_amounts(requests),
+        requests=_amounts(pod.requests()),
         containers=tuple(_container_needs(pod, each, options.of(name)) for name, each in pod.containers.items()),
         one_zone=options.default.same_node is Level.REQUIRE,
         allowed_zones=next((rule.nodes for rule in rules.annotated if rule.priorities and rule.strict), EVERY_NODE),

@@ -8,7 +8,7 @@ from numapin.errors import InputError
 from numapin.kube.client import Json, KubeClient
 from numapin.kube.fields import section, sections, text
 from numapin.kube.watch import Watch
-from numapin.policy.workloads import ClaimUse, Pod, PodContainer, Qos, Resources, Role
+from numapin.policy.workloads import DEFAULT_GRACE_SECONDS, ClaimUse, Pod, PodContainer, Qos, Resources, Role
 from numapin.quantity import LARGEST, parse_bytes, parse_millis
 from numapin.text import printable, quoted
 
@@ -55,7 +55,7 @@ class _Stated(NamedTuple):
 
 
 def read_pod(document: Json) -> Pod:
-    """A manifest gets the default requests and the QoS class that the API server would give it."""
+    """Reads a Pod object or a manifest, which gets the default requests and QoS class that the API server gives."""
     metadata, spec, status = (section(document, key) for key in ("metadata", "spec", "status"))
     stored = "resourceVersion" in metadata
     containers: dict[str, PodContainer] = {}
@@ -84,45 +84,53 @@ def read_pod(document: Json) -> Pod:
             resources.append(own)
     namespace, name = text(metadata, "namespace", "default"), text(metadata, "name")
     uid = text(metadata, "uid", f"{namespace}/{name}")
-    pod = Pod(uid, namespace, name, _qos(resources), text(status, "phase", "Pending"), containers)
-    if (priority := spec.get("priority")) and isinstance(priority, int):
-        pod = replace(pod, priority=priority)
-    if "deletionTimestamp" in metadata:
-        pod = replace(pod, terminating=True)
-    if isinstance(grace := spec.get("terminationGracePeriodSeconds"), int):
-        pod = replace(pod, grace_seconds=grace)
+    priority, grace = spec.get("priority"), spec.get("terminationGracePeriodSeconds")
+    pod = Pod(
+        uid,
+        namespace,
+        name,
+        _qos(resources),
+        text(status, "phase", "Pending"),
+        containers,
+        priority=priority if isinstance(priority, int) else 0,
+        grace_seconds=grace if isinstance(grace, int) else DEFAULT_GRACE_SECONDS,
+        terminating="deletionTimestamp" in metadata,
+        overhead=_amounts(spec, "overhead", stored=stored),
+    )
     if section(spec, "resources"):
         whole = _read_resources(spec, stored, {name: pod.request(name) for name in _QOS_RESOURCES})
         if whole.requests:
-            pod = replace(pod, own_resources=_as_allocated(whole.resources(), status), qos=_qos([whole]))
+            memory = {name: n for name, n in whole.requests.items() if name.startswith(("memory", _HUGEPAGES))}
+            own_resources = _as_allocated(whole.resources(), status)
+            pod = replace(pod, own_resources=own_resources, own_requests=memory, qos=_qos([whole]))
     return pod
 
 
 def _as_allocated(desired: Resources, status: Json) -> Resources:
     """A pod-level request that was raised counts only once the kubelet has accepted the resize."""
     is_pending = any(text(each, "type") == "PodResizePending" for each in sections(status, "conditions"))
-    present = _amounts(status, "requests", stored=True).get("cpu") if is_pending else None
+    present = _amounts(status, "resources", "requests", stored=True).get("cpu") if is_pending else None
     return desired._replace(cpu_request=min(present, desired.cpu_request)) if present else desired
 
 
 def _read_resources(owner: Json, stored: bool, default_requests: Mapping[str, int] | None = None) -> _Stated:
-    limits = _amounts(owner, "limits", stored)
+    limits = _amounts(owner, "resources", "limits", stored=stored)
     defaults = limits | {name: amount for name, amount in (default_requests or {}).items() if amount}
-    requests = defaults | _amounts(owner, "requests", stored)
+    requests = defaults | _amounts(owner, "resources", "requests", stored=stored)
     for name, limit in limits.items():
         if requests[name] > limit:
             raise InputError(f"resources.requests.{printable(name)} is above its limit; lower it, or raise the limit")
     return _Stated(requests, limits)
 
 
-def _amounts(owner: Json, key: str, stored: bool) -> dict[str, int]:
+def _amounts(owner: Json, *keys: str, stored: bool) -> dict[str, int]:
     amounts = {}
-    for name, value in section(owner, "resources", key).items():
+    for name, value in section(owner, *keys).items():
         try:
             amounts[name] = parse_millis(value) if name == "cpu" else parse_bytes(value)
         except InputError as error:
             if not stored:
-                raise InputError(f"resources.{key}.{printable(name)}: {error}") from None
+                raise InputError(f"{'.'.join(keys)}.{printable(name)}: {error}") from None
             amounts[name] = LARGEST  # the API server took it, so its only fault can be its size
     return amounts
 

@@ -45,6 +45,10 @@ _MIB = 1 << 20
 _LARGEST_JSON = _MIB
 
 _Count = NonNegativeInt
+Loads = list[tuple[_Count, float, _Count]]
+"""NUMA node, cores in use and bytes in use."""
+Pages = list[tuple[_Count, _Count, _Count]]
+"""NUMA node, page size and bytes."""
 _Rule = tuple[RuleType, str, bool, tuple[tuple[_Count, _Count], ...]]
 
 
@@ -92,12 +96,12 @@ class _Document:
     isolated: str
     ordinary: str
     exclusive: str
-    booked: list[tuple[_Count, _Count, _Count]]
+    booked: Pages
     members: list[_Member]
     rules: list[_RulePods]
     granted: list[str]
-    measured: list[tuple[_Count, float, _Count]]
-    hugepages: list[tuple[_Count, _Count, _Count]] = field(default_factory=list)
+    measured: Loads
+    hugepages: Pages = field(default_factory=list)
     begun: list[str] = field(default_factory=list)
     """The pods of which only some containers have started."""
     held: list[_Holding] = field(default_factory=list)
@@ -152,12 +156,8 @@ def describe(node: NodeState, pods: Mapping[str, Pod]) -> dict[str, Any]:
 
 def encode(described: Mapping[str, Any], measured: Measured) -> str | None:
     """Pods decide how long some lists are, so those are cut down to keep within LARGEST. None if that is not enough."""
-    nodes = sorted(measured.cores.keys() | measured.memory.keys())
-    whole: dict[str, Any] = {
-        **described,
-        "measured": [(n, measured.cores.get(n, 0), measured.memory.get(n, 0)) for n in nodes],
-        "hugepages": sorted((*key, amount) for key, amount in measured.hugepages.items()),
-    }
+    loads, hugepages = encode_measured(measured)
+    whole: dict[str, Any] = {**described, "measured": loads, "hugepages": hugepages}
     no_holders = {"held": [], "begun": [], "instances": [each.summed() for each in whole["instances"]]}
     cuts: list[dict[str, Any]] = [{}, no_holders, {"rules": []}, {"members": _summed(whole["members"])}]
     for cut in cuts:
@@ -191,6 +191,18 @@ def decode(text: str, without: Collection[str] = ()) -> PublishedNode:
         raise
     except (ValueError, LookupError, RecursionError, zlib.error) as error:
         raise InputError(f"{ATTRIBUTE} is damaged: {error}") from None
+
+
+def encode_measured(measured: Measured) -> tuple[Loads, Pages]:
+    """Returns the measurements as both the published state and a snapshot hold them."""
+    nodes = sorted(measured.cores.keys() | measured.memory.keys())
+    loads = [(node, measured.cores.get(node, 0), measured.memory.get(node, 0)) for node in nodes]
+    return loads, sorted((*key, amount) for key, amount in measured.hugepages.items())
+
+
+def decode_measured(loads: Loads, hugepages: Pages) -> Measured:
+    cores, memory = {node: used for node, used, _ in loads}, {node: used for node, _, used in loads}
+    return Measured(cores, memory, {(node, size): amount for node, size, amount in hugepages})
 
 
 def _digest(uid: str) -> str:
@@ -240,7 +252,7 @@ def _less(document: _Document, holdings: list[_Holding]) -> _Document:
             freed[node, page_size] += amount * _MIB
     cpus = union(parse_cpulist(holding.cpus) for holding in holdings)
 
-    def reduced(amounts: list[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
+    def reduced(amounts: Pages) -> Pages:
         return [(node, page_size, max(0, amount - freed[node, page_size])) for node, page_size, amount in amounts]
 
     return replace(
@@ -309,15 +321,13 @@ def _state(document: _Document) -> NodeState:
     all_else = ContainerGrant(Owner("", ""), "", "", "", 0, portions, 0, bookings, Decision(Why.NOT_PLACED()))
     ledger = Ledger().changed(add=[*in_pools, all_else])
     rule_pods = list(_each_rule_pod(document.rules))
-    cores, memory = ({each[0]: each[column] for each in document.measured} for column in (1, 2))
-    hugepages = {(node, size): amount for node, size, amount in document.hugepages}
     return NodeState(
         plan,
         ledger,
         _pools(empty_pools.resized(ledger.exclusive, refit=False), plan.machine, document.members),
         RuleBook(),
         Mode(synchronized=True),
-        Measured(cores, {node: int(amount) for node, amount in memory.items()}, hugepages),
+        decode_measured(document.measured, document.hugepages),
         published_pods={uid: nodes for _, uid, _, nodes in rule_pods},
     ).after(RuleBook.of((namespace, uid, rules) for namespace, uid, rules, _ in rule_pods))
 

@@ -14,6 +14,7 @@ from numapin.policy.guarantees import Constraints
 NO_QUOTA = -1
 LARGEST_SHOWN_REQUEST = 256_000  # CPU shares go no higher
 DEFAULT_PERIOD = 100_000
+DEFAULT_GRACE_SECONDS = 30
 QUOTA_PER_MILLICORE = 100  # at the kubelet's default period
 
 _SPARE_PER_CPU = 100_000  # a CPU draws its time ahead, in slices, and the timer that refills a quota can be late
@@ -150,17 +151,31 @@ class Pod:
     own_resources: Resources | None = None
     """Its pod-level resources, where it has any."""
     priority: int = 0
-    grace_seconds: int = 30
+    grace_seconds: int = DEFAULT_GRACE_SECONDS
     terminating: bool = False
+    own_requests: Mapping[str, int] = field(default_factory=dict)
+    """Its pod-level requests for memory and hugepages. The one for CPU is in `own_resources`."""
+    overhead: Mapping[str, int] = field(default_factory=dict)
+    """What its RuntimeClass costs, by resource."""
 
     @property
     def finished(self) -> bool:
         return self.phase in ("Succeeded", "Failed")
 
+    def requests(self) -> dict[str, int]:
+        """Returns what the scheduler books for the pod, as Kubernetes' PodRequests does. Zeros are left out."""
+        names = {"cpu"}.union(self.own_requests, self.overhead, *(each.requests for each in self.containers.values()))
+        return {name: amount for name in sorted(names) if (amount := self.request(name) + self.overhead.get(name, 0))}
+
     def request(self, resource: str) -> int:
-        """What the scheduler books for the pod: init containers run one by one, beside the sidecars before them."""
-        if resource == "cpu" and self.own_resources and self.own_resources.cpu_request:
-            return self.own_resources.cpu_request
+        """Returns the pod-level request, or else the most that the containers request at one time.
+
+        Init containers run one by one, beside the sidecars before them. The overhead is not the containers' to use, and
+        is left out.
+        """
+        whole = self.own_resources
+        if stated := whole.cpu_request if whole and resource == "cpu" else self.own_requests.get(resource):
+            return stated
         lasting = peak = 0
         for container in self.containers.values():
             amount = container.requests.get(resource, 0)

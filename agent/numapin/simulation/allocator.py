@@ -20,13 +20,13 @@ from numapin.policy.devices import (
 from numapin.quantity import parse_millis
 from numapin.reporting.slice_devices import render_devices
 from numapin.simulation.schema import Alternative, ClaimSpec, Constraint, DeviceClassSpec, DeviceRequest
-from numapin.simulation.selectors import Device, selects
+from numapin.simulation.selectors import SliceDevice, selects
 from numapin.text import counted, quoted, suggestion
 
 _MOST_ATTEMPTS = 20_000
 _MOST_RESULTS = 32
 _OPTIONS = {COMPATIBLE_DRIVER: "draCPUCompatibility", ANY_DRIVER: "extendedResource"}
-_CHART_CLASSES: Mapping[str, Callable[[Device], bool]] = {
+_CHART_CLASSES: Mapping[str, Callable[[SliceDevice], bool]] = {
     DRIVER: lambda device: device.attributes.get(f"{DRIVER}/isolated") is False,
     f"isolated-{DRIVER}": lambda device: device.attributes.get(f"{DRIVER}/isolated") is True,
     COMPATIBLE_DRIVER: lambda device: device.driver == COMPATIBLE_DRIVER,
@@ -38,7 +38,7 @@ class _Share(NamedTuple):
     request: str
     """Its name, followed by a slash and the alternative's where there are several."""
     asked: Alternative
-    device: Device
+    device: SliceDevice
     cpus: int
 
 
@@ -55,7 +55,7 @@ class Allocator:
         self._drivers = drivers(snapshot.plan.config)
         self._node_name = node_name
         self._devices = [
-            Device.from_slice(driver, entry)
+            SliceDevice.from_slice(driver, entry)
             for driver in self._drivers
             for entry in render_devices(snapshot, driver, divisible=_is_divisible(snapshot, driver, shapes))
         ]
@@ -133,7 +133,7 @@ class Allocator:
                 yield from self._choices(allowed[index + 1 :], count - 1, (*taken, share))
                 tried += [] if share.device.divisible else [look]
 
-    def _selected(self, asked: Alternative) -> list[Device]:
+    def _selected(self, asked: Alternative) -> list[SliceDevice]:
         if device_class := self._classes.get(asked.device_class_name):
             devices, selectors = self._devices, device_class.selectors + asked.selectors
         else:
@@ -178,7 +178,7 @@ class Allocator:
             f"the request {quoted(name)} needs {counted(_cpus_asked(asked, devices[0]), 'CPU')} of {where}, but {free}"
         )
 
-    def _too_few_whole(self, asked: Alternative, devices: Sequence[Device]) -> str:
+    def _too_few_whole(self, asked: Alternative, devices: Sequence[SliceDevice]) -> str:
         if all(_cpus_asked(asked, device) > device.cpus for device in devices):
             return "asks for more capacity than one core has; this node offers cores, so ask for a count of them"
         count = asked.count if asked.allocation_mode == "ExactCount" else len(devices)
@@ -195,7 +195,7 @@ def _is_divisible(snapshot: Snapshot, driver: str, shapes: Mapping[str, bool]) -
     return next((shape for shape in known if shape is not None), True)
 
 
-def _cpus_asked(asked: Alternative, device: Device) -> int:
+def _cpus_asked(asked: Alternative, device: SliceDevice) -> int:
     for name in asked.capacity.requests:
         if name != device.capacity_name:  # the scheduler does not add the driver's domain
             remedy = f'"{device.capacity_name}"' if device.capacity_name else "a count"

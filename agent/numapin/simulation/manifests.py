@@ -35,15 +35,18 @@ class PodManifest:
     template: schema.PodTemplate
 
     @property
-    def claims(self) -> tuple[schema.PodClaim, ...]:
-        return self.template.spec.resource_claims
+    def claims(self) -> dict[str, str]:
+        """The name of each of its claims, with the template that the claim is made from, or ""."""
+        return {self._name_of(each): each.resource_claim_template_name for each in self.template.spec.resource_claims}
 
-    def claim_name(self, claim: schema.PodClaim) -> str:
+    def _name_of(self, claim: schema.PodClaim) -> str:
         return claim.resource_claim_name or f"{self.name}-{claim.name}"
 
     def to_json(self, uid: str) -> Json:
-        """The Pod object, once its claims have been made."""
-        made = [{"name": claim.name, "resourceClaimName": self.claim_name(claim)} for claim in self.claims]
+        """Returns the Pod object, once its claims have been made."""
+        made = [
+            {"name": each.name, "resourceClaimName": self._name_of(each)} for each in self.template.spec.resource_claims
+        ]
         return {
             "metadata": {"uid": uid, "namespace": self.namespace, "name": self.name},
             "spec": self.template.spec.to_json(),

@@ -1,6 +1,7 @@
 """The real manager, with the scheduler, the kubelet and the runtime played in the order in which they act."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from numapin.manager.cache import Locate
 from numapin.manager.manager import ResourceManager
 from numapin.manager.ports import Event, EventKind, Snapshot
 from numapin.placement.pods import container_of, sandbox_of
+from numapin.placement.published import decode_measured
 from numapin.policy.config import Config, as_saved
 from numapin.policy.config_file import read_config
 from numapin.policy.ledger import ClaimGrant, Ledger
@@ -23,14 +25,13 @@ from numapin.policy.plan import make_plan
 from numapin.policy.workloads import Container, Pod, PodContainer, Role, Sandbox
 from numapin.reporting.topology import render
 from numapin.simulation.allocator import Allocator
-from numapin.simulation.extended import ExtendedClaimSpec, add_extended_claims
-from numapin.simulation.fit import Bookings
 from numapin.simulation.manifests import Manifests, PodManifest
+from numapin.simulation.scheduler import ExtendedClaimSpec, check_requests, with_extended_claim
 from numapin.simulation.selectors import CelUnavailable
 from numapin.text import quoted
 
 
-class Outcome(NamedTuple):
+class SimulatedContainer(NamedTuple):
     namespace: str
     pod: str
     container: str
@@ -58,9 +59,8 @@ class SimulatedNode:
         self._name = saved.node
         self._shapes = saved.divisible_devices
         self._outside = _Outside()
-        self._outcomes: list[Outcome | str] = []
+        self._outcomes: list[SimulatedContainer | str] = []
         """A running container is kept by its id, as later pods may still change its CPUs."""
-        self._bookings = Bookings()
         self.warnings: list[str] = []
         self._kubelet, machine = saved.kubelet(), saved.topology.layout()
         plan = make_plan(machine, self._kubelet.as_default_for(read_config(as_saved(saved.config), "config"), machine))
@@ -69,10 +69,12 @@ class SimulatedNode:
             plan, saved.ledger(), self._outside, self._outside, self._hear, saved.agent_pod_uid, locate=locate
         )
         pods = [pod.restored() for pod in saved.pods]
-        for pod in pods:
-            self._bookings.add(pod)
+        self._booked = sum((Counter(pod.requests()) for pod in pods if not pod.finished), Counter[str]())
+        self.manager.runtime_connected("cri-o" if saved.on_crio else "")
         self.manager.pods_listed(pods)
         self.manager.synchronize([sandbox.restored() for sandbox in saved.sandboxes], saved.containers())
+        cores, memory, hugepages = decode_measured(saved.measured, saved.hugepages)
+        self.manager.load_observed({node: (cores[node], memory[node]) for node in cores}, hugepages)
         self.manager.take_updates()
         self._outcomes += (entry.container.id for entry in self.manager.containers())
 
@@ -87,24 +89,26 @@ class SimulatedNode:
         return changed
 
     def run(self, manifests: Manifests) -> None:
-        add_extended_claims(manifests)
+        used = {
+            (pod.namespace, name) for pod in manifests.pods for name, template in pod.claims.items() if not template
+        }
+        unused = [key for key in manifests.claims if key not in used]
         for manifest in manifests.pods:
             self._run_pod(manifest, manifests)
-        used = {(pod.namespace, claim.resource_claim_name) for pod in manifests.pods for claim in pod.claims}
-        for namespace, name in [key for key in manifests.claims if key not in used]:
+        for namespace, name in unused:
             self._prepare_unused(namespace, name, manifests)
 
-    def outcomes(self) -> Iterator[Outcome]:
+    def outcomes(self) -> Iterator[SimulatedContainer]:
         return (self._outcome_of(each) if isinstance(each, str) else each for each in self._outcomes)
 
     def node_resource_topology(self) -> Json:
         return render(self._outside.newest, self._name)
 
-    def _outcome_of(self, container_id: str, running: bool = True) -> Outcome:
+    def _outcome_of(self, container_id: str, running: bool = True) -> SimulatedContainer:
         entry = self.manager.container(container_id)
         assert entry, "only init containers stop, and theirs is taken before"
         view = replace(container_view(self.manager, entry), running=running)
-        return Outcome(view.namespace, view.pod, view.container, view)
+        return SimulatedContainer(view.namespace, view.pod, view.container, view)
 
     def _hear(self, notice: Event) -> None:
         if notice.kind is EventKind.MISTYPED:
@@ -112,15 +116,21 @@ class SimulatedNode:
 
     def _run_pod(self, manifest: PodManifest, manifests: Manifests) -> None:
         pod = read_pod(manifest.to_json(uid=f"simulated-{len(self._outcomes)}"))
+        claims, implied = manifest.claims, f"{pod.name}-extended-resources"
+        pod, spec = with_extended_claim(pod, implied, manifests.classes)
+        if spec:
+            claims[implied], manifests.claims[pod.namespace, implied] = "", spec
         try:
-            self._bookings.check(pod, self._outside.newest)
-            grants = self._prepare_claims(manifest, manifests)
+            check_requests(pod, self._booked, self._outside.newest)
+            grants = self._prepare_claims(pod.namespace, claims, manifests)
         except CelUnavailable:
             raise
         except NumapinError as error:
-            self._outcomes += (Outcome(pod.namespace, pod.name, name, None, str(error)) for name in pod.containers)
+            self._outcomes += (
+                SimulatedContainer(pod.namespace, pod.name, name, None, str(error)) for name in pod.containers
+            )
             return
-        self._bookings.add(pod)
+        self._booked.update(pod.requests())
         self.manager.pod_changed(pod)
         self._assume_devices(pod)
         metadata = manifest.template.metadata
@@ -141,7 +151,7 @@ class SimulatedNode:
             container = _as_the_runtime_shows(pod, name, spec, grants)
             error = held_up or self._start(sandbox, container)
             if error:
-                self._outcomes.append(Outcome(pod.namespace, pod.name, name, None, error))
+                self._outcomes.append(SimulatedContainer(pod.namespace, pod.name, name, None, error))
                 held_up = held_up or (None if spec.role is Role.APP else f"waits for the init container {name}")
             elif spec.role is Role.INIT:
                 self._outcomes.append(self._outcome_of(container.id, running=False))
@@ -161,14 +171,13 @@ class SimulatedNode:
         self.manager.take_updates()
         return None
 
-    def _prepare_claims(self, manifest: PodManifest, manifests: Manifests) -> dict[str, ClaimGrant]:
-        """By name. The scheduler allocates all of a pod's claims or none."""
+    def _prepare_claims(self, namespace: str, claims: Mapping[str, str], manifests: Manifests) -> dict[str, ClaimGrant]:
+        """Returns the grants by name. The scheduler allocates all of a pod's claims or none."""
         before = self.manager.ledger.claims
         grants = {}
         try:
-            for claim in manifest.claims:
-                name = manifest.claim_name(claim)
-                if grant := self._prepare(manifest.namespace, name, manifests, claim.resource_claim_template_name):
+            for name, template in claims.items():
+                if grant := self._prepare(namespace, name, manifests, template):
                     grants[name] = grant
         except NumapinError:
             for uid in self.manager.ledger.claims.keys() - before.keys():
@@ -177,7 +186,7 @@ class SimulatedNode:
         return grants
 
     def _prepare(self, namespace: str, name: str, manifests: Manifests, template: str = "") -> ClaimGrant | None:
-        """None for a claim on other drivers' devices."""
+        """Returns None for a claim on other drivers' devices."""
         for grant in self.manager.ledger.claims.values():
             if (grant.namespace, grant.name) == (namespace, name):
                 return grant

@@ -1,4 +1,7 @@
-"""The parts of Kubernetes objects that a simulation reads. Other keys pass, unless they look like a mistyped one."""
+"""Checks the parts of manifests that a simulation uses. Other keys pass, unless they look like a mistyped one.
+
+A pod is only checked here. `kube.pods.read_pod` says what it means.
+"""
 
 import difflib
 import unicodedata
@@ -96,7 +99,7 @@ class ClaimReference(Part):
     request: Text = ""
 
 
-class Resources(Part, extra="forbid"):
+class ResourceRequirements(Part, extra="forbid"):
     requests: Amounts = Field(default_factory=dict)
     limits: Amounts = Field(default_factory=dict)
     claims: tuple[ClaimReference, ...] = ()
@@ -114,7 +117,7 @@ class Resources(Part, extra="forbid"):
 
 class ContainerSpec(Part):
     name: Name
-    resources: Resources = Field(default_factory=Resources)
+    resources: ResourceRequirements = Field(default_factory=ResourceRequirements)
     restart_policy: Literal["Always", "OnFailure", "Never"] | None = None
 
     @model_validator(mode="before")
@@ -141,7 +144,9 @@ class PodClaim(Part):
 class PodSpec(Part):
     containers: tuple[ContainerSpec, ...]
     init_containers: tuple[ContainerSpec, ...] = ()
-    resources: Resources | None = None
+    resources: ResourceRequirements | None = None
+    overhead: Amounts = Field(default_factory=dict)
+    priority: int = 0
     resource_claims: tuple[PodClaim, ...] = ()
     # The rest is for `numapin rank`, which looks at many nodes.
     node_selector: dict[str, Text] = Field(default_factory=dict)
@@ -197,7 +202,7 @@ class CronJob(Part):
     spec: CronJobSpec
 
 
-class Group(Part):
+class LeaderWorkerTemplate(Part):
     size: int = Field(1, ge=1)
     leader_template: PodTemplate | None = None
     worker_template: PodTemplate
@@ -205,7 +210,7 @@ class Group(Part):
 
 class LeaderWorkerSetSpec(Part):
     replicas: Count = 1
-    leader_worker_template: Group
+    leader_worker_template: LeaderWorkerTemplate
 
 
 class LeaderWorkerSet(Part):
@@ -287,14 +292,14 @@ class Constraint(Part):
         return self
 
 
-class Devices(Part):
+class ClaimDevices(Part):
     requests: tuple[DeviceRequest, ...] = Field((), max_length=32)
     constraints: tuple[Constraint, ...] = Field((), max_length=32)
     config: tuple[DeviceConfig, ...] = Field((), max_length=32)
 
 
 class ClaimSpec(Part):
-    devices: Devices
+    devices: ClaimDevices
 
 
 class ResourceClaim(Part):

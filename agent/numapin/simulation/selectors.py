@@ -17,7 +17,7 @@ class CelUnavailable(NumapinError):
 
 
 @dataclass(frozen=True, slots=True)
-class Device:
+class SliceDevice:
     driver: str
     name: str
     capacity_name: str
@@ -48,7 +48,7 @@ def qualified(name: str, driver: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def selects(expression: str, device: Device) -> bool:
+def selects(expression: str, device: SliceDevice) -> bool:
     """As in the scheduler, an expression that fails on one device fails the claim."""
     if not find_spec("celpy"):
         raise CelUnavailable(

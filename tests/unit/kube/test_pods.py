@@ -119,3 +119,32 @@ def test_claims_go_by_the_names_of_their_objects():
 def test_a_mistake_in_a_manifest_is_located(containers, message):
     with pytest.raises(InputError, match=message):
         pod(*containers)
+
+
+def asking(name, cpu, memory="1Gi", **more):
+    return container(name, requests={"cpu": cpu, "memory": memory}, **more)
+
+
+SIDECAR = asking("mesh", 1, restartPolicy="Always")
+
+
+@pytest.mark.parametrize(
+    ("spec", "cpus", "gibibytes", "more"),
+    [
+        ({}, 2, 1, {}),
+        ({"initContainers": [asking("setup", 1, "4Gi")]}, 2, 4, {}),
+        ({"initContainers": [SIDECAR, asking("setup", 3)]}, 4, 2, {}),
+        ({"initContainers": [asking("setup", 3), SIDECAR]}, 3, 2, {}),
+        ({"overhead": {"cpu": "1", "memory": "2Gi"}}, 3, 3, {}),
+        ({"resources": {"requests": {"memory": "64Gi"}}}, 2, 64, {}),
+        ({"resources": {"limits": {"cpu": 8, "memory": "64Gi"}}}, 2, 1, {}),
+        ({"resources": {"limits": {"hugepages-2Mi": "4Mi"}}}, 2, 1, {"hugepages-2Mi": 4 << 20}),
+        ({"resources": {"requests": {"cpu": 4, "memory": "8Gi"}}, "overhead": {"cpu": "1"}}, 5, 8, {}),
+    ],
+)
+def test_requests_are_what_the_scheduler_books(spec, cpus, gibibytes, more):
+    assert pod(asking("app", 2), **spec).requests() == {"cpu": cpus * 1000, "memory": gibibytes << 30} | more
+
+
+def test_the_overhead_is_not_the_containers_to_use():
+    assert pod(asking("app", 2), overhead={"cpu": "1"}).request("cpu") == 2000
