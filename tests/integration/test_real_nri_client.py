@@ -29,7 +29,7 @@ def driver(release, root):
 
 @pytest.fixture
 def agent(driver, root):
-    with Agent(root) as running:
+    with Agent(root, {"reservedCPUs": "0,8", "exclusiveMemory": "local"}) as running:
         driver.wait_for_plugin()
         yield running
 

@@ -94,7 +94,7 @@ def test_explain_gives_the_reasoning_and_the_real_cgroup_also_after_a_restart(ro
     assert re.search(r"\n\d+s +InvalidAnnotation +1 ", run("explain", "odd", "--host-root", root).stdout)
     before = run_json("explain", "pod/odd", "--host-root", root)
     [container] = before["containers"]
-    assert container["actual"] == container["intended"] == {"cpus": "1-2,9", "mems": "0", "quota": -1}
+    assert container["actual"] == container["intended"] == {"cpus": "1-2,9", "mems": "0-1", "quota": -1}
     assert container["reasoning"]["rule"] == "Guaranteed with a CPU request of 3"
     assert list(container["reasoning"]["passedOver"]) == ["1"]
     assert 'did you mean "whole-cores"?' in before["complaints"][0]
@@ -104,7 +104,7 @@ def test_explain_gives_the_reasoning_and_the_real_cgroup_also_after_a_restart(ro
     agent.start().wait_ready()
     assert run_json("explain", "odd", "--host-root", root)["containers"] == before["containers"]
 
-    CgroupTree(root).set_cpuset(odd.spec.linux.cgroups_path, "0-15", "0")
+    CgroupTree(root).set_cpuset(odd.spec.linux.cgroups_path, "0-15", "0-1")
     assert "Differs: CPUs 0-15 -> 1-2,9" in lines("explain", "odd", "--host-root", root)
     runtime.stop_container(odd)
     assert "Actual: it is not running" in lines("explain", "odd", "--host-root", root)
@@ -118,8 +118,8 @@ def test_observe_mode_shows_what_would_change_and_changes_nothing(root, runtime)
     with Agent(root, {"mode": "observe"}) as agent:
         agent.wait_ready()
         status, explanation = lines("status", "--host-root", root), lines("explain", "db", "--host-root", root)
-        assert "CPUs any -> 1,9, memory nodes any -> 0, quota lifted default/db/app" in status
-        assert "Would change: CPUs 0-15 -> 1,9, memory nodes 0-1 -> 0, quota lifted" in explanation
+        assert "CPUs any -> 1,9, memory nodes any -> 0-1, quota lifted default/db/app" in status
+        assert "Would change: CPUs 0-15 -> 1,9, quota lifted" in explanation
         assert lines("release", "--host-root", root) == ["node1 released: 0 containers unpinned"]
     assert (database.cpus, database.updates) == (0, 0)
 

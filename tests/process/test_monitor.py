@@ -16,7 +16,8 @@ NODE_0 = parse_cpulist("0-3,8-11")
 
 
 def config(mode):
-    return {"reservedCPUs": "0,8", "rebalance": {"mode": mode, "intervalSeconds": 0.2, "loadFloor": 0.2}}
+    rebalance = {"mode": mode, "intervalSeconds": 0.2, "loadFloor": 0.2}
+    return {"reservedCPUs": "0,8", "sharedScope": "numa", "rebalance": rebalance}
 
 
 def cli(root, *arguments):

@@ -24,6 +24,8 @@ BOOT_ID = (DATA / "boot_id").read_text().strip()
 CONFIG = {
     "reservedCPUs": "0,32",
     "reservedNamespaces": ["kube-system", "infra"],
+    "sharedScope": "numa",
+    "exclusiveMemory": "local",
     "weights": {"averageCPU": 7},
     "rebalance": {"mode": "off"},
     "dra": {"draCPUCompatibility": True},

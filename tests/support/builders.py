@@ -18,6 +18,7 @@ from numapin.topology.cpuset import format_cpulist
 from numapin.topology.example import two_socket
 
 GIB = 1 << 30
+CONFINED = {"sharedScope": "numa", "exclusiveMemory": "local"}
 _numbers = itertools.count(1)
 
 

@@ -62,7 +62,8 @@ class Promises:
 
     def _check_stability(self):
         ledger = self.world.manager.ledger
-        now = {owner: (grant.cpus, grant.mems) for owner, grant in ledger.containers.items() if self._lasts(grant)}
+        lasting = {owner: grant for owner, grant in ledger.containers.items() if self._lasts(grant)}
+        now = {owner: (grant.cpus, grant.mems) for owner, grant in lasting.items()}
         now |= {uid: (claim.cpus, 0) for uid, claim in ledger.claims.items()}
         for key, (cpus, mems) in self.pinned.items():
             if key not in self.may_move and (isinstance(key, str) or key.pod_uid in self.world.pods):
@@ -70,7 +71,9 @@ class Promises:
                     continue
                 new_cpus, new_mems = now.get(key, (0, 0))
                 assert not cpus & ~new_cpus, f"{key} lost CPUs"
-                assert not mems & ~new_mems, f"{key} lost memory nodes"
+                # No cpuset shows which nodes an unbound container should use, so adoption chooses those again.
+                adopted = key in lasting and lasting[key].unbound and lasting[key].decision.rule.kind is Why.ADOPTED
+                assert adopted or not mems & ~new_mems, f"{key} lost memory nodes"
         self.pinned, self.may_move = now, set()
 
     def _check_shared_headroom(self):

@@ -72,6 +72,8 @@ def convert_balloons(spec: Keys, machine: Machine | None) -> Json:
             keys.dismiss()
         elif pool := _pool(name, keys, selectors, policy, widths[name], compositions[name]):
             pools.append(pool)
+    if any("per" in pool and "memory" not in pool.get("defaults", {}) for pool in pools):
+        config["exclusiveMemory"] = "local"  # the types that pin no memory say so in their defaults
     config["preferSharedCPUs"] = True  # balloons gives a Guaranteed container nothing for being one
     spec.lose_the_rest(REASONS)
     return with_pools(config, pools)

@@ -14,8 +14,12 @@ _WITHOUT_EQUIVALENT = {
 def convert_kubelet(keys: Keys) -> Json:
     defaults = Json()
     config = _reservation(keys) | _cpu_manager(keys, defaults) | _topology_manager(keys, defaults)
-    if _choice(keys, "memoryManagerPolicy", "Static", "None") == "None":
-        defaults["memory"] = "all"
+    if _choice(keys, "memoryManagerPolicy", "None", "Static") == "Static":
+        config["exclusiveMemory"] = "local"
+        if "preferSharedCPUs" in config:
+            keys.lose("memoryManagerPolicy", "on shared CPUs, `sharedMemory: local` binds memory, and the CPUs with it")
+    elif "singleNUMANode" in config:
+        defaults["memory"] = "all"  # numapin's requirement would bind memory, and the topology manager's does not
     if keys.take("reservedMemory", list[object], []):
         keys.lose("reservedMemory", "numapin goes by the memory that is free on each NUMA node")
     keys.dismiss()

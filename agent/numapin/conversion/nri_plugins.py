@@ -69,8 +69,9 @@ def convert_topology_aware(spec: Keys, machine: Machine | None) -> Json:
     config["isolatedNamespaces"] = [EVERY_NAMESPACE]
     if not spec.take("preferIsolatedCPUs", bool, True):
         config["isolatedCPUs"] = "off"
+    config["sharedScope"] = "numa"
     if spec.take("pinMemory", bool, True):
-        config["sharedMemory"] = "local"
+        config |= {"sharedMemory": "local", "exclusiveMemory": "local"}
     else:
         defaults["memory"] = "untouched"
     if spec.take("colocatePods", bool, False):

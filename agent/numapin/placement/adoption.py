@@ -62,8 +62,9 @@ def adopt(node: NodeState, requests: Sequence[ContainerRequest], cpusets: Iterab
     for key, (pool, group) in groups.items():
         if key in found and key.instance not in node.ledger.instances:
             node = _with_instance(node, key.instance, pool, group, found[key])
+    siblings = kept_shared(node.plan, node.ledger)  # also those of the instances that were just adopted
     for request in strangers:
-        cpus = found.get(request.container.id, 0)
+        cpus = 0 if (cpus := found.get(request.container.id, 0)) & siblings else cpus
         if cpus or not request.current.cpus & ~union(claim.usable for claim in claims_of(node, request)):
             node = node._replace(ledger=node.ledger.changed(add=[_grant(node, request, cpus)]))
     return node.ledger
@@ -134,8 +135,7 @@ def _with_instance(
     node = node._replace(ledger=node.ledger.changed(add=[shaped_as(machine, instance, options)]))
     for request in group:
         grant = member_grant(node, request, None, instance, Decision(Why.ADOPTED(rule=eligible(node, request).rule)))
-        grant = replace(grant, mems=grant.mems | request.current.mems & machine.memory_nodes)
-        node = node._replace(ledger=node.ledger.changed(add=[grant]))
+        node = node._replace(ledger=node.ledger.changed(add=[_with_its_memory(node, request, grant)]))
     return node
 
 
@@ -145,7 +145,14 @@ def _grant(node: NodeState, request: ContainerRequest, cpus: int) -> ContainerGr
     unmet = compromises(machine, cpus, options, spread=bool(options.spread))
     decision = Decision(Why.ADOPTED(rule=eligible(node, request).rule), tuple(unmet))
     grant = grant_for(node, request, None, (cpus,) if cpus else (), decision, cpus or request.current.cpus)
-    return replace(grant, mems=grant.mems | request.current.mems & machine.memory_nodes)
+    return _with_its_memory(node, request, grant)
+
+
+def _with_its_memory(node: NodeState, request: ContainerRequest, grant: ContainerGrant) -> ContainerGrant:
+    """Adds the memory nodes that the container has. The cpuset of an unbound one says nothing about its pages."""
+    everywhere = node.plan.machine.memory_nodes
+    has = request.current.mems & everywhere
+    return grant if grant.unbound and has == everywhere else replace(grant, mems=grant.mems | has)
 
 
 def _own_cpus(

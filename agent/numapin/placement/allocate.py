@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from numapin.placement.binding import with_binding
 from numapin.placement.claims import allocate_on_claims, check_claims_arrived, claims_of
 from numapin.placement.eligibility import Eligibility, Pool, eligibility, is_system
 from numapin.placement.grants import allocate_exclusive, exceeds_pod, on_grant, reusable_grants
@@ -25,25 +26,25 @@ def allocate(node: NodeState, request: ContainerRequest) -> Allocation:
     """What the container should have on this node. Raises Refused. `node.after(allocation)` is the node with it."""
     held = node.held_by(request.owner)
     if request.trigger is Trigger.MOVE:
-        return _checked_against_store(_with_host_settings(node, allocate_move(node, request)), held)
+        return _checked_against_store(_finished(node, allocate_move(node, request)), held)
     node = node.without(request.owner)
     if held.grant and request.request_is_capped:
         request = _as_granted(request, held.grant)
     if node.mode.released:
         return unpinned(node, request, held, Why.RELEASED())
     try:
-        return _checked_against_store(_with_host_settings(node, _in_its_pool(node, request, held)), held)
+        return _checked_against_store(_finished(node, _in_its_pool(node, request, held)), held)
     except Refused as refusal:
         if _can_be_refused(node, request):
             raise
-        return _fallback(node, request, held, refusal.reason)
+        return with_binding(node, _fallback(node, request, held, refusal.reason))
 
 
 def refuse(node: NodeState, request: ContainerRequest, cause: Reason) -> Allocation:
     """Raises Refused, or gives a container that cannot be refused the next best thing."""
     if _can_be_refused(node, request):
         raise Refused(cause)
-    return _fallback(node.without(request.owner), request, node.held_by(request.owner), cause)
+    return with_binding(node, _fallback(node.without(request.owner), request, node.held_by(request.owner), cause))
 
 
 def is_outdated(node: NodeState, allocation: Allocation, request: ContainerRequest) -> bool:
@@ -155,6 +156,10 @@ def _check_may_share(node: NodeState, request: ContainerRequest, rule: Reason) -
         return
     if options.named_requirement or not _has_exclusive_sibling(node, request):
         raise Refused(Why.NOT_ELIGIBLE(rule=rule))
+
+
+def _finished(node: NodeState, allocation: Allocation) -> Allocation:
+    return _with_host_settings(node, with_binding(node, allocation))
 
 
 def _with_host_settings(node: NodeState, allocation: Allocation) -> Allocation:

@@ -7,19 +7,19 @@ from fnmatch import fnmatchcase
 from numapin.placement.eligibility import Pool, is_listed, isolated_closed_to
 from numapin.placement.exclusive import CpuSearch, compromises, find_cpus, required, usable_cpus
 from numapin.placement.grants import grant_for
-from numapin.placement.hints import NO_HINTS, Hints, NumaHint
-from numapin.placement.locality import affinity_hints, remote_devices, requires_one_node
+from numapin.placement.hints import Hints
+from numapin.placement.locality import affinity_hints, remote_devices
 from numapin.placement.model import Allocation, ContainerRequest, Held, Trigger
 from numapin.placement.node import NodeState
 from numapin.placement.pools import PoolMember
-from numapin.placement.shared import pinning_for
+from numapin.placement.shared import pinning_for, shared_part
 from numapin.policy.guarantees import Constraints, Level
 from numapin.policy.ledger import ClaimGrant, Decision, Ledger, RequestGrant
 from numapin.policy.options import OFF, Isolation
 from numapin.policy.plan import Plan
 from numapin.policy.reasons import ABOUT_SHAPE, Reason, Refused, Why
 from numapin.policy.workloads import Claim, ClaimPart, Pinning
-from numapin.topology.cpuset import lowest, union
+from numapin.topology.cpuset import union
 
 
 def allocate_claim(node: NodeState, claim: Claim, token: str) -> ClaimGrant:
@@ -115,14 +115,11 @@ def _with_shared(claim: ClaimGrant, tokens: tuple[str, ...]) -> bool:
 
 
 def _beside_claims(node: NodeState, request: ContainerRequest, fixed: Pinning, claimed: int) -> PoolMember:
-    """The shared CPUs of the claims' NUMA node serve the part of the CPU request that does not repeat the claims."""
-    machine, rest = node.plan.machine, request.resources.cpu_request
+    """Shared CPUs serve the part of the CPU request that does not repeat the claims."""
+    rest = request.resources.cpu_request
     if rest >= claimed * 1000 and not node.plan.config.dra.node_allocatable:
         rest -= claimed * 1000
-    nodes, hints = machine.nodes_of(fixed.cpus), NO_HINTS
-    if requires_one_node(node, request):
-        hints = Hints([NumaHint.only(machine, nodes, True, Why.ONE_NODE_REQUIRED())])
-    return PoolMember(request.container.id, rest, rest, 0, node.pools.layout.of_node[lowest(nodes)], fixed, hints)
+    return shared_part(node, request, fixed, rest)
 
 
 def _check_namespace_limit(node: NodeState, namespace: str, count: int) -> None:

@@ -4,11 +4,13 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import dropwhile
 
+from numapin.placement.binding import binds_memory
 from numapin.placement.eligibility import Pool, is_listed, isolated_closed_to, isolation
 from numapin.placement.exclusive import CpuSearch, compromises, find_cpus, shrink, usable_cpus
 from numapin.placement.hints import NO_HINTS, Hints, NumaHint, TopologyHint
 from numapin.placement.locality import (
     affinity_hints,
+    confines_shared,
     memory_hints,
     mixing_hint,
     nodes_of_own_devices,
@@ -19,14 +21,13 @@ from numapin.placement.locality import (
 from numapin.placement.memory import amounts, charged, device_memory, share_memory
 from numapin.placement.model import Allocation, ContainerRequest, Held, Trigger
 from numapin.placement.node import NodeState
-from numapin.placement.pools import PoolMember
-from numapin.placement.shared import pinning_for
+from numapin.placement.shared import pinning_for, shared_part
 from numapin.policy.guarantees import Level
 from numapin.policy.ledger import ContainerGrant, Decision, InstanceId
 from numapin.policy.options import OFF
 from numapin.policy.reasons import ABOUT_MEMORY, Reason, Refused, Why
 from numapin.policy.workloads import Qos, Role
-from numapin.topology.cpuset import lowest, union
+from numapin.topology.cpuset import union
 
 
 def allocate_exclusive(
@@ -61,12 +62,9 @@ def on_grant(
     if not rest:
         pool = Pool.ISOLATED if cpus & node.plan.isolated else Pool.EXCLUSIVE
         return Allocation(request, pool, grant.decision, fixed, None, grant, reused)
-    # The rest of a mixed container's request is served by the shared CPUs beside its own.
-    nodes, hints = machine.nodes_of(cpus), NO_HINTS
-    if requires_one_node(node, request):
-        hints = Hints([NumaHint.only(machine, nodes, True, Why.ONE_NODE_REQUIRED())])
-    member = PoolMember(request.container.id, rest, rest, 0, node.pools.layout.of_node[lowest(nodes)], fixed, hints)
-    return Allocation(request, Pool.MIXED, grant.decision, fixed, member, grant, reused)
+    return Allocation(
+        request, Pool.MIXED, grant.decision, fixed, shared_part(node, request, fixed, rest), grant, reused
+    )
 
 
 def grant_for(
@@ -104,6 +102,7 @@ def grant_for(
         cpus_before=old.cpus_before if old and request.trigger not in (Trigger.RESIZE, Trigger.MOVE) else 0,
         mems_before=old.mems_before if old and request.trigger is not Trigger.MOVE else 0,
         instance=instance,
+        unbound=old.unbound if old else not binds_memory(node, request),
     )
 
 
@@ -207,7 +206,7 @@ def _more_cpus(
         hints = [NumaHint.only(plan.machine, 1 << target, True, Why.MOVING_TO(node=target))]
     node = _freeing(node, reusable)
     hints += memory_hints(node, request)
-    if rest:
+    if rest and (confines_shared(node, request) or requires_one_node(node, request)):
         hints.append(mixing_hint(node, request, resources.cpu_request if isolated == OFF else rest))
     if plan.config.zone_choice == "spread":
         hints.append(spreading_hint(node, resources))

@@ -96,6 +96,20 @@ def requires_one_node(node: NodeState, request: ContainerRequest) -> bool:
     return required(1, request.options, node.plan.config).single_node
 
 
+def confines_shared(node: NodeState, request: ContainerRequest) -> bool:
+    """Whether the container or the administrator asks for fewer than all shared CPUs."""
+    options, config, sandbox = request.options, node.plan.config, request.sandbox
+    return (
+        config.shared_scope == "numa"
+        or (options.memory or config.shared_memory) == "local"
+        or "single_numa_node" in options.stated
+        or (request.annotated is not None and "single_numa_node" in request.annotated.stated)
+        or bool(options.same_node or options.device)
+        or isinstance(options.near_device, Level)
+        or node.rules.has(sandbox.namespace, sandbox.uid)
+    )
+
+
 def nodes_of_own_devices(node: NodeState, request: ContainerRequest) -> int:
     """The NUMA nodes that should each give it CPUs. An annotation that names a device overrides them."""
     options = request.options

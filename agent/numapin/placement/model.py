@@ -133,6 +133,11 @@ class Allocation(NamedTuple):
         return 0 if self.pool is Pool.UNTOUCHED else self.fixed.cpus
 
     @property
+    def own_mems(self) -> int:
+        """The memory nodes that a container with exclusive CPUs should use, whether or not it is bound to them."""
+        return self.grant.mems if self.grant and self.own_cpus and self.fixed.mems else 0
+
+    @property
     def home_nodes(self) -> int:
         """The nodes that a shared container is confined to while they have room; 0 when it may run anywhere."""
         member = self.member

@@ -80,7 +80,7 @@ def with_memory_in_use(node: NodeState, requests: Iterable[ContainerRequest]) ->
     widenings = []
     for request in requests:
         grant, (cpus, mems, _) = node.ledger.containers.get(request.owner), request.current
-        more = mems & node.plan.machine.memory_nodes & ~grant.mems if grant else 0
+        more = mems & node.plan.machine.memory_nodes & ~grant.mems if grant and not grant.unbound else 0
         if grant and more and cpus and (cpus & grant.cpus or not grant.cpus):
             widenings.append((grant, replace(grant, mems=grant.mems | more)))
     return _replacing(node.ledger, widenings)

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from numapin.placement.eligibility import Pool, is_system
 from numapin.placement.hints import EVERY_NODE, NO_HINTS, Hints, NumaHint
-from numapin.placement.locality import affinity_hints, nodes_to_keep
+from numapin.placement.locality import affinity_hints, confines_shared, nodes_to_keep, requires_one_node
 from numapin.placement.memory import roaming_hugepages, share_memory
 from numapin.placement.model import Allocation, ContainerRequest, Held
 from numapin.placement.node import NodeState
@@ -17,6 +17,7 @@ from numapin.policy.options import OFF
 from numapin.policy.reasons import Reason, Refused, Why
 from numapin.policy.workloads import NO_QUOTA, Pinning, Role
 from numapin.scheduling import WorkloadStats, ZoneStats, rank_zones
+from numapin.topology.cpuset import lowest
 
 _zone_stats = lru_cache(maxsize=256)(ZoneStats)  # a placement changes one pool, so the next finds the others here
 
@@ -25,6 +26,8 @@ def allocate_shared(
     node: NodeState, request: ContainerRequest, held: Held, decision: Decision, *, own_request: bool = True
 ) -> Allocation:
     """Without `own_request`, the CPU request that the runtime shows is taken for its pod's."""
+    if not confines_shared(node, request):
+        return allocate_anywhere(node, request, held, decision, own_request=own_request)
     options = request.options
     found, unmet = affinity_hints(node, request, exclusive=False)
     one_node = Level.REQUIRE in (options.single_numa_node, options.same_node)
@@ -60,11 +63,24 @@ def allocate_reserved(node: NodeState, request: ContainerRequest, held: Held, de
     return allocate_shared(node, request, held, decision.noting(Why.RESERVED_FULL(requested=requested, excess=excess)))
 
 
-def allocate_anywhere(node: NodeState, request: ContainerRequest, held: Held, decision: Decision) -> Allocation:
+def allocate_anywhere(
+    node: NodeState, request: ContainerRequest, held: Held, decision: Decision, *, own_request: bool = True
+) -> Allocation:
     """On all shared CPUs, whatever it requires."""
     layout = node.pools.layout
     pool = layout.system if is_system(request.sandbox.namespace, request.options, node.plan.config) else layout.machine
-    return _in_pool(node, request, held, decision, _member(node, request), pool)
+    return _in_pool(node, request, held, decision, _member(node, request, own_request), pool)
+
+
+def shared_part(node: NodeState, request: ContainerRequest, fixed: Pinning, millicores: int) -> PoolMember:
+    """Returns a mixed container's place in the shared pools. If it is confined, that is beside its own CPUs."""
+    machine, layout = node.plan.machine, node.pools.layout
+    nodes, pool, hints = machine.nodes_of(fixed.cpus), layout.machine, NO_HINTS
+    if requires_one_node(node, request):
+        hints = Hints([NumaHint.only(machine, nodes, True, Why.ONE_NODE_REQUIRED())])
+    if hints.each or confines_shared(node, request):
+        pool = layout.of_node[lowest(nodes)]
+    return PoolMember(request.container.id, millicores, millicores, 0, pool, fixed, hints)
 
 
 def unpinned(node: NodeState, request: ContainerRequest, held: Held, rule: Reason) -> Allocation:
@@ -222,6 +238,8 @@ def _in_pool(
 
 def _why_not(node: NodeState, request: ContainerRequest, pool: SharedPool, member: PoolMember) -> Reason:
     pools, size, near = node.pools, node.pools.size(pool), nodes_to_keep(node, request)
+    if not confines_shared(node, request):
+        return Why.NOT_CONFINED()
     if member.may_use_machine:
         return Why.NO_LIMIT()
     if near & ~pool.nodes:

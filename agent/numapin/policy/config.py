@@ -23,6 +23,7 @@ from numapin.quantity import parse_millis
 from numapin.scheduling import Weights
 
 SYSTEM_NAMESPACE = "kube-system"
+_EARLIER_DEFAULTS = {"reservedNamespaces": [SYSTEM_NAMESPACE], "sharedScope": "numa", "exclusiveMemory": "local"}
 
 _Millicores = Annotated[
     int,
@@ -107,7 +108,9 @@ class Config(Section):
         "auto", alias="isolatedCPUs"
     )
     zone_choice: Literal["tightest", "spread"] = "tightest"
+    shared_scope: Literal["all", "numa"] = "all"
     shared_memory: Literal["all", "local"] = "all"
+    exclusive_memory: Literal["all", "local"] = "all"
     lift_quota: bool = True
     isolation: CpuIsolation = CpuIsolation()
     scheduling_classes: dict[Annotated[str, BeforeValidator(str)], _SchedulingPolicy] = Field({}, max_length=64)
@@ -142,10 +145,11 @@ class Config(Section):
         return self.model_copy(update=reservation)
 
     def to_json(self) -> dict[str, Any]:
-        """Leaves out defaults, but always has reservedNamespaces, by which `as_saved` knows this release's output."""
-        return {"reservedNamespaces": None} | self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+        """Leaves out defaults, except those that `as_saved` would take for an earlier release's."""
+        changed_defaults = {"reservedNamespaces": None, "sharedScope": "all", "exclusiveMemory": "all"}
+        return changed_defaults | self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
 
 
 def as_saved(keys: Any) -> Any:
-    """For keys from a store or a snapshot. Release 0.1.0 confined kube-system by default, and left that unsaid."""
-    return {"reservedNamespaces": [SYSTEM_NAMESPACE], **keys} if isinstance(keys, Mapping) else keys
+    """Completes the keys of a store or a snapshot. Earlier releases confined by default, and left that unsaid."""
+    return {**_EARLIER_DEFAULTS, **keys} if isinstance(keys, Mapping) else keys

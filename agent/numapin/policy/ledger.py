@@ -72,6 +72,7 @@ class ContainerGrant:
     portions: tuple[int, ...]
     """Its CPUs, in the order in which resizes added them."""
     mems: int
+    """The memory nodes that it should use."""
     bookings: tuple[Booking, ...]
     decision: Decision
     quota: int = 0
@@ -84,6 +85,8 @@ class ContainerGrant:
     """Likewise, its memory nodes."""
     instance: InstanceId | None = None
     """The one that it is a member of."""
+    unbound: bool = False
+    """Its cpuset has every memory node, not just `mems`."""
 
     @property
     def cpus(self) -> int:

@@ -125,6 +125,7 @@ class Why(Enum):
     NOT_AMONG_SPREAD = "is not among the best {count} nodes with room for an even share"
     NO_DEVICE_ALLOCATED = "the scheduler allocated no device there"
     DEVICES_MAY_BE_ELSEWHERE = "its devices have no known NUMA node"
+    NOT_CONFINED = "sharedScope is all, and it does not ask for a NUMA node"
     NO_LIMIT = "without a CPU limit it may use the whole machine"
     LIMIT_NOT_COVERED = "its {count} shared CPUs do not cover the limit"
     REQUESTED_BY_OTHERS = "others request {requested:millis} of its {count} shared CPUs"
@@ -185,6 +186,7 @@ class Why(Enum):
     KEPT_FOR_PRIORITY = "the free CPUs are kept for a pod of higher priority ({priority}) that is due on this node"
     NOT_SYNCHRONIZED = "numapin has not heard from the container runtime yet; see its /readyz"
     GRANTS_NOTHING = "numapin {state}, and grants no CPUs"
+    FAULT = "numapin failed on this pod ({error:printable}), and its log has the details"
     CANNOT_STORE = "the grant cannot be stored: {error}"
     CANNOT_MOVE = "container {container} cannot be moved to NUMA node {node}"
     TARGET_LACKS_KIND = "NUMA node {node} has too few free CPUs of the kind it has now"
@@ -239,6 +241,11 @@ class Refused(Refusal):
     def __init__(self, reason: Reason) -> None:
         super().__init__(reason)
         self.reason = reason
+
+
+def fault(error: Exception) -> Reason:
+    """Names only the exception's type, since its text may quote a pod's annotations at any length."""
+    return Why.FAULT(error=type(error).__name__)
 
 
 def all_of(reasons: Iterable[Reason]) -> Reason | None:

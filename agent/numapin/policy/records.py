@@ -51,6 +51,8 @@ def to_record(grant: Grant) -> dict[str, Any]:
         return common | _as_container(grant) | {"isInstance": list(grant.id), "siblings": grant.siblings}
     if grant.instance:
         common["memberOf"] = list(grant.instance)
+    if grant.unbound:
+        common["unbound"] = True
     if grant.mems_before:
         common["memsBefore"] = format_cpulist(grant.mems_before)
     return common | {
@@ -146,6 +148,7 @@ def _from_record(record: Any) -> Grant:
         cpus_before=parse_cpulist(record.get("cpusBefore", "")),
         mems_before=parse_cpulist(record.get("memsBefore", "")),
         instance=InstanceId(*map(str, record["memberOf"])) if "memberOf" in record else None,
+        unbound=bool(record.get("unbound")),
     )
 
 

@@ -17,7 +17,7 @@ from tests.support.sysfs import write_file, write_sysfs
 class Watched(Node):
     def __init__(self, root):
         topology = synthetic(2, 1, 4, 2, memory_per_node=20 * GIB, hugepages_per_node={GIB: 4 * GIB})
-        super().__init__(topology)
+        super().__init__(topology, exclusiveMemory="local")
         self.root = write_sysfs(root, topology)
         self.watch, self.subject = LoadWatch(self.manager, HostPaths.under(root)), TopologySubject(None, "node1")
         self.written = [self.subject.render(self.snapshots[-1])]

@@ -115,6 +115,7 @@ async def test_load_is_cpu_time_over_time_passed(host, monkeypatch):
 
 
 async def test_a_node_that_runs_out_of_memory_widens_its_containers(host):
+    host.reconfigure(exclusiveMemory="local")
     db, watch = host.start("db", 2), LoadWatch(host.manager, host.paths)
     for page_cache, mems in ((4 * GIB, "0"), (0, "0-1")):
         write_meminfo(host.paths.root, 0, total=16 * GIB, free=GIB // 2, page_cache=page_cache)

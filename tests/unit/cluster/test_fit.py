@@ -4,7 +4,7 @@ from numapin.cluster.fit import Fit, Misfit, fit
 from numapin.cluster.needs import read_needs
 from numapin.cluster.nodes import BoundPod, read_node
 from numapin.reporting.topology import render
-from tests.support.builders import Node
+from tests.support.builders import CONFINED, Node
 from tests.support.cluster_objects import container, node, pod, topology
 
 TAINT = {"key": "gpu", "value": "yes", "effect": "NoSchedule"}
@@ -130,7 +130,7 @@ def test_what_the_agent_refuses_does_not_fit(config, manifest, cause):
     ],
 )
 def test_a_pod_fits_where_the_agent_would_put_it_unless_that_is_misaligned(manifest, expected):
-    assert outcome(manifest, published_by(Node())) == expected
+    assert outcome(manifest, published_by(Node(**CONFINED))) == expected
 
 
 def test_a_state_of_a_later_format_leaves_the_zones_to_go_by():

@@ -298,8 +298,8 @@ def test_a_kubelets_managers_and_its_drop_in(cpus):
 )
 def test_a_kubelets_configuration_is_found_wherever_people_keep_it(wrap):
     reserving = {"kubeReserved": {"cpu": "1100m", "memory": "1Gi"}, "systemReserved": {"cpu": 1}}
-    given = kubelet(topologyManagerPolicy="single-numa-node", **reserving)
-    expected = {"reservedCPUCount": 3, "singleNUMANode": "require", "nearDevice": "require"}
+    given = kubelet(topologyManagerPolicy="single-numa-node", memoryManagerPolicy="Static", **reserving)
+    expected = {"reservedCPUCount": 3, "singleNUMANode": "require", "nearDevice": "require", "exclusiveMemory": "local"}
     assert convert(wrap(given), options=["--values"]) == ({"config": expected}, [])
 
 

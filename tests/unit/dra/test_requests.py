@@ -20,6 +20,7 @@ from numapin.simulation.node import SimulatedNode
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
 from numapin.topology.example import synthetic, two_socket
 from numapin.tuning.partitions import wanted_partitions
+from tests.support.builders import CONFINED
 from tests.support.claim_node import ClaimNode
 from tests.support.kubelet import ClaimFailed, allocated_claim, device_ids
 from tests.support.shared import CHECKOUT
@@ -30,7 +31,7 @@ SHARED = {"sharedCPUs": True}
 
 @pytest.fixture
 def node(tmp_path):
-    return ClaimNode(tmp_path)
+    return ClaimNode(tmp_path, **CONFINED)
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from numapin.policy.guarantees import Level
 from numapin.policy.workloads import ClaimUse
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
 from numapin.topology.example import synthetic
-from tests.support.builders import Node, demand, pod_object, spec
+from tests.support.builders import CONFINED, Node, demand, pod_object, spec
 
 
 def test_allocating_and_releasing_a_claim_each_refresh_once():
@@ -48,7 +48,7 @@ def test_a_container_runs_on_the_union_of_its_claims_and_earns_no_second_grant()
 
 
 def test_pods_share_a_claim_and_it_outlives_them():
-    node = Node()
+    node = Node(**CONFINED)
     claim = node.claim("a", {1: 2})
     users = [node.burstable(claim_tokens=(claim.token,)) for _ in range(2)]
     assert [(each.cpus, each.mems) for each in users] == [("4,12", "1")] * 2

@@ -8,7 +8,7 @@ from numapin.errors import InputError, Refusal
 from numapin.placement import Why
 from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.example import two_socket
-from tests.support.builders import GIB, Node
+from tests.support.builders import CONFINED, GIB, Node
 
 
 def test_a_resize_leaves_shared_containers_what_they_request():
@@ -35,14 +35,14 @@ def test_a_resize_may_take_the_last_spare_cpus():
 
 @pytest.mark.parametrize("annotations", [{"zones": "0:strict"}, {}])
 def test_a_container_that_gives_up_its_cpus_can_share_them(annotations):
-    node = Node()
+    node = Node(**CONFINED)
     running = node.guaranteed(6, annotations)
     node.resize(running, 5.5)
     assert (node.pool(running), running.cpus) == ("shared", "1-3,9-11")
 
 
 def test_a_container_that_loses_its_claim_gets_its_own_memory_back():
-    node = Node(sharedMemory="local")
+    node = Node(sharedMemory="local", **CONFINED)
     claim = node.claim("two", {1: 2})
     running = node.burstable(1, 2, memory=12 * GIB, claim_tokens=(claim.token,))
     node.release(claim)

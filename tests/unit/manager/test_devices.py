@@ -7,7 +7,7 @@ import pytest
 from numapin.manager.ports import EventKind
 from numapin.topology.example import synthetic, two_socket
 from numapin.topology.reported import ReportedNode
-from tests.support.builders import GIB, Node
+from tests.support.builders import CONFINED, GIB, Node
 
 FOUR_NODES = synthetic(2, 2, 32, 2)
 
@@ -74,7 +74,7 @@ def test_a_full_node_and_a_claim_report_remote_devices_too():
     ],
 )
 def test_a_shared_container_is_never_confined_away_from_its_device(limit, devices, cpus):
-    node = Node()
+    node = Node(**CONFINED)
     assert (node.burstable(2, limit, **devices).cpus, node.told(EventKind.COMPROMISE)) == (cpus, [])
 
 
@@ -85,7 +85,7 @@ def test_a_shared_container_that_prefers_its_device_widens_when_that_node_is_ful
 
 
 def test_a_late_answer_of_the_kubelet_is_followed():
-    node = Node(with_gpu_memory())
+    node = Node(with_gpu_memory(), **CONFINED)
     shared, pinned = node.burstable(2, 4), node.guaranteed(2)
     assert (shared.cpus, pinned.mems) == ("4-7,12-15", "0")
     node.manager.devices_located({("default", each.sandbox.name, "main"): 0b101 for each in (shared, pinned)})
@@ -94,7 +94,7 @@ def test_a_late_answer_of_the_kubelet_is_followed():
 
 
 def test_the_memory_set_includes_the_gpus_own_memory():
-    node = Node(with_gpu_memory(), sharedMemory="local")
+    node = Node(with_gpu_memory(), sharedMemory="local", **CONFINED)
     job = node.guaranteed(4, **on(0, 2, 4))
     assert (job.cpus, job.mems, node.told(EventKind.COMPROMISE)) == ("1-2,9-10", "0,2", [])
     assert node.burstable(1, 2, **on(1, 3)).mems == "1,3"

@@ -7,11 +7,11 @@ from numapin.manager.ports import EventKind
 from numapin.policy.workloads import NO_QUOTA, Pinning, Qos
 from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.example import synthetic
-from tests.support.builders import GIB, Node, demand, pod_object, spec
+from tests.support.builders import CONFINED, GIB, Node, demand, pod_object, spec
 
 
 def test_a_guaranteed_container_gets_a_whole_core_and_shared_ones_leave_it():
-    node = Node()
+    node = Node(**CONFINED)
     shared = node.burstable()
     assert (shared.cpus, shared.mems) == ("1-7,9-15", "0-1")
     pinned = node.guaranteed(2)
@@ -48,7 +48,7 @@ def test_eligibility(cpu, annotations, namespace, pool, own):
 
 
 def test_a_mixed_container_runs_on_its_own_cpu_and_the_shared_ones_of_its_node():
-    node = Node()
+    node = Node(**CONFINED)
     mixed = node.guaranteed(1.5)
     assert (mixed.cpus, mixed.cgroup.quota) == ("1-3,9-11", 150_000)
     node.guaranteed(2)
@@ -167,7 +167,7 @@ def test_the_containers_of_a_pod_on_one_node():
 
 def test_spreading_is_an_option_and_the_tightest_fit_the_default():
     for choice, nodes in (("tightest", ["0", "0"]), ("spread", ["1", "0"])):
-        node = Node(zoneChoice=choice)
+        node = Node(zoneChoice=choice, **CONFINED)
         assert [node.guaranteed(2).mems, node.guaranteed(2).mems] == nodes
 
 
@@ -202,7 +202,7 @@ class TestIsolated:
 
 class TestDevices:
     def test_the_second_pod_on_a_full_nic_node_still_stays_within_one_node(self):
-        node = Node(synthetic(2, 1, 20, 2), reservedCPUs="0,1,40,41")
+        node = Node(synthetic(2, 1, 20, 2), reservedCPUs="0,1,40,41", **CONFINED)
         first = node.guaranteed(32, device_nodes=0b01)
         with pytest.raises(Refusal, match="its device is on NUMA node 0"):
             node.guaranteed(32, {"near-device": "require"}, device_nodes=0b01)
@@ -211,13 +211,13 @@ class TestDevices:
         assert (second.mems, node.decision(second).unmet) == ("1", ("its device is on NUMA node 0",))
 
     def test_a_named_interface_outranks_the_tightest_fit(self):
-        node = Node(devices={"eth1": 0b10})
+        node = Node(devices={"eth1": 0b10}, **CONFINED)
         pinned = node.guaranteed(2, {"device": "eth1"})
         assert pinned.mems == "1"
         assert node.decision(pinned).passed_over == {0: 'device "eth1" is on NUMA node 1'}
 
     def test_locality_from_the_kubelet(self):
-        node = Node()
+        node = Node(**CONFINED)
         pod = node.pod("vf", cpu=2, annotations={"near-device": "require"})
         with pytest.raises(Refusal, match="none of its pod's devices has a known NUMA node"):
             node.create(pod, "main", demand(2))
@@ -302,7 +302,7 @@ class TestResize:
 
 
 def test_a_mixed_container_goes_where_the_rest_of_its_request_fits_too():
-    node = Node()
+    node = Node(**CONFINED)
     node.guaranteed(5)
     assert node.guaranteed(1.5).cpus == "4-7,12-15"
 

@@ -1,7 +1,7 @@
 """Small containers get idle cores while the machine has many, and are packed once it has few."""
 
 from numapin.topology.example import synthetic
-from tests.support.builders import Node
+from tests.support.builders import CONFINED, Node
 
 
 def test_single_cpus_take_idle_cores_until_half_are_used():
@@ -20,6 +20,6 @@ def test_an_idle_core_is_no_reason_to_leave_a_device():
 
 
 def test_mixed_containers_do_not_crowd_one_numa_node():
-    node = Node(synthetic(2, 2, 2, 2))
+    node = Node(synthetic(2, 2, 2, 2), **CONFINED)
     first, second = node.guaranteed(1.5), node.guaranteed(1.5)
     assert not first.cgroup.cpus & second.cgroup.cpus

@@ -8,7 +8,7 @@ from numapin.policy.workloads import PodContainer, Qos
 from numapin.reporting.topology import render
 from numapin.topology.example import synthetic, two_socket
 from numapin.topology.reported import ReportedNode
-from tests.support.builders import GIB, Node, demand, pod_object, spec
+from tests.support.builders import CONFINED, GIB, Node, demand, pod_object, spec
 from tests.support.snapshots import attributes_of, zone_of
 
 
@@ -30,11 +30,11 @@ def with_memory_only_nodes():
 
 @pytest.mark.parametrize(("gib", "mems"), [(16, "0"), (17, "0-1"), (33, "0-2"), (64, "0-3"), (100, "0-3"), (0, "0-3")])
 def test_the_set_widens_by_distance(gib, mems):
-    assert Node(synthetic(2, 2, 4, 2)).guaranteed(2, memory=gib * GIB).mems == mems
+    assert Node(synthetic(2, 2, 4, 2), **CONFINED).guaranteed(2, memory=gib * GIB).mems == mems
 
 
 def test_a_node_whose_memory_is_booked_is_passed_over():
-    node = Node()
+    node = Node(**CONFINED)
     node.guaranteed(2, memory=12 * GIB)
     second = node.guaranteed(2, memory=8 * GIB)
     assert second.mems == "1"
@@ -42,7 +42,7 @@ def test_a_node_whose_memory_is_booked_is_passed_over():
 
 
 def test_memory_that_others_use_is_not_offered():
-    node = Node()
+    node = Node(**CONFINED)
     node.manager.load_observed({0: (0, 15 * GIB), 1: (0, 0)})
     assert node.guaranteed(2, memory=2 * GIB).mems == "1"
 
@@ -53,9 +53,12 @@ def test_requiring_one_node_covers_the_memory():
 
 
 def test_hugepages_are_counted_per_node_and_are_not_ordinary_memory():
-    node = Node(synthetic(2, 1, 4, 2, hugepages_per_node={GIB: 4 * GIB}))
+    node = Node(synthetic(2, 1, 4, 2, hugepages_per_node={GIB: 4 * GIB}), **CONFINED)
     assert [node.guaranteed(1, hugepages={GIB: count * GIB}).mems for count in (3, 3, 2)] == ["0", "1", "0-1"]
-    assert Node(synthetic(2, 1, 4, 2, hugepages_per_node={GIB: 4 * GIB})).guaranteed(2, memory=13 * GIB).mems == "0-1"
+    assert (
+        Node(synthetic(2, 1, 4, 2, hugepages_per_node={GIB: 4 * GIB}), **CONFINED).guaranteed(2, memory=13 * GIB).mems
+        == "0-1"
+    )
 
 
 def test_hugepages_that_only_the_pod_object_shows_are_booked_when_it_arrives():
@@ -81,7 +84,7 @@ def test_hugepages_that_only_the_pod_object_shows_are_booked_when_it_arrives():
     ],
 )
 def test_nodes_without_cpus_are_used_on_request(annotations, gib, mems):
-    assert Node(with_memory_only_nodes()).guaranteed(2, annotations, memory=gib * GIB).mems == mems
+    assert Node(with_memory_only_nodes(), **CONFINED).guaranteed(2, annotations, memory=gib * GIB).mems == mems
 
 
 def test_shared_containers_can_be_given_local_memory_which_is_then_booked():
@@ -92,7 +95,7 @@ def test_shared_containers_can_be_given_local_memory_which_is_then_booked():
 
 
 def test_a_container_whose_nodes_run_short_gets_another_for_good():
-    node = Node(synthetic(2, 2, 4, 2))
+    node = Node(synthetic(2, 2, 4, 2), **CONFINED)
     pinned = node.guaranteed(2)
     node.manager.memory_pressed(0b0010)
     assert node.manager.take_updates() == []
@@ -112,7 +115,7 @@ def test_a_limit_that_nothing_requests_keeps_nobody_from_a_node():
 
 @pytest.mark.parametrize(("limit", "mems"), [(2, "0"), (0, "0-1")])
 def test_the_hugepages_of_a_shared_container_are_not_promised_to_another(limit, mems):
-    node = Node(synthetic(2, 1, 4, 2, hugepages_per_node={GIB: 2 * GIB}))
+    node = Node(synthetic(2, 1, 4, 2, hugepages_per_node={GIB: 2 * GIB}), **CONFINED)
     node.create(node.pod("db", qos=Qos.BURSTABLE), "main", demand(1, limit, hugepages={GIB: 2 * GIB}))
     assert node.guaranteed(8 if not limit else 2, hugepages={GIB: 2 * GIB}).mems == mems
 
@@ -156,13 +159,13 @@ def test_a_claims_container_books_its_request_and_not_its_limit(pod_comes_first)
 
 
 def test_a_limit_books_nothing_where_shared_memory_is_local():
-    node = Node(sharedMemory="local")
+    node = Node(sharedMemory="local", **CONFINED)
     node.burstable(1, 2, memory=1024 * GIB)
     assert node.guaranteed(2, memory=16 * GIB).mems == "0"
 
 
 def test_a_pod_level_limit_is_booked_once():
-    node = Node()
+    node = Node(**CONFINED)
     pod, whole = node.pod("two", cpu=2), demand(2, memory=8 * GIB)
     node.manager.pod_changed(pod_object(pod, own_resources=whole, a=PodContainer(), b=PodContainer()))
     token = node.claim("both", {0: 2}).token
@@ -171,7 +174,7 @@ def test_a_pod_level_limit_is_booked_once():
 
 
 def test_hugepages_that_the_host_uses_are_no_room():
-    node = Node(synthetic(2, 1, 4, 2, hugepages_per_node={GIB: 4 * GIB}))
+    node = Node(synthetic(2, 1, 4, 2, hugepages_per_node={GIB: 4 * GIB}), **CONFINED)
     node.manager.load_observed({}, {(0, GIB): 3 * GIB})
     assert offered(node, "hugepages-1Gi") == ["1Gi", "4Gi"]
     assert node.guaranteed(2, hugepages={GIB: 2 * GIB}).mems == "1"
@@ -180,7 +183,7 @@ def test_hugepages_that_the_host_uses_are_no_room():
 
 
 def test_a_replacement_gets_the_hugepages_of_its_predecessor_before_the_next_measurement():
-    node = Node(synthetic(2, 1, 4, 2, hugepages_per_node={GIB: 4 * GIB}))
+    node = Node(synthetic(2, 1, 4, 2, hugepages_per_node={GIB: 4 * GIB}), **CONFINED)
     first = node.guaranteed(2, hugepages={GIB: 4 * GIB})
     node.manager.load_observed({}, {(0, GIB): 4 * GIB})
     node.delete(first)

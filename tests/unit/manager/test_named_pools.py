@@ -22,7 +22,7 @@ def pool(name="p", **keys):
 
 
 def with_pool(topology=None, **keys):
-    return Node(topology, pools=[pool(**keys)])
+    return Node(topology, pools=[pool(**keys)], exclusiveMemory="local")
 
 
 def member(node, cpu, limit=None, name="main", namespace="a", **of_pod):

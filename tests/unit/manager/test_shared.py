@@ -3,17 +3,17 @@ import pytest
 from numapin.errors import Refusal
 from numapin.manager.ports import EventKind
 from numapin.topology.example import synthetic
-from tests.support.builders import Node, demand
+from tests.support.builders import CONFINED, Node, demand
 
 
 @pytest.mark.parametrize(("limit", "nodes"), [(4, 1), (12, 2), (20, 4), (0, 4)])
 def test_the_narrowest_pool_that_covers_the_limit(limit, nodes):
-    node = Node(synthetic(2, 2, 4, 2))
+    node = Node(synthetic(2, 2, 4, 2), **CONFINED)
     assert node.machine.nodes_of(node.burstable(1, limit).cgroup.cpus).bit_count() == nodes
 
 
 def test_they_are_spread_by_score_and_stay_put_across_a_restart():
-    node = Node()
+    node = Node(**CONFINED)
     running = [node.burstable(1, 2) for _ in range(4)]
     before = [each.cpus for each in running]
     assert before == ["4-7,12-15", "1-3,9-11", "4-7,12-15", "1-3,9-11"]
@@ -23,18 +23,18 @@ def test_they_are_spread_by_score_and_stay_put_across_a_restart():
 
 
 def test_measured_load_steers_new_containers():
-    node = Node()
+    node = Node(**CONFINED)
     node.manager.load_observed({0: (0.0, 0), 1: (7.0, 0)})
     assert node.burstable(1, 2).cpus == "1-3,9-11"
 
 
 def test_a_pool_needs_room_for_the_request():
-    node = Node()
+    node = Node(**CONFINED)
     assert [node.burstable(5, 5).cpus for _ in range(3)] == ["4-7,12-15", "1-3,9-11", "1-7,9-15"]
 
 
 def test_they_widen_when_grants_shrink_their_pool_and_return_afterwards():
-    node = Node()
+    node = Node(**CONFINED)
     shared = node.burstable(1, 4)
     claim = node.claim("a", {1: 6})
     assert shared.cpus == "1-3,7,9-11,15"
@@ -104,7 +104,7 @@ def test_the_agents_own_pod_is_not_reported_as_late():
 
 class TestRules:
     def test_apart_pods_take_different_nodes_and_a_third_soft_one_still_runs(self):
-        node = Node()
+        node = Node(**CONFINED)
         replicas = [node.guaranteed(2, {"apart": "db"}) for _ in range(3)]
         assert [each.mems for each in replicas[:2]] == ["0", "1"]
         assert "numapin.dev/apart" in node.decision(replicas[2]).unmet[0]
@@ -118,19 +118,22 @@ class TestRules:
         assert node.burstable(annotations={"apart": "db:strict"}, namespace="other").cpus
 
     def test_together_pods_share_a_node(self):
-        node = Node()
+        node = Node(**CONFINED)
         node.burstable(annotations={"together": "app"})
         assert node.guaranteed(2, {"together": "app"}).mems == "1"
 
     def test_the_administrators_rule_selects_by_label(self):
-        node = Node(rules=[{"name": "db", "type": "zones", "zones": "1", "selector": {"matchLabels": {"app": "db"}}}])
+        node = Node(
+            rules=[{"name": "db", "type": "zones", "zones": "1", "selector": {"matchLabels": {"app": "db"}}}],
+            **CONFINED,
+        )
         assert node.create(node.pod("db", cpu=2, labels={"app": "db"}), "main", demand(2)).mems == "1"
         assert node.guaranteed(2).mems == "0"
 
 
 class TestMoves:
     def test_a_shared_container_moves_without_its_memory(self):
-        node = Node()
+        node = Node(**CONFINED)
         shared = node.burstable(1, 2)
         assert node.manager.move_targets(shared.id) == 0b01
         node.manager.move([shared.id], 0)
@@ -138,7 +141,7 @@ class TestMoves:
         assert (shared.cpus, shared.mems) == ("1-3,9-11", "0-1")
 
     def test_an_exclusive_container_moves_only_if_it_opted_in(self):
-        node = Node()
+        node = Node(**CONFINED)
         fixed, movable = node.guaranteed(2), node.guaranteed(2, {"movable": "true"})
         with_device = node.guaranteed(2, {"movable": "true"}, has_devices=True)
         assert [node.manager.move_targets(each.id) for each in (fixed, movable, with_device)] == [0, 0b10, 0]

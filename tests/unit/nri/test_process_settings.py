@@ -101,7 +101,7 @@ def test_a_pools_members_are_interleaved_or_told_why_not(build, runtime, sent):
         ("numapin.dev/memory-policy", "Weighted-Interleave", ("MPOL_WEIGHTED_INTERLEAVE", "0"), "0"),
         ("class.memory-policy.nri.io", "interleave-all", ("MPOL_INTERLEAVE", "0"), "0"),
         ("class.memory-policy.nri.io/container.app", "interleave-cpu-packages", ("MPOL_INTERLEAVE", "0"), "0-1"),
-        ("class.memory-policy.nri.io/container.other", "interleave-all", None, "0"),
+        ("class.memory-policy.nri.io/container.other", "interleave-all", None, "0-1"),
         ("class.memory-policy.nri.io", "interleave-within-socket", ("MPOL_INTERLEAVE", "0"), "0-1"),
         ("policy.memory-policy.nri.io", "mode: MPOL_INTERLEAVE\r\nnodes: all\r\n", ("MPOL_INTERLEAVE", "0-1"), "0-1"),
         ("policy.memory-policy.nri.io", "  mode: MPOL_BIND\n  nodes: 1-7", ("MPOL_BIND", "1"), "0-1"),
@@ -112,8 +112,8 @@ def test_a_pools_members_are_interleaved_or_told_why_not(build, runtime, sent):
             ("MPOL_INTERLEAVE", "0-1"),
             "0-1",
         ),
-        ("policy.memory-policy.nri.io", "mode: MPOL_LOCAL", None, "0"),
-        ("policy.memory-policy.nri.io", "", None, "0"),
+        ("policy.memory-policy.nri.io", "mode: MPOL_LOCAL", None, "0-1"),
+        ("policy.memory-policy.nri.io", "", None, "0-1"),
     ],
 )
 def test_a_memory_policys_nodes_lie_within_the_containers(build, key, value, sent, mems):

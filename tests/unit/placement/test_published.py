@@ -19,7 +19,7 @@ from numapin.policy.workloads import Pod, PodContainer, Qos, Role
 from numapin.reporting.topology import render
 from numapin.topology import Topology
 from numapin.topology.example import synthetic
-from tests.support.builders import GIB, Node, demand, pod_object, spec
+from tests.support.builders import CONFINED, GIB, Node, demand, pod_object, spec
 from tests.support.episode import ANNOTATIONS, Episode
 from tests.support.machines import random_machine
 from tests.support.snapshots import attributes_of
@@ -122,7 +122,7 @@ def test_an_irregular_machine_is_published_as_it_is():
 
 
 def crowded(pods, annotations=lambda random: {}):
-    node, random = Node(LARGE), Random(1)
+    node, random = Node(LARGE, **CONFINED), Random(1)
     for _ in range(100):
         node.guaranteed(random.choice([1, 1, 2, 4]), annotations(random), memory=random.randrange(GIB))
     for _ in range(pods - 100):

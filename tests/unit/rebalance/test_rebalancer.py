@@ -9,7 +9,7 @@ from numapin.rebalance.loads import Measurement
 from numapin.rebalance.rebalancer import Rebalancer
 from numapin.topology.cpuset import lowest
 from numapin.topology.example import synthetic
-from tests.support.builders import GIB, Node, demand
+from tests.support.builders import CONFINED, GIB, Node, demand
 
 MOVABLE = {"movable": "true"}
 
@@ -18,7 +18,7 @@ class Rig:
     """Node 0 has 6 CPUs for workloads and node 1 has 8. Rounds are 10 s apart, under steady load."""
 
     def __init__(self, topology=None, **rebalance):
-        self.node = Node(topology, rebalance={"mode": "auto", "hold": 1, **rebalance})
+        self.node = Node(topology, rebalance={"mode": "auto", "hold": 1, **rebalance}, **CONFINED)
         self.rebalancer = Rebalancer(self.node.manager)
         self.cores, self.memory, self.now = {}, {}, 0
 
@@ -88,7 +88,7 @@ def test_each_limit_holds_a_move_back(limit):
 def test_observe_mode_moves_nothing():
     rig = Rig()
     rig.shared(2), rig.shared(3)
-    rig.node.reconfigure(mode="observe", rebalance={"mode": "auto", "hold": 1})
+    rig.node.reconfigure(mode="observe", rebalance={"mode": "auto", "hold": 1}, **CONFINED)
 
     rig.rounds(3)
 

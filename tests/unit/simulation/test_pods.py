@@ -23,7 +23,7 @@ def test_the_demo():
         "container": "valkey",
         "pool": "exclusive",
         "cpus": "1-2,9-10",
-        "mems": "0",
+        "mems": "0-1",
         "reason": "Guaranteed with a CPU request of 4",
         "error": None,
     }
@@ -36,7 +36,7 @@ def test_the_demo():
 def test_the_demo_as_text():
     lines = [" ".join(line.split()) for line in run(*DEMO).stdout.splitlines()]
     assert "cache 0 0 # 1 A 2 A 3 ." in lines
-    assert "B default/encoder/ffmpeg exclusive 4,12 1 runs on claim default/encoder-cpus" in lines
+    assert "B default/encoder/ffmpeg exclusive 4,12 0-1 runs on claim default/encoder-cpus" in lines
     assert "node-1 6 14Gi 5-7,13-15 4,12 - -" in lines
 
 

@@ -10,7 +10,7 @@ from numapin.policy.ledger import Booking, Ledger, Owner
 from numapin.store.lock import locked
 from numapin.store.sqlite import FILE_NAME, FORMAT_VERSION, SqliteStore
 from numapin.tuning.originals import Original
-from tests.support.builders import Node
+from tests.support.builders import CONFINED, Node
 
 CONFIG = read_config({"reservedCPUs": "0,8"})
 ORIGINALS = {"podQuota": {"/kubepods/db": Original("200000", ("-1",), "the quota of db", "u1", guessed=True)}}
@@ -132,7 +132,7 @@ def test_format_1_opens_whole(tmp_path):
     assert (grant.portions, grant.mems, grant.bookings) == ((0x1010, 0x2020), 0b10, (Booking(1, 0, 1024),))
     assert (claimed.cpus, claimed.usable, claimed.token, claimed.devices) == (0x4040, 0x40, "t", {"numa-1": 2})
     assert str(grant.decision.passed_over[0]) == "full"
-    assert config == read_config({"reservedCPUs": "0,8", "reservedNamespaces": ["kube-system"]})
+    assert config == read_config({"reservedCPUs": "0,8", "reservedNamespaces": ["kube-system"], **CONFINED})
 
 
 def originals_in(directory, boot_id="boot-1"):

@@ -25,7 +25,8 @@ def on_instance(layout: PoolLayout, allocation: Allocation, instance: InstanceGr
     assert grant, "every member has a grant"
     cpus = running_cpus(plan.machine, instance)
     grant = with_local_memory(plan.machine, grant, request.options, cpus)
-    fixed = allocation.fixed._replace(cpus=cpus, mems=allocation.fixed.mems and grant.mems)
+    mems = plan.machine.memory_nodes if grant.unbound else grant.mems
+    fixed = allocation.fixed._replace(cpus=cpus, mems=allocation.fixed.mems and mems)
     outdated = allocation.instance.decision.unmet if allocation.instance else ()
     unmet = (*instance.decision.unmet, *(note for note in decision.unmet if note not in outdated))
     pool, member = Pool.ISOLATED if cpus & plan.isolated else Pool.EXCLUSIVE, None
