@@ -20,18 +20,18 @@ from pathlib import Path
 from random import Random
 from typing import NamedTuple
 
+from numapin.cluster.dry_runs import dry_run
+from numapin.cluster.pods import read_cluster_pod
+from numapin.cluster.view import ClusterView, NodeReport
 from numapin.documents import read_file
 from numapin.errors import InputError, NumapinError, Refusal
+from numapin.extender.steering import Extender
 from numapin.placement import NodeState
 from numapin.placement.node import Mode, Unassign
 from numapin.placement.published import PublishedNode
 from numapin.policy.config_file import read_config
 from numapin.policy.ledger import Ledger, Owner
 from numapin.policy.plan import make_plan
-from numapin.scheduler.extender import Extender
-from numapin.scheduler.pods import read_cluster_pod
-from numapin.scheduler.verdicts import dry_run
-from numapin.scheduler.view import ClusterView, Report
 from numapin.topology import Topology
 from numapin.topology.cpuset import format_cpulist
 from numapin.validation import validated
@@ -177,7 +177,7 @@ class SteeredCluster(Cluster):
 
     def publish(self, name, state):
         super().publish(name, state)
-        self.extender.view.report_changed(Report(name, PublishedNode(state, frozenset())))
+        self.extender.view.report_changed(NodeReport(name, PublishedNode(state, {})))
 
 
 def replay(kind, trace, level="prefer", seed=0):

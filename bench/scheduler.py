@@ -16,6 +16,8 @@ from contextlib import suppress
 from pathlib import Path
 from random import Random
 
+from numapin.cluster.dry_runs import dry_run
+from numapin.cluster.pods import read_cluster_pod
 from numapin.errors import Refusal
 from numapin.kube.nodes import NODES
 from numapin.manager.ports import Snapshot
@@ -25,8 +27,6 @@ from numapin.policy.config_file import read_config
 from numapin.policy.ledger import Ledger, Owner
 from numapin.policy.plan import make_plan
 from numapin.reporting.topology import TOPOLOGIES, render
-from numapin.scheduler.pods import read_cluster_pod
-from numapin.scheduler.verdicts import dry_run
 from numapin.topology.cpuset import format_cpulist
 from numapin.topology.example import synthetic
 from tests.support.cluster_objects import pod

@@ -1,4 +1,4 @@
-from numapin.cluster.survey import survey
+from numapin.cluster.listing import list_cluster
 from tests.support.live_node import UNTOUCHED
 
 
@@ -25,7 +25,7 @@ def test_a_pod_with_deep_managed_fields_hides_no_other(control_plane, node):
     job = node.start().run("job", cpu=2, uid=uid, annotations={"numapin.dev/zones": "1:strict"})
     node.wait_for((6, 12, 6))
     node.set_phase("odd", "Running")
-    found = survey(node.client, lambda progress: None, node.name)
+    found = list_cluster(node.client, [node.name])
     assert (len(found.nodes), found.warnings) == (1, [])
     node.runtime.stop_container(job)
     node.set_phase("job", "Succeeded")

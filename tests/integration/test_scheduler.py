@@ -8,7 +8,7 @@ from random import Random
 
 import pytest
 
-from numapin.scheduler.server import LARGEST_REQUEST
+from numapin.extender.server import LARGEST_REQUEST
 from numapin.topology.example import synthetic
 from tests.support.agent import eventually
 from tests.support.cluster_objects import container, pod

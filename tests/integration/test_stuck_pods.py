@@ -9,9 +9,8 @@ import pytest
 from click.testing import CliRunner
 
 from numapin.cli.main import numapin
+from numapin.cluster.pods import read_cluster_pod
 from numapin.kube.client import ApiError, connect
-from numapin.scheduler.holds import hold_of
-from numapin.scheduler.pods import read_cluster_pod
 from tests.support.agent import eventually
 from tests.support.chart_scheduler import CHART, LEASE, ChartCluster
 from tests.support.cluster_objects import pod
@@ -166,7 +165,7 @@ def test_room_is_made_for_a_pod_of_higher_priority_unless_a_budget_forbids_it(cl
     assert event(cluster, "EvictedForRoom") == ("small", f"evicted from {node} to make room for urgent")
     assert event(cluster, "RoomMade")[0] == "urgent"
     assert terminating(cluster) == {"small"}
-    assert hold_of(read_cluster_pod(cluster.pod("urgent"))).node == node  # what the next leader would read
+    assert read_cluster_pod(cluster.pod("urgent")).hold.node == node  # what the next leader would read
 
     cluster.submit("intruder", 4, annotations={"zones": "0:strict"})
     assert "kept for a pod that room was made for" in cluster.wait_unschedulable("intruder")

@@ -1,5 +1,25 @@
 """NodeResourceTopology objects, Nodes and pods for `numapin rank` and `numapin rebalance`."""
 
+from numapin.cluster.listing import list_cluster
+from numapin.kube.client import ApiError
+
+
+class Listings:
+    """Stands in for the client. An error in place of a list is raised."""
+
+    def __init__(self, topologies, pods=(), nodes=()):
+        self._listed = {"noderesourcetopologies": topologies, "pods": pods, "nodes": nodes}
+
+    def list(self, path, **_):
+        items = self._listed.get(path.rpartition("/")[2], ())
+        if isinstance(items, ApiError):
+            raise items
+        yield from items
+
+
+def listed(*listings, **more):
+    return list_cluster(Listings(*listings, **more))
+
 
 def topology(name, *free_cpus, cpus=16, free_memory="64Gi", more=(), attributes=None):
     """One zone for each figure of free CPUs. `more` is further resources, as (name, amount)."""
@@ -30,7 +50,7 @@ def node(name, labels=None, **spec):
 def pod(name, *cpus, memory="1Gi", limits=None, owner="ReplicaSet", annotations=None, **spec):
     """Guaranteed, with one container for each figure of CPUs."""
     containers = [container(f"c{index}", cpu, memory, limits) for index, cpu in enumerate(cpus)]
-    owners = [{"apiVersion": "apps/v1", "kind": owner, "name": name, "uid": name}] if owner else []
+    owners = [{"apiVersion": "apps/v1", "kind": owner, "name": name, "uid": name, "controller": True}] if owner else []
     annotations = {f"numapin.dev/{key}": value for key, value in (annotations or {}).items()}
     made = _object("v1", "Pod", name, namespace="default", annotations=annotations, ownerReferences=owners)
     return made | {"spec": {"containers": containers, **spec}}

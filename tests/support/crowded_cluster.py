@@ -1,34 +1,37 @@
 """A `ClusterView` of nodes whose state comes from the real manager, without an API server."""
 
 from numapin.cluster.nodes import read_node
+from numapin.cluster.pods import read_cluster_pod
+from numapin.cluster.view import ClusterView, read_report
 from numapin.kube.pods import read_pod
 from numapin.placement.pods import container_of, sandbox_of
 from numapin.reporting.topology import render
-from numapin.scheduler.pods import read_cluster_pod
-from numapin.scheduler.view import ClusterView
-from numapin.scheduler.wire import read_report
 from tests.support.builders import Node
 from tests.support.cluster_objects import node, pod
 
 
-def manifest(name, cpus, on=None, zone=None, movable=False, labels=None, controller=None, status=None, **details):
+def manifest(
+    name, cpus, on=None, zone=None, movable=False, labels=None, controller=None, status=None, resources=None, **details
+):
     """Its uid is its name, and so is that of its controller unless one is given."""
     annotations = ({} if zone is None else {"zones": str(zone)}) | ({"movable": "true"} if movable else {})
     made = pod(
         name, cpus, memory="64Mi", annotations=annotations | details.pop("annotations", {}), nodeName=on, **details
     )
     made["metadata"] |= {"uid": name, "labels": labels or {}}
+    if resources is not None:
+        made["spec"]["containers"][0]["resources"] = resources
     for owner in made["metadata"]["ownerReferences"]:
-        owner |= {"controller": True, "uid": controller or name}
+        owner |= {"uid": controller or name}
     return made | {"status": status or {}}
 
 
 class CrowdedCluster:
     """By default each node has NUMA nodes of 6 and 8 usable CPUs, and refuses a container that fits neither."""
 
-    def __init__(self, *names, topology=None):
+    def __init__(self, *names, topology=None, **config):
         self.view = ClusterView()
-        self.agents = {name: Node(topology, reservedCPUCount=2, singleNUMANode="require") for name in names}
+        self.agents = {name: Node(topology, reservedCPUCount=2, singleNUMANode="require", **config) for name in names}
         self.specs = {name: {} for name in names}
         self.documents = {}
         self._running = {}
@@ -64,7 +67,7 @@ class CrowdedCluster:
         self.view.pod_deleted(self.view.pods[name])
 
     def nodes(self):
-        return [read_node(self.topology(name), node(name, **self.specs[name]), (), print) for name in self.agents]
+        return [read_node(self.topology(name), node(name, **self.specs[name]), self.view) for name in self.agents]
 
     def topology(self, name):
         return render(self.agents[name].snapshots[-1], name)

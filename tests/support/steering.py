@@ -1,13 +1,12 @@
 """The extender's deciding code in one process, fed by real managers through the objects that they publish."""
 
+from numapin.cluster.claims import read_cluster_claim
+from numapin.cluster.pods import read_cluster_pod
+from numapin.cluster.view import ClusterView, read_report
+from numapin.extender.steering import BEST, Extender
 from numapin.kube.pods import read_pod
 from numapin.placement.pods import container_of, sandbox_of
 from numapin.reporting.topology import render
-from numapin.scheduler.claims import read_cluster_claim
-from numapin.scheduler.extender import BEST, Extender
-from numapin.scheduler.pods import read_cluster_pod
-from numapin.scheduler.view import ClusterView
-from numapin.scheduler.wire import read_report
 from tests.support.builders import Node
 
 

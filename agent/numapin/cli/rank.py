@@ -8,10 +8,10 @@ import click
 
 from numapin.cli import options
 from numapin.cli.output import Part, print_data, progress, show, table, warn
-from numapin.cluster.fit import Misfit, unchecked
-from numapin.cluster.needs import CPU, PodNeeds, read_needs
-from numapin.cluster.ranking import RankedNode, rank_nodes
-from numapin.cluster.survey import survey
+from numapin.cluster.listing import list_cluster
+from numapin.cluster.nodes import CPU, Misfit
+from numapin.cluster.pods import Demand, read_cluster_pod
+from numapin.cluster.ranking import RankedNode, rank_nodes, unchecked, zone_needs
 from numapin.cluster.usage_file import read_usage
 from numapin.documents import read_file, source_name
 from numapin.errors import InputError, NumapinError
@@ -53,13 +53,13 @@ def command(
         return
     if usage or not manifest:
         raise click.UsageError("give either a pod's manifest or --usage FILE")
-    pod = _read_pod(manifest)
+    demand = _read_pod(manifest)
     with progress("Listing the cluster") as report:
-        found = survey(connect(kubeconfig, context, _TIMEOUT), report)
-    ignored = unchecked(pod, found.nodes)
-    for warning in (*pod.complaints, *(f"the ranking ignores {each}" for each in ignored), *found.warnings):
+        found = list_cluster(connect(kubeconfig, context, _TIMEOUT), progress=report)
+    ignored = (f"the ranking ignores {each}" for each in unchecked(demand, found.nodes))
+    for warning in (*zone_needs(demand).complaints, *ignored, *found.warnings):
         warn(warning)
-    ranked, misfits = rank_nodes(pod.needs, found.nodes)
+    ranked, misfits = rank_nodes(demand, found.nodes)
     misfits = dict(sorted((misfits | {name: Misfit(why) for name, why in found.unusable.items()}).items()))
     if output:
         print_data(_as_data(ranked, misfits), output)
@@ -81,7 +81,7 @@ def _rank_offline(path: Path, output: str | None) -> None:
         show(table(("ZONE", "SCORE"), ((printable(name), f"{score:.3f}") for name, score in ranked)))
 
 
-def _read_pod(path: Path) -> PodNeeds:
+def _read_pod(path: Path) -> Demand:
     manifests, source = Manifests("default"), source_name(path)
     documents = manifests.parse(read_file(path), source)
     if any(isinstance(document, dict) and "workload" in document for document in documents):
@@ -99,7 +99,7 @@ def _read_pod(path: Path) -> PodNeeds:
     document = pod.template.to_json()
     document["metadata"] |= {"namespace": pod.namespace, "name": pod.name}
     try:
-        return read_needs(document)
+        return read_cluster_pod(document).demand
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
 

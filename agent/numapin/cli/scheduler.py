@@ -1,6 +1,5 @@
 """`numapin scheduler`: the extender for kube-scheduler."""
 
-from functools import partial
 from pathlib import Path
 
 import click
@@ -8,7 +7,7 @@ import click
 from numapin.app import logs
 from numapin.cli import options
 from numapin.errors import InputError
-from numapin.scheduler.leader import Lease
+from numapin.extender.api import Lease
 from numapin.text import OBJECT_NAME, quoted
 
 _SECONDS = click.IntRange(0, 7 * 24 * 3600)
@@ -82,11 +81,9 @@ def command(
     if (webhook_https is None) != (webhook_certs is None):
         raise InputError("--webhook-https and --webhook-certs go together; give both or neither")
     logs.configure(log_level)
-    from numapin.scheduler import admission, service, stuck_pods
+    from numapin.extender.service import Service
+    from numapin.extender.stuck_pods import EvictionOptions
+    from numapin.extender.webhook import Webhook
 
-    tasks: list[service.Task] = [
-        partial(stuck_pods.run, stuck_pods.Options(evict_refused_after, make_room_after, lease))
-    ]
-    if webhook_https and webhook_certs:
-        tasks.append(admission.Webhook(webhook_https, webhook_certs).run)
-    service.run(service.Settings(kubeconfig, http, metrics_http), tasks)
+    webhook = Webhook(webhook_https, webhook_certs) if webhook_https and webhook_certs else None
+    Service(kubeconfig, EvictionOptions(evict_refused_after, make_room_after, lease), webhook).run(http, metrics_http)

@@ -1,1 +1,1 @@
-"""Read-only advice across the nodes of a cluster."""
+"""The one view of a cluster's pods and nodes, and the dry runs, rankings and eviction plans that are made from it."""

@@ -7,10 +7,10 @@ from functools import cache
 from itertools import chain, islice
 from typing import NamedTuple
 
-from numapin.cluster.fit import Fit, Misfit, fit
-from numapin.cluster.needs import CPU, Needs, PodNeeds
-from numapin.cluster.nodes import Node, workload_stats
-from numapin.cluster.ranking import WEIGHTS
+from numapin.cluster.nodes import CPU, ClusterNode, Misfit, workload_stats
+from numapin.cluster.pods import ClusterPod, Demand
+from numapin.cluster.ranking import WEIGHTS, NodeFit, fit, zone_needs
+from numapin.cluster.view import ClusterView
 from numapin.scheduling import (
     CompiledRules,
     Method,
@@ -28,6 +28,7 @@ from numapin.scheduling.moves import Step
 # Every pod to every node would be tens of millions of moves, and the best are nearly always between the extremes.
 _MOST_SOURCES = 20
 _MOST_TARGETS = 20
+_SERVICES = ("ReplicaSet", "ReplicationController", "StatefulSet")  # a Job's pod would lose its work
 _RUNNERS_UP = 100  # TOPSIS may put moves first that do not lower the imbalance
 
 
@@ -38,8 +39,8 @@ class _Offer(NamedTuple):
     """The nodes or zones that it fits. Never empty."""
 
 
-def moves_between_nodes(nodes: Iterable[Node], method: Method) -> Iterator[Step]:
-    """A plan, best move first. Each assumes that the earlier ones were made, and no pod moves twice."""
+def moves_between_nodes(nodes: Iterable[ClusterNode], method: Method) -> Iterator[Step]:
+    """Yields a plan, best move first. Each assumes that the earlier ones were made, and no pod moves twice."""
     by_name = {node.name: node for node in nodes if node.stats.has_capacity}
     known_fit = cache(fit)
     while True:
@@ -54,35 +55,43 @@ def moves_between_nodes(nodes: Iterable[Node], method: Method) -> Iterator[Step]
         if step is None:
             return
         source, target = by_name[step.source], by_name[step.target]
-        pod = next(pod for pod in source.replaceable if pod.name == step.workload)
+        pod = next(pod for pod in source.pods if pod.full_name == step.workload)
         by_name[source.name], by_name[target.name] = _without(pod, source), _with(pod, target)
         yield step
 
 
-def moves_between_zones(node: Node, method: Method) -> list[Step]:
-    """The best move of a movable pod. Pods' zones are not published, so one counts only if its zone can be told."""
+def moves_between_zones(view: ClusterView, node: ClusterNode, method: Method) -> list[Step]:
+    """Returns the best move of a movable pod. A pod counts only if the zones' figures tell where it is."""
     offers = []
-    for pod in node.movable:
-        taken = sum((Counter(dict(container.takes)) for container in pod.needs.containers), Counter[str]())
+    for pod in node.pods:
+        if not pod.demand.movable or (node.state and not view.holds_cpus(pod)):
+            continue
+        taken = sum((Counter(dict(container.takes)) for container in zone_needs(pod.demand).containers), Counter[str]())
         homes = [zone for zone in node.zones if zone.held.get(CPU, 0) >= taken[CPU]]
-        if len(homes) != 1 or not homes[0].stats.has_capacity:
+        if not taken[CPU] or len(homes) != 1 or not homes[0].stats.has_capacity:
             continue
         zones = tuple(zone for zone in node.zones if zone is not homes[0] and zone.stats.has_capacity)
-        outcome = fit(pod.needs, replace(node, zones=zones, booked={}, labels=None, taints=(), state=None))
-        if isinstance(outcome, Fit) and not outcome.split:
+        outcome = fit(pod.demand, replace(node, zones=zones, booked={}, labels=None, taints=(), state=None))
+        if isinstance(outcome, NodeFit) and not outcome.split:
             workload = Workload(workload_stats(taken), Placement(homes[0].name))
-            offers.append(_Offer(pod.name, workload, [zone.name for zone in outcome.zones]))
+            offers.append(_Offer(pod.full_name, workload, [zone.name for zone in outcome.zones]))
     step = _best_step([zone.stats for zone in node.zones], offers, method)
     return [step] if step else []
 
 
-def _offers(source: Node, cooler: Sequence[Node], known_fit: Callable[[Needs, Node], Fit | Misfit]) -> Iterator[_Offer]:
-    first_of_each_kind = {pod.needs: pod for pod in sorted(source.replaceable, key=lambda pod: pod.name, reverse=True)}
-    for needs, pod in first_of_each_kind.items():
-        stats = workload_stats(dict(needs.requests))
-        fitting = (node.name for node in cooler if isinstance(known_fit(needs, node), Fit))
+def _offers(
+    source: ClusterNode, cooler: Sequence[ClusterNode], known_fit: Callable[[Demand, ClusterNode], NodeFit | Misfit]
+) -> Iterator[_Offer]:
+    pods = sorted(filter(_may_start_elsewhere, source.pods), key=lambda pod: pod.full_name, reverse=True)
+    for demand, pod in {pod.demand: pod for pod in pods}.items():  # the first replica of each workload
+        stats = workload_stats(demand.requests)
+        fitting = (node.name for node in cooler if isinstance(known_fit(demand, node), NodeFit))
         if (stats.cpu or stats.mem) and (targets := list(islice(fitting, _MOST_TARGETS))):
-            yield _Offer(pod.name, Workload(stats, Placement(source.name)), targets)
+            yield _Offer(pod.full_name, Workload(stats, Placement(source.name)), targets)
+
+
+def _may_start_elsewhere(pod: ClusterPod) -> bool:
+    return pod.is_evictable and pod.controller in _SERVICES and not (pod.demand.unchecked or pod.demand.partner_rules)
 
 
 def _best_step(zones: Sequence[ZoneStats], offers: Iterable[_Offer], method: Method) -> Step | None:
@@ -97,19 +106,20 @@ def _best_step(zones: Sequence[ZoneStats], offers: Iterable[_Offer], method: Met
     return None
 
 
-def _without(pod: PodNeeds, node: Node) -> Node:
-    """Its zones are left as they are, since it is not known which one the pod frees."""
-    others = tuple(other for other in node.replaceable if other is not pod)
-    return replace(node, booked=Counter(node.booked) - _requests(pod), replaceable=others)
+def _without(pod: ClusterPod, node: ClusterNode) -> ClusterNode:
+    """The node's zones are left as they are, since it is not known which one the pod frees."""
+    others = tuple(other for other in node.pods if other is not pod)
+    return replace(node, booked=Counter(node.booked) - Counter(pod.demand.requests), pods=others)
 
 
-def _with(pod: PodNeeds, node: Node) -> Node:
-    outcome = fit(pod.needs, node)
-    assert isinstance(outcome, Fit)
+def _with(pod: ClusterPod, node: ClusterNode) -> ClusterNode:
+    outcome = fit(pod.demand, node)
+    assert isinstance(outcome, NodeFit)
     taken = outcome.zones if outcome.split else [min(outcome.zones, key=lambda zone: zone.available[CPU])]
     zones = {zone.id: zone for zone in (*node.zones, *taken)}
-    return replace(node, zones=tuple(zones.values()), booked=Counter(node.booked) + _requests(pod), state=outcome.state)
-
-
-def _requests(pod: PodNeeds) -> Counter[str]:
-    return Counter(dict(pod.needs.requests))
+    return replace(
+        node,
+        zones=tuple(zones.values()),
+        booked=Counter(node.booked) + Counter(pod.demand.requests),
+        state=outcome.state,
+    )

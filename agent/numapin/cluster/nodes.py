@@ -1,25 +1,30 @@
-"""A cluster's nodes and their zones, as its NodeResourceTopology objects, Nodes and pods describe them."""
+"""A cluster's nodes and their zones, with the checks of labels, taints and totals that kube-scheduler makes."""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from numapin.cluster.needs import CPU, ISOLATED, MEMORY, PodNeeds, is_device
+from numapin.cluster.pods import ClusterPod, Demand, Toleration, is_device
+from numapin.cluster.view import ClusterView
 from numapin.errors import InputError
 from numapin.kube.client import Json
 from numapin.kube.fields import section, sections, text
-from numapin.placement import NodeState, published
-from numapin.quantity import parse_bytes, parse_millis
+from numapin.placement import NodeState
+from numapin.quantity import format_millis, parse_bytes, parse_millis, rounded_bytes
 from numapin.scheduling import WorkloadStats, ZoneStats
+from numapin.text import printable, quoted
 from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.machine import zone_name
 
+CPU = "cpu"
+MEMORY = "memory"
+ISOLATED = "isolated cpu"
 _ZONE_NAME = re.compile(r"node-([0-9]{1,4})")
 
 
-class Zone(NamedTuple):
+class ReportedZone(NamedTuple):
     id: int
     allocatable: Mapping[str, int]
     available: Mapping[str, int]
@@ -42,55 +47,102 @@ class Taint(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Node:
+class ClusterNode:
     name: str
-    zones: tuple[Zone, ...]
+    zones: tuple[ReportedZone, ...]
     allocatable: Mapping[str, int]
     booked: Mapping[str, int]
     """What its pods request or what its zones hold, whichever is more."""
     labels: Mapping[str, str] | None
     """None without a Node object. Then `allocatable` has only the zones' resources, and there are no taints."""
     taints: tuple[Taint, ...]
-    replaceable: tuple[PodNeeds, ...]
-    """The pods that a controller would start again, and that nothing unchecked ties to the node."""
-    movable: tuple[PodNeeds, ...]
+    pods: tuple[ClusterPod, ...]
     state: NodeState | None
-    """What its agent decides by. Other exporters and older agents publish only the zones."""
+    """What its agent decides by, with the pods on their way to it. Other exporters publish only the zones."""
 
     @property
     def stats(self) -> ZoneStats:
         return _stats(self.name, self.booked, self.allocatable)
 
 
-class BoundPod(NamedTuple):
-    pod: PodNeeds
-    is_replaceable: bool
+class Misfit(NamedTuple):
+    reason: str
+    """The same for every node with this fault."""
+    detail: str = ""
 
 
-def read_node(topology: Json, node: Json | None, pods: Sequence[BoundPod], warn: Callable[[str], None]) -> Node:
+def read_node(topology: Json, node: Json | None, view: ClusterView) -> ClusterNode:
     zones = sorted(_read_zones(topology), key=lambda zone: zone.id)
     if not zones:
         raise InputError('it has no zone of type "Node"')
     if len({zone.id for zone in zones}) < len(zones):
         raise InputError("it lists a zone twice")
-    allocatable, held, requested = Counter[str](), Counter[str](), Counter[str]()
+    name, allocatable, held = text(section(topology, "metadata"), "name"), Counter[str](), Counter[str]()
     for zone in zones:
         allocatable.update(zone.allocatable)
         held.update(zone.held)
-    for bound in pods:
-        requested.update(dict(bound.pod.needs.requests))
-    offered = {name: _amount(name, value) for name, value in section(node or {}, "status", "allocatable").items()}
-    return Node(
-        name=text(section(topology, "metadata"), "name"),
+    offered = {key: _amount(key, value) for key, value in section(node or {}, "status", "allocatable").items()}
+    return ClusterNode(
+        name=name,
         zones=tuple(zones),
         allocatable={**allocatable, **offered},
-        booked=held | requested,
+        booked=held | total_requests(view.pods_on(name)),
         labels=None if node is None else section(node, "metadata", "labels"),
         taints=_read_taints(section(node or {}, "spec")),
-        replaceable=tuple(bound.pod for bound in pods if bound.is_replaceable),
-        movable=tuple(bound.pod for bound in pods if bound.pod.movable),
-        state=_read_state(topology, warn),
+        pods=tuple(view.pods_on(name)),
+        state=view.state(name),
     )
+
+
+def total_requests(pods: Iterable[ClusterPod]) -> Counter[str]:
+    total = Counter[str]()
+    for pod in pods:
+        total.update(pod.demand.requests)
+    return total
+
+
+def stock_misfit(demand: Demand, node: ClusterNode) -> Misfit | None:
+    """Returns what kube-scheduler itself would object to: labels, taints or the sum of the requests."""
+    return _barred(demand, node) or _overbooked(demand, node)
+
+
+def _barred(demand: Demand, node: ClusterNode) -> Misfit | None:
+    for key, value in demand.node_selector.items():
+        if node.labels is not None and node.labels.get(key) != value:
+            return Misfit(f"it lacks the label {quoted(f'{key}={value}')}")
+    for taint in node.taints:
+        if not any(_tolerates(toleration, taint) for toleration in demand.tolerations):
+            return Misfit(f"it has the taint {quoted(taint.key)}")
+    return None
+
+
+def _tolerates(toleration: Toleration, taint: Taint) -> bool:
+    if toleration.effect not in ("", taint.effect):
+        return False
+    if toleration.operator == "Exists":
+        return toleration.key in ("", taint.key)
+    return (toleration.key, toleration.value) == (taint.key, taint.value)
+
+
+def _overbooked(demand: Demand, node: ClusterNode) -> Misfit | None:
+    for resource, amount in demand.requests.items():
+        # Only a Node object lists every resource, and so shows that an extended one is absent.
+        if resource in node.allocatable or (node.labels is not None and "/" in resource):
+            free = max(0, node.allocatable.get(resource, 0) - node.booked.get(resource, 0))
+            if free < amount:
+                return Misfit(
+                    f"it has less than {format_amount(resource, amount)} unrequested",
+                    f"{format_amount(resource, free)} left",
+                )
+    return None
+
+
+def format_amount(resource: str, amount: int) -> str:
+    if resource in (CPU, ISOLATED):
+        return (
+            f"{format_millis(amount)} {'isolated ' if resource == ISOLATED else ''}CPU{'' if amount == 1000 else 's'}"
+        )
+    return f"{amount if '/' in resource else rounded_bytes(amount)} of {printable(resource)}"
 
 
 def workload_stats(amounts: Mapping[str, int]) -> WorkloadStats:
@@ -104,17 +156,7 @@ def _stats(name: str, used: Mapping[str, int], allocatable: Mapping[str, int]) -
     return ZoneStats(name, used.get(CPU, 0) / 1000, allocatable.get(CPU, 0) / 1000, *memory)
 
 
-def _read_state(topology: Json, warn: Callable[[str], None]) -> NodeState | None:
-    for attribute in sections(topology, "attributes"):
-        if attribute.get("name") == published.ATTRIBUTE:
-            try:
-                return published.decode(text(attribute, "value")).state
-            except InputError as error:
-                warn(str(error))
-    return None
-
-
-def _read_zones(topology: Json) -> list[Zone]:
+def _read_zones(topology: Json) -> list[ReportedZone]:
     zones = []
     for zone in sections(topology, "zones"):
         name = _ZONE_NAME.fullmatch(text(zone, "name"))
@@ -131,7 +173,7 @@ def _read_zones(topology: Json) -> list[Zone]:
         for resource, attribute, default in ((CPU, "shared cpuset", free), (ISOLATED, "isolated cpuset", 0)):
             listed = parse_cpulist(attributes[attribute]).bit_count() * 1000 if attribute in attributes else default
             available[resource] = min(free, listed)
-        zones.append(Zone(int(name[1]), allocatable, available, held))
+        zones.append(ReportedZone(int(name[1]), allocatable, available, held))
     # Exporters list a device only in the zones that have one.
     none_free = {resource: 0 for zone in zones for resource in zone.available if is_device(resource)}
     return [zone._replace(available={**none_free, **zone.available}) for zone in zones] if none_free else zones

@@ -1,31 +1,86 @@
-"""The nodes and zones where a pod would fit aligned, best first."""
+"""The nodes and zones where a pod would fit with each of its containers inside one zone, best first.
 
-from collections.abc import Iterable
+Where a node publishes its state, the answer is that of its agent's own policy. Elsewhere the zones are counted, and
+numapin's default settings are assumed.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
-from numapin.cluster.fit import Fit, Misfit, fit
-from numapin.cluster.needs import DEFAULTS, Needs
-from numapin.cluster.nodes import Node, workload_stats
+from numapin.cluster.dry_runs import dry_run, misalignment
+from numapin.cluster.nodes import (
+    CPU,
+    ISOLATED,
+    MEMORY,
+    ClusterNode,
+    Misfit,
+    ReportedZone,
+    format_amount,
+    stock_misfit,
+    workload_stats,
+)
+from numapin.cluster.pods import NEARNESS, Demand, is_device
+from numapin.placement import NodeState
+from numapin.placement.eligibility import Pool, eligibility
+from numapin.placement.hints import EVERY_NODE
+from numapin.placement.pods import ContainerRefused, sandbox_of
+from numapin.policy.affinity import read_rules
+from numapin.policy.annotations import read_annotations
+from numapin.policy.config import Config
+from numapin.policy.guarantees import Level
+from numapin.policy.workloads import Role
+from numapin.quantity import format_bytes
 from numapin.scheduling import ZoneScore, rank_zones
+from numapin.text import printable
+from numapin.topology.cpuset import format_cpulist
 
-WEIGHTS = DEFAULTS.weights.to_weights()
+_DEFAULTS = Config()
+WEIGHTS = _DEFAULTS.weights.to_weights()
+
+Amounts = tuple[tuple[str, int], ...]
+"""By resource: millicores for CPUs, whole units otherwise."""
+
+
+class ContainerNeeds(NamedTuple):
+    needs: Amounts
+    """What must be free in one zone."""
+    takes: Amounts
+    """What is then lost to the pod's later containers: nothing for an init container, and no shared CPU."""
+
+
+class ZoneNeeds(NamedTuple):
+    containers: tuple[ContainerNeeds, ...]
+    """In the order in which they start."""
+    one_zone: bool
+    allowed_zones: int
+    complaints: tuple[str, ...]
+
+
+class NodeFit(NamedTuple):
+    zones: tuple[ReportedZone, ...]
+    """These are alternatives, unless `split`. Where zones are counted, each is as it would be with the pod there."""
+    split: bool
+    """No zone holds all of the pod's containers, so they take these zones between them."""
+    state: NodeState | None = None
+    """The node's published state with the pod there."""
 
 
 class RankedNode(NamedTuple):
-    node: Node
+    node: ClusterNode
     score: float
     zones: list[ZoneScore]
     split: bool
 
 
-def rank_nodes(needs: Needs, nodes: Iterable[Node]) -> tuple[list[RankedNode], dict[str, Misfit]]:
-    """Also gives why each other node does not fit."""
-    workload = workload_stats(dict(needs.requests))
-    fitting: dict[str, tuple[Node, Fit]] = {}
+def rank_nodes(demand: Demand, nodes: Iterable[ClusterNode]) -> tuple[list[RankedNode], dict[str, Misfit]]:
+    """Also returns why each other node does not fit."""
+    workload = workload_stats(demand.requests)
+    fitting: dict[str, tuple[ClusterNode, NodeFit]] = {}
     misfits = {}
     for node in nodes:
-        outcome = fit(needs, node)
-        if isinstance(outcome, Fit):
+        outcome = fit(demand, node)
+        if isinstance(outcome, NodeFit):
             fitting[node.name] = node, outcome
         else:
             misfits[node.name] = outcome
@@ -34,3 +89,117 @@ def rank_nodes(needs: Needs, nodes: Iterable[Node]) -> tuple[list[RankedNode], d
         node, (zones, split, _) = fitting[name]
         ranked.append(RankedNode(node, score, rank_zones((zone.stats for zone in zones), workload, WEIGHTS), split))
     return ranked, misfits
+
+
+def fit(demand: Demand, node: ClusterNode) -> NodeFit | Misfit:
+    if misfit := stock_misfit(demand, node):
+        return misfit
+    return _by_policy(demand, node, node.state) if node.state else _by_zone_counts(zone_needs(demand), node)
+
+
+def unchecked(demand: Demand, nodes: Sequence[ClusterNode]) -> list[str]:
+    """Returns what bears on where the pod can run among these nodes, and `fit` does not see."""
+    states = [node.state for node in nodes if node.state]
+    found = [*demand.unchecked, *(demand.partner_rules if len(states) < len(nodes) else ())]
+    has_device = any(map(is_device, demand.requests))
+    if has_device and NEARNESS not in found and any(each.plan.config.near_device is Level.REQUIRE for each in states):
+        found.append(NEARNESS)
+    return found
+
+
+@lru_cache(maxsize=4096)
+def zone_needs(demand: Demand) -> ZoneNeeds:
+    """Returns what the pod needs of a node's zones under the default settings."""
+    options, sandbox, containers = read_annotations(demand.annotations), sandbox_of(demand.pod, {}, {}), []
+    for name, container in demand.pod.containers.items():
+        resources = container.resources
+        pool = eligibility(sandbox, resources.cpu_request, options.of(name), _DEFAULTS).pool
+        takes = {f"hugepages-{format_bytes(size)}": amount for size, amount in resources.hugepages.items()}
+        if pool is Pool.EXCLUSIVE:
+            takes[ISOLATED if options.of(name).isolated is Level.REQUIRE else CPU] = (
+                resources.cpu_request // 1000 * 1000
+            )
+            takes[MEMORY] = resources.memory_limit
+        takes |= {resource: amount for resource, amount in container.requests.items() if is_device(resource)}
+        shares = {CPU: resources.cpu_limit or resources.cpu_request} if pool is Pool.SHARED else {}
+        containers.append(
+            ContainerNeeds(_amounts(takes | shares), () if container.role is Role.INIT else _amounts(takes))
+        )
+    rules, complaints = read_rules(sandbox.namespace, {}, demand.annotations, (), EVERY_NODE)
+    allowed = next((rule.nodes for rule in rules.annotated if rule.priorities and rule.strict), EVERY_NODE)
+    return ZoneNeeds(
+        tuple(containers), options.default.same_node is Level.REQUIRE, allowed, (*options.complaints, *complaints)
+    )
+
+
+def _amounts(by_resource: dict[str, int]) -> Amounts:
+    return tuple(sorted((resource, amount) for resource, amount in by_resource.items() if amount))
+
+
+def _by_policy(demand: Demand, node: ClusterNode, state: NodeState) -> NodeFit | Misfit:
+    try:
+        allocations, after = dry_run(state, demand, (), f"planned {len(state.allocations)}")
+    except ContainerRefused as refusal:
+        return Misfit(f"its agent would refuse the container {printable(refusal.container)}", str(refusal))
+    used = 0
+    for name, allocation in allocations.items():
+        if flaw := misalignment(after, allocation):
+            counted = _by_zone_counts(zone_needs(demand), node)  # the counts say how much is missing
+            unaligned = Misfit(f"its agent would not align {printable(name)}", flaw)
+            return counted if isinstance(counted, Misfit) else unaligned
+        used |= state.plan.machine.nodes_of(allocation.own_cpus) | allocation.home_nodes
+    zones = tuple(zone for zone in node.zones if (used >> zone.id & 1 if used else zone.allocatable.get(CPU)))
+    return NodeFit(zones, used.bit_count() > 1, after)
+
+
+def _by_zone_counts(needs: ZoneNeeds, node: ClusterNode) -> NodeFit | Misfit:
+    zones = [zone for zone in node.zones if needs.allowed_zones >> zone.id & 1 and zone.allocatable.get(CPU)]
+    if not zones:
+        which = f"zone {format_cpulist(needs.allowed_zones)}" if needs.allowed_zones > 0 else "zone"
+        return Misfit(f"it has no {which} with CPUs for pods")
+    if whole := tuple(filled[0] for zone in zones if (filled := _packed(needs, [zone]))):
+        return NodeFit(whole, split=False)
+    if not needs.one_zone and (filled := _packed(needs, zones)):
+        return NodeFit(filled, split=True)
+    return _shortage(needs, zones)
+
+
+def _packed(needs: ZoneNeeds, zones: Sequence[ReportedZone]) -> tuple[ReportedZone, ...]:
+    """Returns the zones that the containers take in turn, each the tightest fit. Empty if one finds none."""
+    current, used = {zone.id: zone for zone in zones}, set()
+    for container in needs.containers:
+        roomy = [zone for zone in current.values() if not _lacking(container.needs, zone)]
+        if not roomy:
+            return ()
+        zone = min(roomy, key=lambda each: each.available[CPU])
+        current[zone.id] = zone._replace(available=_less(zone.available, container.takes))
+        used.add(zone.id)
+    return tuple(current[zone_id] for zone_id in sorted(used))
+
+
+def _lacking(needed: Amounts, zone: ReportedZone) -> list[str]:
+    # A zone that lists no memory has an unknown amount of it. So it is with a device that no zone of the node lists.
+    return [
+        name
+        for name, amount in needed
+        if zone.available.get(name, amount if name == MEMORY or is_device(name) else 0) < amount
+    ]
+
+
+def _less(available: Mapping[str, int], taken: Amounts) -> dict[str, int]:
+    return {**available, **{name: available[name] - amount for name, amount in taken if name in available}}
+
+
+def _shortage(needs: ZoneNeeds, zones: Sequence[ReportedZone]) -> Misfit:
+    for container in needs.containers:
+        lacking = [_lacking(container.needs, zone) for zone in zones]
+        if not all(lacking):
+            continue
+        for resource, amount in container.needs:
+            if all(resource in each for each in lacking):
+                most = max(zone.available.get(resource, 0) for zone in zones)
+                return Misfit(
+                    f"no zone has {format_amount(resource, amount)} free", f"at most {format_amount(resource, most)}"
+                )
+        return Misfit(f"no one zone has {' and '.join(format_amount(*each) for each in container.needs)} free")
+    return Misfit(f"its containers fit one by one, but not all {'in one zone' if needs.one_zone else 'at once'}")

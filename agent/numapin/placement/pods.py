@@ -1,9 +1,10 @@
 """A dry run of a whole pod: `allocate` for each container, in the order in which the kubelet starts them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from numapin.placement.allocate import allocate
+from numapin.placement.allocate import allocate, eligible
+from numapin.placement.eligibility import Pool
 from numapin.placement.model import Allocation, ContainerRequest, Devices
 from numapin.placement.named_pools.selection import read_pod_options, with_named_pool
 from numapin.placement.node import NodeState, Unassign
@@ -11,6 +12,8 @@ from numapin.policy.affinity import read_rules
 from numapin.policy.reasons import Reason, Refused
 from numapin.policy.workloads import QUOTA_PER_MILLICORE, Container, Pinning, Pod, Role, Sandbox
 
+MOST_CONTAINERS = 64
+"""Larger pods get no dry run while others wait, since each container costs one `allocate`."""
 _NO_CLAIMS: Mapping[str, str] = {}
 
 
@@ -74,6 +77,13 @@ def allocate_pod(
             node = node.after(Unassign(request.owner))
     finished = [grant for grant in node.ledger.of_pod(pod.uid) if node.allocation_of(grant.owner) is None]
     return PodAllocation(allocations, node.after(node.ledger.changed(remove=finished)) if finished else node)
+
+
+def is_entitled(node: NodeState, pod: Pod, sandbox: Sandbox, names: Iterable[str]) -> bool:
+    """Whether the node would give any of these containers CPUs of its own, or a place on a pool's instance."""
+    options = read_pod_options(node.plan, sandbox)
+    requests = (ContainerRequest(sandbox, container_of(pod, name), options.of(name), pod_object=pod) for name in names)
+    return any(eligible(node, with_named_pool(node, request)).pool is Pool.EXCLUSIVE for request in requests)
 
 
 def sandbox_of(pod: Pod, labels: Mapping[str, str], annotations: Mapping[str, str]) -> Sandbox:

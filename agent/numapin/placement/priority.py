@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 from numapin.placement.allocate import allocate, refuse
 from numapin.placement.model import Allocation, ContainerRequest
-from numapin.placement.named_pools.selection import has_member
 from numapin.placement.node import NodeState
-from numapin.placement.pods import allocate_pod
+from numapin.placement.pods import MOST_CONTAINERS, allocate_pod, is_entitled, sandbox_of
 from numapin.policy.ledger import Owner
 from numapin.policy.reasons import Refused, Why
-from numapin.policy.workloads import Pod, Qos, Sandbox
+from numapin.policy.workloads import Pod, Sandbox
 
 
 class Contender(NamedTuple):
@@ -42,18 +41,15 @@ def allocate_by_priority(
 
 
 def lacks_cpus(node: NodeState, pod: Pod, sandbox: Sandbox | None) -> bool:
-    """Whether a container that may be entitled to exclusive CPUs is still to get them.
+    """Whether a container that is entitled to exclusive CPUs is still to get them.
 
-    The labels and annotations that choose a named pool are known only once the pod has a sandbox.
+    A pod's labels and annotations are known only once it has a sandbox.
     """
-    is_guaranteed = pod.qos is Qos.GUARANTEED
-    if pod.terminating or pod.finished or not (is_guaranteed or node.plan.config.pools):
+    if pod.terminating or pod.finished or len(pod.containers) > MOST_CONTAINERS:
         return False
     held = {name: node.held_by(Owner(pod.uid, name)) for name, spec in pod.containers.items() if not spec.finished}
     waiting = [name for name, each in held.items() if (each.allocation.degraded if each.allocation else not each.grant)]
-    if is_guaranteed and any(pod.containers[name].resources.cpu_request >= 1000 for name in waiting):
-        return True
-    return sandbox is not None and has_member(node.plan, sandbox, waiting)
+    return bool(waiting) and is_entitled(node, pod, sandbox or sandbox_of(pod, {}, {}), waiting)
 
 
 def _with_pods(node: NodeState, contenders: Sequence[Contender]) -> tuple[NodeState, list[Contender]]:

@@ -25,7 +25,7 @@ from numapin.placement.node import Measured, Mode, NodeState
 from numapin.placement.pools import PoolMember, SharedPool, SharedPools
 from numapin.policy.affinity import RuleBook
 from numapin.policy.affinity_config import RuleType
-from numapin.policy.config import Config
+from numapin.policy.config import Config, as_saved
 from numapin.policy.ledger import ORDINARY_PAGES, Booking, ContainerGrant, Decision, Ledger, Owner
 from numapin.policy.plan import Plan
 from numapin.policy.pod_rules import PodRule, PodRules
@@ -111,13 +111,17 @@ class _Document:
 
 class PublishedNode(NamedTuple):
     state: NodeState
-    granted: frozenset[str]
+    granted: Mapping[str, bool]
+    """By digest, the pods and claims that are counted, and whether each holds exclusive CPUs or is on an instance."""
     begun: frozenset[str] = frozenset()
     text: str = ""
 
     def counts(self, uid: str) -> bool:
         """Whether the state holds all that this pod or claim gets. A pod that takes nothing is never listed."""
         return _digest(uid) in self.granted
+
+    def holds_cpus(self, uid: str) -> bool:
+        return self.granted.get(_digest(uid), False)
 
     def counts_part_of(self, uid: str) -> bool:
         """Whether the state holds some of this pod's containers, while others are still to start."""
@@ -180,13 +184,16 @@ def decode(text: str, without: Collection[str] = ()) -> PublishedNode:
         data = json.loads(zlib.decompressobj().decompress(base64.b64decode(packed), _LARGEST_JSON))
         document: _Document = validated(_Document, data, ATTRIBUTE)
         gone = set(map(_digest, without))
+        held = list(zip(document.granted + document.begun, document.held, strict=False))
         if gone:
-            held = zip(document.granted + document.begun, document.held, strict=False)
             document = _less(document, [holding for digest, holding in held if digest in gone])
         state = _state(document)
         if members := [grant for digest in gone for grant in state.ledger.of_pod(digest)]:
             state = state.after(state.ledger.changed(remove=members))
-        return PublishedNode(state, frozenset(document.granted) - gone, frozenset(document.begun) - gone, text)
+        holders = {digest for digest, holding in held if holding.cpus}
+        holders.update(*(instance.requests for instance in document.instances))
+        granted = {digest: digest in holders for digest in document.granted if digest not in gone}
+        return PublishedNode(state, granted, frozenset(document.begun) - gone, text)
     except InputError:
         raise
     except (ValueError, LookupError, RecursionError, zlib.error) as error:
@@ -338,8 +345,14 @@ def _kind_of_node(machine: str, config: str, reserved: int, isolated: int, ordin
     layout = Topology.from_json(json.loads(machine)).layout()
     if not reserved or (reserved | isolated | ordinary) & ~layout.online:
         raise ValueError("its CPUs are not those of its machine")
-    plan = Plan(layout, validated(Config, json.loads(config), ATTRIBUTE, "config"), reserved, isolated, ordinary)
+    plan = Plan(layout, _config(config), reserved, isolated, ordinary)
     return plan, SharedPools(plan, 0)
+
+
+@lru_cache(maxsize=256)
+def _config(text: str) -> Config:
+    """Machines differ more often than configurations, and a reader remembers answers by the Config object."""
+    return validated(Config, as_saved(json.loads(text)), ATTRIBUTE, "config")
 
 
 def _pools(empty: SharedPools, machine: Machine, members: list[_Member]) -> SharedPools:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from numapin.app.describing import container_view, containers_of
 from numapin.app.snapshot import NodeSnapshot
 from numapin.app.views import ContainerView
-from numapin.cluster.needs import is_device
+from numapin.cluster.pods import is_device
 from numapin.dra.claims import EXTENDED_RESOURCE_CLAIM, read_claim
 from numapin.errors import NumapinError, Refusal
 from numapin.kube.client import Json

@@ -4,9 +4,10 @@ import pytest
 
 from numapin.cli.doctor.scheduler import check_scheduler
 from numapin.kube.client import ApiError
-from tests.support.crowded_cluster import manifest
+from tests.support.crowded_cluster import CrowdedCluster, manifest
 
 LEASE = {"holderIdentity": "replica_1", "renewTime": "2999-01-01T00:00:00.000000Z", "leaseDurationSeconds": 15}
+WEB = {"name": "web", "namespaces": ["default"], "match": {"labels": {"app": "web"}}, "per": "pod"}
 
 
 class Api:
@@ -18,6 +19,7 @@ class Api:
         self.replica = {"metadata": {"name": "replica"}, "spec": {"containers": containers}}
         self.replica["status"] = {"containerStatuses": statuses}
         self.objects = {"deployments": {"spec": {"template": self.replica}}, "leases": {"spec": LEASE}} | objects
+        self.objects["noderesourcetopologies"] = CrowdedCluster("a", pools=[WEB]).topology("a")
 
     def find(self, path):
         if isinstance(found := self.objects.get(path.split("/")[-2]), ApiError):
@@ -53,6 +55,11 @@ WAITING = {"conditions": [{"type": "PodScheduled", "status": "False", "message":
         ({"denied": "noderesourcetopologies"}, "scheduler-rbac warning: the scheduler may not list, watch"),
         ({"pods": [manifest("db", 4, status=WAITING)]}, "scheduler-pods warning: no node's agent has room"),
         ({"pods": [manifest("db", 4, on="a")]}, "scheduler-pods warning: another scheduler placed default/db"),
+        (
+            {"pods": [manifest("web", 0, on="a", labels={"app": "web"}, resources={})]},
+            "scheduler-pods warning: another",
+        ),
+        ({"pods": [manifest("db", 4, on="a", annotations={"pool": "shared"})]}, None),
         ({"deployments": None, "pods": [manifest("db", 4)]}, "scheduler warning: the scheduler is not installed"),
     ],
 )

@@ -1,20 +1,22 @@
 import pytest
 
-from numapin.cluster.fit import Fit, Misfit, fit
-from numapin.cluster.needs import read_needs
-from numapin.cluster.nodes import BoundPod, read_node
+from numapin.cluster.nodes import Misfit
+from numapin.cluster.pods import read_cluster_pod
+from numapin.cluster.ranking import NodeFit, fit
 from numapin.reporting.topology import render
 from tests.support.builders import CONFINED, Node
-from tests.support.cluster_objects import container, node, pod, topology
+from tests.support.cluster_objects import container, listed, node, pod, topology
 
 TAINT = {"key": "gpu", "value": "yes", "effect": "NoSchedule"}
 
 
 def outcome(manifest, published, node_object=None, bound=()):
     """The zones that fit, joined by "+" if the pod is split over them; or why none does."""
-    pods = [BoundPod(read_needs(each), True) for each in bound]
-    found = fit(read_needs(manifest).needs, read_node(published, node_object, pods, pytest.fail))
-    if isinstance(found, Fit):
+    pods = [each | {"spec": each["spec"] | {"nodeName": "n"}} for each in bound]
+    cluster = listed([published], pods, [node_object] if node_object else [])
+    assert cluster.warnings == []
+    found = fit(read_cluster_pod(manifest).demand, *cluster.nodes)
+    if isinstance(found, NodeFit):
         return ("+" if found.split else ",").join(str(zone.id) for zone in found.zones)
     return found
 
@@ -133,8 +135,17 @@ def test_a_pod_fits_where_the_agent_would_put_it_unless_that_is_misaligned(manif
     assert outcome(manifest, published_by(Node(**CONFINED))) == expected
 
 
+@pytest.mark.parametrize("cpus", ["500m", "9500m"])
+def test_a_pod_that_may_use_all_shared_cpus_is_not_misaligned(cpus):
+    assert outcome(pod("p", cpus), published_by(Node())) == "0,1"
+
+
 def test_a_state_of_a_later_format_leaves_the_zones_to_go_by():
-    warnings, later = [], topology("n", 4) | {"attributes": [{"name": "numapin.dev/placement", "value": "2:"}]}
-    found = fit(read_needs(pod("p", 4)).needs, read_node(later, None, [], warnings.append))
-    assert [zone.id for zone in found.zones] == [0]
-    assert warnings == ['numapin.dev/placement has the format "2", and this version reads 1']
+    cluster = listed([topology("n", 4) | {"attributes": [{"name": "numapin.dev/placement", "value": "2:"}]}])
+    assert [zone.id for zone in fit(read_cluster_pod(pod("p", 4)).demand, *cluster.nodes).zones] == [0]
+    cause = 'numapin.dev/placement has the format "2", and this version reads 1'
+    assert cluster.warnings == [f"going by the zones alone on 1 node: {cause}"]
+
+
+def test_a_pod_that_is_bound_and_has_not_started_counts_as_it_does_for_the_extender():
+    assert outcome(pod("p", 4), published_by(Node()), bound=[pod("pulling", 4)]) == "1"

@@ -3,32 +3,14 @@ from itertools import pairwise
 import pytest
 
 from numapin.cluster.moves import moves_between_nodes, moves_between_zones
-from numapin.cluster.survey import survey
 from numapin.errors import NumapinError
 from numapin.kube.client import ApiError
 from numapin.scheduling import Method
-from tests.support.cluster_objects import node, pod, topology
-
-
-class Listings:
-    """Stands in for the client. An error in place of a list is raised."""
-
-    def __init__(self, topologies, pods=(), nodes=()):
-        self._listed = {"noderesourcetopologies": topologies, "pods": pods, "nodes": nodes}
-
-    def list(self, path, **_):
-        listed = self._listed[path.rpartition("/")[2]]
-        if isinstance(listed, ApiError):
-            raise listed
-        yield from listed
-
-
-def surveyed(*listings, **more):
-    return survey(Listings(*listings, **more), lambda _: None)
+from tests.support.cluster_objects import listed, node, pod, topology
 
 
 def plan(*listings, method=Method.BRUTEFORCE, **more):
-    return list(moves_between_nodes(surveyed(*listings, **more).nodes, method))
+    return list(moves_between_nodes(listed(*listings, **more).nodes, method))
 
 
 def crowd(count=3, **fields):
@@ -58,6 +40,7 @@ def test_a_target_needs_an_aligned_place_that_no_earlier_move_has_taken():
         {"owner": None},
         {"owner": "DaemonSet"},
         {"owner": "Job"},
+        {"priority": 2_000_000_000},
         {"resourceClaims": [{"name": "cpus"}]},
         {"volumes": [{"name": "data", "persistentVolumeClaim": {}}]},
         {"affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{}]}}},
@@ -71,7 +54,8 @@ def test_pods_that_may_not_start_elsewhere_stay(fields):
 
 def test_within_a_node_only_a_movable_pod_whose_zone_can_be_told_is_listed():
     def moves(published, pods):
-        return [step[:3] for step in moves_between_zones(surveyed([published], pods).nodes[0], Method.BRUTEFORCE)]
+        found = listed([published], pods)
+        return [step[:3] for step in moves_between_zones(found.view, found.nodes[0], Method.BRUTEFORCE)]
 
     movable = crowd(annotations={"movable": "true"})
 
@@ -86,7 +70,7 @@ def test_a_bad_object_costs_only_its_own_node():
     foreign = topology("foreign", 4)
     foreign["zones"][0]["type"] = "numa node"
 
-    found = surveyed([topology("good", 4), topology("bad", "-1"), foreign], nodes=[node("bare")])
+    found = listed([topology("good", 4), topology("bad", "-1"), foreign], nodes=[node("bare")])
 
     assert [each.name for each in found.nodes] == ["good"]
     assert found.unusable == {
@@ -97,7 +81,7 @@ def test_a_bad_object_costs_only_its_own_node():
 
 
 def test_without_the_right_to_list_nodes_it_warns_and_goes_on():
-    found = surveyed([topology("n", 4)], nodes=ApiError("forbidden", 403))
+    found = listed([topology("n", 4)], nodes=ApiError("forbidden", 403))
 
     assert (len(found.nodes), found.warnings) == (
         1,
@@ -105,7 +89,7 @@ def test_without_the_right_to_list_nodes_it_warns_and_goes_on():
     )
 
 
-@pytest.mark.parametrize(("listed", "message"), [(ApiError("", 404), "install the chart"), ([], "no node has a")])
-def test_a_cluster_without_agents_is_told_so(listed, message):
+@pytest.mark.parametrize(("topologies", "message"), [(ApiError("", 404), "install the chart"), ([], "no node has a")])
+def test_a_cluster_without_agents_is_told_so(topologies, message):
     with pytest.raises(NumapinError, match=message):
-        surveyed(listed)
+        listed(topologies)

@@ -9,11 +9,11 @@ from random import Random
 import pytest
 
 from numapin.app.snapshot import NodeSnapshot, take_snapshot
+from numapin.cluster.dry_runs import dry_run
+from numapin.cluster.pods import read_cluster_pod
 from numapin.errors import Refusal
 from numapin.host.kubelet import KubeletSettings
 from numapin.kube.pods import read_pod
-from numapin.scheduler.pods import read_cluster_pod
-from numapin.scheduler.verdicts import dry_run
 from numapin.topology.cpuset import format_cpulist
 from numapin.topology.example import synthetic
 from numapin.validation import validated

@@ -8,14 +8,13 @@ from functools import partial
 
 from numapin.cli.doctor.cluster import Rights, missing_rights, unanswered
 from numapin.cli.doctor.findings import Check, Finding
+from numapin.cluster.listing import list_pods
+from numapin.cluster.pods import UNFINISHED, ClusterPod
+from numapin.cluster.view import ClusterView, read_report
+from numapin.extender.api import SCHEDULER_NAME, Lease
 from numapin.kube.client import ApiError, Json, KubeClient
 from numapin.kube.fields import section, sections, text
-from numapin.scheduler.leader import SCHEDULER_NAME, Lease
-from numapin.scheduler.listing import list_pods
-from numapin.scheduler.pods import ClusterPod
-from numapin.scheduler.refused import refusal_of
-from numapin.scheduler.room import is_evictable
-from numapin.scheduler.waiting import MARK
+from numapin.reporting.topology import TOPOLOGIES
 from numapin.text import counted
 
 SCHEDULER = Check("scheduler")
@@ -54,7 +53,7 @@ def check_scheduler(client: KubeClient, namespace: str, node_name: str) -> Itera
         (VERSION, partial(installed.check_version, node_name), "list resourceslices"),
         (RBAC, installed.check_rights, "create subjectaccessreviews, which show the scheduler's rights"),
         (WEBHOOK, installed.check_webhook, "get webhooks and create a pod as a dry run, which tests the webhook"),
-        (PODS, partial(installed.check_pods, node_name), "list pods"),
+        (PODS, partial(installed.check_pods, node_name), "list pods and get noderesourcetopologies"),
     ]
     for check, step, right in steps:
         try:
@@ -140,14 +139,14 @@ class _Installed:
             )
 
     def check_pods(self, node_name: str) -> Iterator[Finding]:
-        waiting = [pod for pod in list_pods(self.client, "spec.nodeName=") if MARK in pod.unschedulable]
-        here = list(list_pods(self.client, f"spec.nodeName={node_name},status.phase!=Succeeded,status.phase!=Failed"))
-        refused = [pod for pod in here if refusal_of(pod)]
-        unsteered = [
-            pod
-            for pod in here
-            if pod.demand.may_be_exclusive and pod.scheduler_name != SCHEDULER_NAME and is_evictable(pod)
-        ]
+        waiting = [pod for pod in list_pods(self.client, "spec.nodeName=") if pod.refused_by_extender]
+        here = list(list_pods(self.client, f"spec.nodeName={node_name},{UNFINISHED}"))
+        refused = [pod for pod in here if pod.is_refused]
+        view = ClusterView()
+        if topology := self.client.find(f"{TOPOLOGIES}/{node_name}"):
+            view.report_changed(read_report(topology))
+        others = (pod for pod in here if pod.scheduler_name != SCHEDULER_NAME and pod.is_evictable)
+        unsteered = [pod for pod in others if pod.demand.claims or view.holds_cpus(pod)]
         if waiting:
             yield PODS.warning(
                 f"no node's agent has room for {_some(waiting)}",
@@ -155,7 +154,7 @@ class _Installed:
             )
         if refused:
             yield PODS.warning(
-                f"this node refuses {_some(refused)}: {refusal_of(refused[0])}",
+                f"this node refuses {_some(refused)}: {refused[0].refusal}",
                 "delete the pod; scheduler.evictRefusedAfterSeconds does so for pods that have a controller",
             )
         if unsteered:
@@ -204,7 +203,7 @@ def _minor(version: str) -> tuple[int, int] | None:
 
 
 def _some(pods: list[ClusterPod]) -> str:
-    first = f"{pods[0].namespace}/{pods[0].name}"
+    first = pods[0].full_name
     return f"{first} and {counted(len(pods) - 1, 'more pod')}" if len(pods) > 1 else first
 
 

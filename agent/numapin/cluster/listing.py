@@ -1,0 +1,108 @@
+"""Lists the cluster once, in pages, for a command or for a plan of evictions. Nothing is written."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from http import HTTPStatus
+
+from numapin.cluster.evictions import Planner, read_budget
+from numapin.cluster.nodes import ClusterNode, read_node
+from numapin.cluster.pods import PODS, UNFINISHED, ClusterPod, read_cluster_pod
+from numapin.cluster.view import ClusterView, read_report
+from numapin.errors import InputError, NumapinError
+from numapin.kube.client import ApiError, Json, KubeClient
+from numapin.kube.fields import section
+from numapin.kube.nodes import NODES
+from numapin.reporting.topology import TOPOLOGIES
+from numapin.text import counted, quoted
+
+_BUDGETS = "/apis/policy/v1/poddisruptionbudgets"
+
+
+@dataclass
+class Listing:
+    view: ClusterView = field(default_factory=ClusterView)
+    nodes: list[ClusterNode] = field(default_factory=list)
+    unusable: dict[str, str] = field(default_factory=dict)
+    """The other nodes, each with the reason."""
+    warnings: list[str] = field(default_factory=list)
+    forbidden: ApiError | None = None
+    """Why the Node objects could not be listed."""
+
+    def planner(self, client: KubeClient, held: Collection[str], moved: Collection[str] = ()) -> Planner:
+        """Lists the budgets too, and leaves out the `held` nodes. Raises ApiError."""
+        if self.forbidden:
+            raise self.forbidden
+        budgets = []
+        for document in client.list(_BUDGETS):
+            with suppress(InputError):  # the API server still enforces it
+                budgets.append(read_budget(document))
+        nodes = [node for node in self.nodes if node.state and node.labels is not None and node.name not in held]
+        return Planner(self.view, nodes, budgets, moved)
+
+
+def list_cluster(
+    client: KubeClient, names: Collection[str] = (), progress: Callable[[str], None] = lambda _: None
+) -> Listing:
+    """Lists the named nodes and their pods, or else every node and pod."""
+
+    def listed(path: str, key: str, *terms: str) -> Iterator[Json]:
+        for selector in [(*terms, f"{key}={name}") for name in names] or [terms]:
+            for count, item in enumerate(client.list(path, fieldSelector=",".join(selector))):
+                if count % 500 == 0:
+                    progress(f"Listing {path.rpartition('/')[2]}: {count}")
+                yield item
+
+    found, topologies = Listing(), _topologies(listed(TOPOLOGIES, "metadata.name"), names)
+    try:
+        nodes = {node["metadata"]["name"]: _trimmed(node) for node in listed(NODES, "metadata.name")}
+    except ApiError as error:
+        if error.status != HTTPStatus.FORBIDDEN:
+            raise
+        nodes, found.forbidden = {}, error
+        found.warnings.append("you may not list nodes, so their labels and taints are not checked")
+    found.view.pods_listed(list(_read_pods(listed(PODS, "spec.nodeName", UNFINISHED), found.warnings.append)))
+    found.unusable = dict.fromkeys(nodes.keys() - topologies.keys(), "it has no NodeResourceTopology")
+    unread = []
+    for name, topology in topologies.items():
+        try:
+            found.view.report_changed(report := read_report(topology))
+            found.nodes.append(read_node(topology, nodes.get(name), found.view))
+            unread += [report.error] if report.error else []
+        except InputError as error:
+            found.unusable[name] = f"its NodeResourceTopology cannot be used: {error}"
+    if unread:
+        found.warnings.append(f"going by the zones alone on {counted(len(unread), 'node')}: {unread[0]}")
+    return found
+
+
+def list_pods(client: KubeClient, selector: str) -> Iterator[ClusterPod]:
+    return _read_pods(client.list(PODS, fieldSelector=selector), lambda _: None)
+
+
+def _read_pods(documents: Iterator[Json], warn: Callable[[str], None]) -> Iterator[ClusterPod]:
+    for document in documents:
+        try:
+            yield read_cluster_pod(document)
+        except InputError as error:
+            warn(f"the pod {quoted(document['metadata']['name'])} is not counted: {error}")
+
+
+def _topologies(listing: Iterator[Json], names: Collection[str]) -> dict[str, Json]:
+    try:
+        topologies = {topology["metadata"]["name"]: topology for topology in listing}
+    except ApiError as error:
+        if error.status != HTTPStatus.NOT_FOUND:
+            raise
+        raise NumapinError(
+            "the cluster has no NodeResourceTopology CRD; check --context, or install the chart"
+        ) from None
+    if not topologies:
+        subject = f"the node {quoted(min(names))} has no" if names else "no node has a"
+        raise NumapinError(f"{subject} NodeResourceTopology; `numapin status` shows where agents run")
+    return topologies
+
+
+def _trimmed(node: Json) -> Json:
+    """Most of a Node is its list of images."""
+    return node | {"status": {"allocatable": section(node, "status", "allocatable")}}

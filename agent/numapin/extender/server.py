@@ -1,0 +1,191 @@
+"""The HTTP side: kube-scheduler's three verbs, the probes and the metrics."""
+
+import asyncio
+import contextlib
+import json
+import logging
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from http import HTTPStatus
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+
+from numapin.errors import InputError
+from numapin.extender import wire
+from numapin.extender.steering import Extender
+from numapin.extender.watches import Watches
+from numapin.kube.client import ApiError, KubeClient
+from numapin.quantity import format_bytes
+
+log = logging.getLogger(__name__)
+
+LARGEST_REQUEST = 16 << 20
+_BIND_WAIT_SECONDS = 0.05
+_DUE_BIND_WAIT_SECONDS = 0.5  # on a busy machine, even a bind that waits for nothing can be late
+_START_WAIT_SECONDS = 0.8  # within the scheduler's httpTimeout of 1 s
+_PARALLEL_BINDS = 8
+_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)
+
+
+class _Metrics:
+    """No metric names a pod or a node."""
+
+    def __init__(self, extender: Extender) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        view = extender.view
+        self.requests = Counter(
+            "numapin_scheduler_requests", "Calls from kube-scheduler.", ["verb", "result"], registry=registry
+        )
+        self.seconds = Histogram(
+            "numapin_scheduler_request_seconds", "Time to answer a call.", ["verb"], buckets=_BUCKETS, registry=registry
+        )
+        self.unschedulable = Counter(
+            "numapin_scheduler_unschedulable", "Attempts in which every node was refused.", registry=registry
+        )
+        self.late_binds = Counter(
+            "numapin_scheduler_late_binds", "Pods booked by a guess, since their bind was late.", registry=registry
+        )
+        nodes = Gauge("numapin_scheduler_nodes", "Nodes with a NodeResourceTopology.", ["state"], registry=registry)
+        nodes.labels("steered").set_function(lambda: len(view.node_names()))
+        nodes.labels("unreadable").set_function(lambda: len(view.unreadable_nodes()))
+        assumed = Gauge("numapin_scheduler_assumed_pods", "Pods booked and not yet seen bound.", registry=registry)
+        assumed.set_function(lambda: len(view.assumed))
+        self.watch_ok = Gauge(
+            "numapin_scheduler_watch_ok", "Whether a kind of object is being followed.", ["kind"], registry=registry
+        )
+
+
+class _NotReady(Exception):
+    pass
+
+
+class Server:
+    def __init__(self, client: KubeClient, extender: Extender, watches: Watches) -> None:
+        self._client = client
+        self._extender = extender
+        self._watches = watches
+        self._metrics = _Metrics(extender)
+        self.registry = self._metrics.registry
+        self.ready = asyncio.Event()
+        self._guess_settled = asyncio.Event()
+        self._binds = ThreadPoolExecutor(_PARALLEL_BINDS)
+        self._binds_are_prompt = True
+        extender.view.pod_listeners.append(self._note_progress)
+
+    def application(self, *, with_verbs: bool) -> web.Application:
+        """The verbs carry no credentials, so an address that others can reach gets only the probes and metrics."""
+        app = web.Application(client_max_size=LARGEST_REQUEST)
+        app.router.add_get("/healthz", self._healthz)
+        app.router.add_get("/readyz", self._readyz)
+        app.router.add_get("/metrics", self._scrape)
+        if with_verbs:
+            for verb, answer in {"filter": self._filter, "prioritize": self._prioritize, "bind": self._bind}.items():
+                app.router.add_post(f"/{verb}", self._handler(verb, answer))
+        return app
+
+    def _handler(
+        self, verb: str, answer: Callable[[bytes], Awaitable[object]]
+    ) -> Callable[[web.Request], Awaitable[web.Response]]:
+        async def handle(request: web.Request) -> web.Response:
+            with self._metrics.seconds.labels(verb).time():
+                status, result, reply = await _outcome(request, answer)
+            self._metrics.requests.labels(verb, result).inc()
+            if result == "invalid":
+                log.warning("refused a request", extra={"verb": verb, "reply": reply})
+            return web.Response(status=status, body=json.dumps(reply).encode(), content_type="application/json")
+
+        return handle
+
+    async def _filter(self, body: bytes) -> object:
+        question = wire.read_question(body)
+        await self._until_ready()
+        await self._until_guess_settled(question.pod.uid)
+        filtered = self._extender.filter(question.pod, question.names)
+        if filtered.refused and not filtered.passed:
+            self._metrics.unschedulable.inc()
+        return question.filter_reply(filtered)
+
+    async def _prioritize(self, body: bytes) -> object:
+        question = wire.read_question(body)
+        await self._until_ready()
+        return wire.priorities(self._extender.prioritize(question.pod, question.names))
+
+    async def _bind(self, body: bytes) -> object:
+        request = wire.read_bind_request(body)
+        self._extender.binding(request.uid, request.node)
+        self._binds_are_prompt = True
+        self._note_progress(request.uid)
+        try:
+            await asyncio.wrap_future(self._binds.submit(self._client.create, request.path, request.binding))
+        except ApiError as error:
+            may_be_bound = error.outcome_unknown or error.status == HTTPStatus.CONFLICT
+            self._extender.bind_failed(request.uid, in_doubt=may_be_bound)
+            log.warning("cannot bind", extra={"pod": f"{request.namespace}/{request.name}", "error": str(error)})
+            raise
+        return {}
+
+    async def _until_ready(self) -> None:
+        """An error makes kube-scheduler go on without numapin, so a start that is nearly over is worth a wait."""
+        if not self.ready.is_set() and not self._watches.are_blocked:
+            await _wait(self.ready, _START_WAIT_SECONDS)
+        if not self.ready.is_set():
+            raise _NotReady
+
+    async def _until_guess_settled(self, uid: str) -> None:
+        """kube-scheduler starts on the next pod while it binds the last, and only the bind says where that one went."""
+        guessed = self._extender.unsettled_guess()
+        if guessed and guessed.uid != uid:
+            self._guess_settled.clear()
+            is_due = self._binds_are_prompt and not guessed.demand.binds_slowly
+            if not await _wait(self._guess_settled, _DUE_BIND_WAIT_SECONDS if is_due else _BIND_WAIT_SECONDS):
+                self._binds_are_prompt = False
+                self._metrics.late_binds.inc()
+
+    def _note_progress(self, _uid: str) -> None:
+        if not self._extender.unsettled_guess():
+            self._guess_settled.set()
+
+    async def _healthz(self, _request: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def _readyz(self, _request: web.Request) -> web.Response:
+        is_ready = self.ready.is_set()
+        lines = (
+            f"[{'!' if is_ready else '-'}]{kind} {'degraded' if is_ready else 'failed'}: {problem}\n"
+            if (problem := self._watches.problem(kind))
+            else f"[+]{kind} ok\n"
+            for kind in self._watches.by_kind
+        )
+        return web.Response(status=HTTPStatus.OK if is_ready else HTTPStatus.SERVICE_UNAVAILABLE, text="".join(lines))
+
+    async def _scrape(self, _request: web.Request) -> web.Response:
+        for kind in self._watches.by_kind:
+            self._metrics.watch_ok.labels(kind).set(not self._watches.problem(kind))
+        headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        return web.Response(body=generate_latest(self._metrics.registry), headers=headers)
+
+
+async def _outcome(request: web.Request, answer: Callable[[bytes], Awaitable[object]]) -> tuple[int, str, object]:
+    """Returns the status, the result for the metrics, and the reply."""
+    too_large = {"Error": f"the request is larger than the limit of {format_bytes(LARGEST_REQUEST)}"}
+    if (request.content_length or 0) > LARGEST_REQUEST:
+        return HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "invalid", too_large
+    try:
+        return HTTPStatus.OK, "ok", await answer(await request.read())
+    except web.HTTPRequestEntityTooLarge:
+        return HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "invalid", too_large
+    except InputError as error:
+        return HTTPStatus.BAD_REQUEST, "invalid", {"Error": str(error)}
+    except _NotReady:
+        return HTTPStatus.SERVICE_UNAVAILABLE, "not_ready", {"Error": "the cluster is not listed yet; see /readyz"}
+    except ApiError as error:  # kube-scheduler reads the error only from a reply with status 200
+        return HTTPStatus.OK, "failed", {"Error": str(error)}
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> bool:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()
