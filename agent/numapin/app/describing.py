@@ -90,7 +90,7 @@ def stopped_view(manager: ResourceManager, grant: ContainerGrant) -> ContainerVi
         running=False,
         own_cpus=cpus,
         claims=(),
-        intended=Settings(cpus, grant.mems, 0),
+        intended=Settings(cpus, manager.plan.machine.memory_nodes if grant.unbound else grant.mems, 0),
         actual=None,
         pending=False,
         reasoning=reasoning_of(grant.decision),
