@@ -9,6 +9,7 @@ from numapin.errors import NumapinError
 from numapin.host.paths import HostPaths
 from numapin.host.sysfs import read_presence, read_topology
 from numapin.manager import ResourceManager
+from numapin.periodic import periodic
 from numapin.topology import Topology
 from numapin.topology.cpuset import format_cpulist
 
@@ -30,12 +31,9 @@ class Housekeeping:
         self.topology = topology
 
     async def run(self) -> None:
-        for number in itertools.count(1):
-            await asyncio.sleep(_PASS_SECONDS)
-            try:
-                await self._pass(number)
-            except Exception:
-                log.exception("housekeeping failed; pinning goes on")
+        numbers = itertools.count(1)
+        await asyncio.sleep(_PASS_SECONDS)  # the first pass reads all of sysfs, which would slow the start
+        await periodic(lambda: self._pass(next(numbers)), _PASS_SECONDS)
 
     async def _pass(self, number: int) -> None:
         await self._follow_machine(survey=number % _PASSES_PER_SURVEY == 0)

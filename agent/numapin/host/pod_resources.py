@@ -7,7 +7,6 @@ has the answer ready for the pod's containers, and no NRI reply waits for it.
 import asyncio
 import logging
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 
 import grpc
@@ -15,6 +14,7 @@ from google.protobuf.message import DecodeError
 
 from numapin.host.channel import unix_channel
 from numapin.host.wire.pod_resources_pb2 import Listing
+from numapin.periodic import periodic
 from numapin.topology.cpuset import mask_of
 from numapin.topology.reported import HIGHEST_NODE
 
@@ -43,13 +43,7 @@ class PodResources:
         self._poked.set()
 
     async def run(self) -> None:
-        while True:
-            self._poked.clear()
-            await self._refresh()
-            await asyncio.sleep(_SHORTEST_GAP_SECONDS)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_POLL_SECONDS):
-                    await self._poked.wait()
+        await periodic(self._refresh, _POLL_SECONDS, self._poked)
 
     async def _refresh(self) -> None:
         """A failure keeps what is known: devices do not move while the kubelet restarts."""
@@ -68,6 +62,7 @@ class PodResources:
             if located != self._known:
                 self._known = located
                 self._on_change(located)
+        await asyncio.sleep(_SHORTEST_GAP_SECONDS)
 
     async def _list(self) -> Listing:
         self._socket.stat()  # spares a node without the socket a channel for every pod

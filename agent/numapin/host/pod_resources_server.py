@@ -17,6 +17,7 @@ from numapin.host.channel import unix_channel
 from numapin.host.pod_resources_answers import complete_allocatable, complete_listing, complete_pod
 from numapin.host.wire import pod_resources_pb2 as wire
 from numapin.manager.ports import Snapshot
+from numapin.periodic import periodic
 
 log = logging.getLogger(__name__)
 
@@ -43,16 +44,19 @@ class PodResourcesServer:
 
     async def run(self) -> None:
         """Opens the socket again if it is removed."""
-        while True:
-            try:
-                await self._serve()
-            except (OSError, RuntimeError) as error:
-                cause = error.strerror if isinstance(error, OSError) else "it cannot be bound"
-                trouble = f"cannot serve the PodResources API on {self._socket}: {cause}"
-                if self.trouble is None:
-                    log.warning(trouble)
-                self.trouble = trouble
-                await asyncio.sleep(_CHECK_SECONDS)
+        removed = asyncio.Event()
+        await periodic(lambda: self._serve_or_report(removed), _CHECK_SECONDS, removed)
+
+    async def _serve_or_report(self, removed: asyncio.Event) -> None:
+        try:
+            await self._serve()
+            removed.set()
+        except (OSError, RuntimeError) as error:
+            cause = error.strerror if isinstance(error, OSError) else "it cannot be bound"
+            trouble = f"cannot serve the PodResources API on {self._socket}: {cause}"
+            if self.trouble is None:
+                log.warning(trouble)
+            self.trouble = trouble
 
     async def _serve(self) -> None:
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
