@@ -8,6 +8,7 @@ from pathlib import Path
 
 from numapin.app.views import NoiseSource
 from numapin.errors import NumapinError
+from numapin.host.kernel_files import format_mask, read_value
 from numapin.host.noise import read_proc
 from numapin.host.paths import HostPaths
 from numapin.policy.plan import Plan
@@ -95,9 +96,8 @@ class _Node:
         file = "devices/virtual/workqueue/cpumask"
         if not (left := self._left(~_hex_mask(self._paths.sys / file))):
             return None
-        digits = f"{self._plan.machine.online & ~self._cpus:x}"
-        groups = [digits[max(end - 8, 0) : end] for end in range(len(digits), 0, -8)]
-        return f"unbound kernel workers may run on {left}", f"write {','.join(reversed(groups))} to /sys/{file}"
+        others = self._plan.machine.online & ~self._cpus
+        return f"unbound kernel workers may run on {left}", f"write {format_mask(others, '')} to /sys/{file}"
 
     def watchdog(self) -> _Found:
         settings = self._paths.proc / "sys/kernel"
@@ -155,7 +155,7 @@ class _Node:
         return parse_cpulist(_setting(self._cpu_dir / "nohz_full").replace("(null)", ""))
 
     def _boot_argument(self, name: str) -> tuple[list[str], int]:
-        """Its flags and its CPUs. The kernel takes - for _ in a name, and N for the last CPU."""
+        """Returns a kernel argument's flags and CPUs. The kernel takes - for _ in a name, and N for the last CPU."""
         words = read_proc(self._paths.proc / "cmdline").decode(errors="replace").partition(" -- ")[0].split()
         values = [value for key, _, value in (word.partition("=") for word in words) if key.replace("-", "_") == name]
         last = str(self._plan.machine.online.bit_length() - 1)
@@ -165,9 +165,9 @@ class _Node:
 
 
 def _setting(file: Path) -> str:
-    """Empty on a kernel that lacks the feature."""
+    """Returns "" on a kernel that lacks the feature."""
     try:
-        return file.read_text(errors="replace").strip()
+        return read_value(str(file))
     except FileNotFoundError:
         return ""
     except OSError as error:

@@ -10,17 +10,15 @@ import errno
 import math
 import os
 import re
-from functools import lru_cache, partial
+from functools import cache, lru_cache
 from pathlib import Path
 
+from numapin.host.kernel_files import cpus_in_list, read_value, write_value
 from numapin.policy.workloads import DEFAULT_PERIOD, NO_QUOTA, Pinning, is_unreachable_quota, unreachable_quota
-from numapin.topology.cpuset import parse_cpulist
 
 _CRUN_CHILD = "container"
-_CPUSETS = ("cpuset.cpus", "cpuset.mems")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
-_LONGEST_FILE = 64 * 1024
-_USAGE_V2 = re.compile(r"^usage_usec (\d+)", re.MULTILINE)
+_COUNTER = re.compile(r"^(\w+) (\d+)$", re.MULTILINE)
 # What follows a change of cpuset.mems: pages that are mapped, and not the rest of the page cache.
 _MAPPED_V2 = re.compile(r"^(?:anon|file_mapped) .*", re.MULTILINE)
 _MAPPED_V1 = re.compile(r"^(?:hierarchical_)?anon=.*", re.MULTILINE)
@@ -29,7 +27,7 @@ _PER_NODE = re.compile(r"N(\d+)=(\d+)")
 
 @lru_cache(maxsize=2048)
 def cgroup_directory(path: str) -> str | None:
-    """Where a cgroup is below the root. `path` is a directory, a systemd slice, or systemd's "slice:prefix:name"."""
+    """Returns a cgroup's place below the root. `path` is a directory, a slice, or systemd's "slice:prefix:name"."""
     if path.count(":") == 2 and "/" not in path:
         parent, prefix, name = path.split(":")
         unit = name if name.endswith(".slice") else f"{prefix}-{name}.scope"
@@ -48,14 +46,17 @@ def _slices(name: str) -> list[str]:
 
 
 class Cgroups:
-    """The tree as it is mounted now."""
+    """The tree as it is mounted now. With `read_once`, a file keeps the value that it had when it was first read."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, *, read_once: bool = False) -> None:
+        self._read_file = cache(read_value) if read_once else read_value
+        self._is_directory = cache(os.path.isdir) if read_once else os.path.isdir
         self._root = str(root)
         self._unified = os.path.exists(root / "cgroup.controllers")
         # On v1 the short names are links to the joint mount, and a pod's view may lack them.
         joint = "cpu,cpuacct" if os.path.isdir(root / "cpu,cpuacct") else None
-        self._mounts = {"cpu": joint or "cpu", "cpuacct": joint or "cpuacct", "cpuset": "cpuset", "memory": "memory"}
+        self._mounts = {"cpu": joint or "cpu", "cpuacct": joint or "cpuacct", "memory": "memory"}
+        self._quota_file = "cpu.max" if self._unified else "cpu.cfs_quota_us"
 
     @property
     def is_v1(self) -> bool:
@@ -63,16 +64,16 @@ class Cgroups:
 
     @property
     def lacks_cpu_idle(self) -> bool:
-        """It came with Linux 5.15, and NRI can set it only on v2. The root cgroup has no file of the CPU controller."""
+        """cpu.idle came with Linux 5.15, and NRI can set it only on v2. The root cgroup never has it."""
         root = Path(self._root)
         return self.is_v1 or (any(root.glob("*/cpu.weight")) and not any(root.glob("*/cpu.idle")))
 
     def levels(self, path: str) -> list[str]:
-        """A container's cgroup, and then crun's child if it has one. The processes are in the last."""
+        """Returns a container's cgroup, and then crun's child if it has one. The processes are in the last."""
         directory = cgroup_directory(path)
         child = f"/{directory}/{_CRUN_CHILD}"
         mount = self._root if self._unified else f"{self._root}/cpuset"
-        return [path, child] if directory and os.path.isdir(mount + child) else [path]
+        return [path, child] if directory and self._is_directory(mount + child) else [path]
 
     def has_children(self, path: str) -> bool:
         """crun's child can be given another name. A cgroup that cannot be listed may have one too."""
@@ -82,16 +83,33 @@ class Cgroups:
         except OSError:
             return True
 
+    def counters(self, path: str, name: str) -> dict[str, int] | None:
+        """Reads a file that has a name and a number on each line, such as cpu.stat."""
+        text = self._read(path, name)
+        return None if text is None else {key: int(value) for key, value in _COUNTER.findall(text)}
+
     def cpu_seconds(self, path: str) -> float | None:
-        """Used since the cgroup was made."""
         if self._unified:
-            usage = _USAGE_V2.search(self._read(path, "cpu.stat") or "")
-            return int(usage[1]) / 1e6 if usage else None
-        nanoseconds = self._read(path, "cpuacct.usage") or ""
-        return int(nanoseconds) / 1e9 if nanoseconds.isdecimal() else None
+            usage = (self.counters(path, "cpu.stat") or {}).get("usage_usec")
+            return None if usage is None else usage / 1e6
+        nanoseconds = self._number(path, "cpuacct.usage")
+        return None if nanoseconds is None else nanoseconds / 1e9
+
+    def throttled_seconds(self, path: str) -> float | None:
+        """Counts only the cgroup's own quota. v2 and v1 have different names for the counter."""
+        stat = self.counters(path, "cpu.stat")
+        return None if stat is None else stat.get("throttled_usec", 0) / 1e6 + stat.get("throttled_time", 0) / 1e9
+
+    def is_idle(self, path: str) -> bool:
+        return self._number(self.levels(path)[-1], "cpu.idle") == 1
+
+    def first_process(self, path: str) -> int | None:
+        """A process of another PID namespace is listed as 0."""
+        listed = (self._read(self.levels(path)[-1], "cgroup.procs") or "").split()
+        return min((int(each) for each in listed if each.isdecimal() and int(each)), default=None)
 
     def mapped_memory(self, path: str) -> dict[int, int] | None:
-        """Bytes by NUMA node."""
+        """Returns bytes by NUMA node."""
         text = self._read(path, "memory.numa_stat")
         if text is None:
             return None
@@ -104,53 +122,47 @@ class Cgroups:
     def cpus(self, path: str) -> int | None:
         return self._cpuset(path, "cpuset.cpus")
 
-    def pinning(self, path: str, *, with_quota: bool = True) -> Pinning | None:
-        """Of a container: what all its levels allow. Its ancestors and others' partitions may allow less."""
-        levels = self.pinnings(path, with_quota=with_quota)
+    def pinning(self, path: str) -> Pinning | None:
+        """Returns the cpuset and quota that all of a container's levels allow. Its ancestors may allow less."""
+        levels = self.pinnings(path)
         if not levels:
             return None
         outer, inner = levels[0], levels[-1]
         return outer.updated(Pinning(outer.cpus & inner.cpus, outer.mems & inner.mems))
 
     def pinnings(self, path: str, *, with_quota: bool = True) -> list[Pinning]:
-        """Of each level of a container. Each has the tightest quota, which counts as lifted if it is out of reach."""
+        """Returns each level's cpuset, with the tightest quota. One that is out of reach counts as lifted."""
         cpus = self.cpus(path)
         if cpus is None:
             return []
         quota = self._tightest_quota(path, cpus) if with_quota else 0
         outer = Pinning(cpus, self._cpuset(path, "cpuset.mems") or 0, quota)
-        children = self.levels(path)[1:]
-        return [outer, *(outer.updated(Pinning(*map(partial(self._listed, each), _CPUSETS))) for each in children)]
+        return [outer, *(outer.updated(self._cpusets(child)) for child in self.levels(path)[1:])]
 
     def given(self, path: str) -> Pinning | None:
         """Like `pinning`, but a cpuset that the container only inherits is not set."""
-        found = self.pinning(path)
-        if found is None:
-            return None
-        has_cpus, has_mems = (self._listed(path, name) for name in _CPUSETS)
-        return Pinning(has_cpus and found.cpus, has_mems and found.mems, found.quota)
+        found, own = self.pinning(path), self._cpusets(path)
+        return found and Pinning(own.cpus and found.cpus, own.mems and found.mems, found.quota)
 
     def effective_pinning(self, path: str) -> Pinning:
-        """Where a container's processes can really run. Nothing is set on v1, whose cpusets never exceed a parent's."""
-        leaf = self.levels(path)[-1]
-        return Pinning(*(self._listed(leaf, f"{name}.effective") for name in _CPUSETS))
+        """Returns where a container can really run. Nothing is set on v1, whose cpusets never exceed a parent's."""
+        return self._cpusets(self.levels(path)[-1], ".effective")
 
     def memory_limit(self, path: str) -> int | None:
-        """None also for no limit."""
-        limit = self._read(path, "memory.max" if self._unified else "memory.limit_in_bytes") or ""
-        return int(limit) if limit.isdecimal() else None
+        """Returns None also for no limit."""
+        return self._number(path, "memory.max" if self._unified else "memory.limit_in_bytes")
 
     def has_shares(self, path: str, shares: int) -> bool:
-        """On v2 they become a weight: by a line in older OCI runtimes, and by a curve from runc 1.3.2 and crun 1.23."""
-        found = self._read(path, "cpu.weight" if self._unified else "cpu.shares") or ""
-        if not (self._unified and found.isdecimal()):
-            return found == str(shares)
+        """v2 makes them a weight: by a line in older OCI runtimes, and by a curve from runc 1.3.2 and crun 1.23."""
+        found = self._number(path, "cpu.weight" if self._unified else "cpu.shares")
+        if found is None or not self._unified:
+            return found == shares
         bits = math.log2(shares)
         line, curve = 1 + (shares - 2) * 9999 / 262142, 10 ** ((bits**2 + 125 * bits) / 612 - 7 / 34)
-        return min(abs(int(found) - line), abs(int(found) - curve)) <= 1
+        return min(abs(found - line), abs(found - curve)) <= 1
 
     def quotas(self, path: str) -> list[int]:
-        """Of each level of a container that can be read."""
+        """Returns the quota of each level of a container that can be read."""
         return list(filter(None, map(self.quota, self.levels(path))))
 
     def quota(self, path: str) -> int | None:
@@ -160,8 +172,8 @@ class Cgroups:
             return None
 
     def read_quota(self, path: str) -> int:
-        """Microseconds per period, or NO_QUOTA. Raises OSError."""
-        value = read_file(self._path(path, self._quota_file)).partition(" ")[0]
+        """Returns microseconds per period, or NO_QUOTA. Raises OSError."""
+        value = self._read_file(self._path(path, self._quota_file)).partition(" ")[0]
         if value in ("max", "-1"):
             return NO_QUOTA
         if not value.isdecimal():
@@ -170,20 +182,15 @@ class Cgroups:
 
     def set_quota(self, path: str, quota: int) -> None:
         """Keeps the period. Raises OSError."""
-        file = self._path(path, self._quota_file)
         value = "max" if self._unified and quota == NO_QUOTA else str(quota)
         period = (self._read(path, self._quota_file) or "").split()[1:]
-        write_file(file, " ".join([value, *period]))
+        write_value(self._path(path, self._quota_file), " ".join([value, *period]))
 
     def is_gone(self, path: str) -> bool:
         """True only if its parent is there to show that this is the right tree."""
-        file = self._file(path, self._quota_file)
-        if file is None:
-            return False
-        directory = Path(file).parent
-        below_root = "/" in (cgroup_directory(path) or "")
         try:
-            return below_root and directory.name not in os.listdir(directory.parent)
+            directory = Path(self._path(path, self._quota_file)).parent
+            return "/" in (cgroup_directory(path) or "") and directory.name not in os.listdir(directory.parent)
         except OSError:
             return False
 
@@ -197,59 +204,36 @@ class Cgroups:
         is_lifted = is_unreachable_quota(quota, period) and quota >= unreachable_quota(cpus.bit_count(), period)
         return NO_QUOTA if is_lifted else quota
 
-    @property
-    def _quota_file(self) -> str:
-        return "cpu.max" if self._unified else "cpu.cfs_quota_us"
-
-    def _path(self, path: str, name: str) -> str:
-        file = self._file(path, name)
-        if file is None:
-            raise FileNotFoundError(errno.ENOENT, "the runtime gave no path")
-        return file
-
     def _cpuset(self, path: str, name: str) -> int | None:
         listed = self._read(path, name)
         if listed == "":  # on v2 it inherits its parent's
             listed = self._read(path, f"{name}.effective")
-        try:
-            return parse_cpulist(listed or "") or None
-        except ValueError:
-            return None
+        return _mask(listed) or None
 
-    def _listed(self, path: str, name: str) -> int:
-        try:
-            return parse_cpulist(self._read(path, name) or "")
-        except ValueError:
-            return 0
+    def _cpusets(self, path: str, suffix: str = "") -> Pinning:
+        return Pinning(_mask(self._read(path, f"cpuset.cpus{suffix}")), _mask(self._read(path, f"cpuset.mems{suffix}")))
 
-    def _file(self, path: str, name: str) -> str | None:
-        directory = cgroup_directory(path)
-        if directory is None:
-            return None
-        mount = self._root if self._unified else f"{self._root}/{self._mounts[name.partition('.')[0]]}"
-        return f"{mount}/{directory}/{name}"
+    def _number(self, path: str, name: str) -> int | None:
+        text = self._read(path, name)
+        return int(text) if text and text.isdecimal() else None
 
     def _read(self, path: str, name: str) -> str | None:
-        file = self._file(path, name)
         try:
-            return None if file is None else read_file(file)
+            return self._read_file(self._path(path, name))
         except OSError:
             return None
 
+    def _path(self, path: str, name: str) -> str:
+        """Raises OSError. On v1, every controller's directory has the files named cgroup.*."""
+        directory = cgroup_directory(path)
+        if directory is None:
+            raise FileNotFoundError(errno.ENOENT, "the runtime gave no path")
+        mount = "" if self._unified else f"/{self._mounts.get(name.partition('.')[0], 'cpuset')}"
+        return f"{self._root}{mount}/{directory}/{name}"
 
-def read_file(file: str) -> str:
-    """Without Python's file objects, which would dominate the cost of a pass over every container."""
-    descriptor = os.open(file, os.O_RDONLY)
+
+def _mask(cpulist: str | None) -> int:
     try:
-        return os.read(descriptor, _LONGEST_FILE).decode(errors="replace").strip()
-    finally:
-        os.close(descriptor)
-
-
-def write_file(file: str, line: str) -> None:
-    """It never creates the file. The newline lets an empty line clear a list."""
-    descriptor = os.open(file, os.O_WRONLY | os.O_TRUNC)
-    try:
-        os.write(descriptor, f"{line}\n".encode())
-    finally:
-        os.close(descriptor)
+        return cpus_in_list(cpulist or "")
+    except OSError:
+        return 0

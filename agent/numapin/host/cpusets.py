@@ -4,9 +4,10 @@ import errno
 import os
 from pathlib import Path
 
-from numapin.errors import InputError
-from numapin.host.cgroups import Cgroups, cgroup_directory, read_file, write_file
-from numapin.topology.cpuset import format_cpulist, parse_cpulist
+from numapin.host.cgroups import Cgroups, cgroup_directory
+from numapin.host.kernel_files import read_cpulist
+from numapin.host.kernel_files import write_value as write_file
+from numapin.topology.cpuset import format_cpulist
 
 PARTITION = "cpuset.cpus.partition"
 MEMBER, ROOT, ISOLATED = "member", "root", "isolated"
@@ -44,9 +45,7 @@ class Cpusets(Cgroups):
     def exclusive(self, path: str) -> int | None:
         """None if the cgroup is gone. Raises OSError."""
         try:
-            return parse_cpulist(read_file(self._path(path, _EXCLUSIVE)))
-        except InputError as error:
-            raise OSError(errno.EINVAL, f"{_EXCLUSIVE} holds no list of CPUs") from error
+            return read_cpulist(self._path(path, _EXCLUSIVE))
         except OSError as error:
             if self._unified and error.errno in (errno.ENOENT, errno.ENODEV):
                 return None
@@ -72,5 +71,5 @@ class Cpusets(Cgroups):
         """The CPUs that tasks outside the cgroup may use. Raises OSError."""
         cpus = 0
         for directory in ("", *ancestors(path)):
-            cpus |= parse_cpulist(read_file(f"{self._root}{directory}/{_EFFECTIVE}"))
+            cpus |= read_cpulist(f"{self._root}{directory}/{_EFFECTIVE}")
         return cpus

@@ -7,11 +7,11 @@ from functools import lru_cache
 from numapin.text import quoted
 from numapin.topology.cpuset import parse_cpulist
 
-_LONGEST_VALUE = 32 * 1024
+_LONGEST_VALUE = 64 * 1024
 
 
 def read_value(file: str) -> str:
-    """Without Python's file objects, which would dominate the cost of a pass over every interrupt."""
+    """Without Python's file objects, which would dominate the cost of a pass over every interrupt or container."""
     descriptor = os.open(file, os.O_RDONLY)
     try:
         return os.read(descriptor, _LONGEST_VALUE).decode(errors="replace").strip()
@@ -20,7 +20,7 @@ def read_value(file: str) -> str:
 
 
 def write_value(file: str, value: str) -> None:
-    """Never creates the file, so a missing mount is an error."""
+    """Never creates the file, so a missing mount is an error. The newline lets an empty value clear a list."""
     descriptor = os.open(file, os.O_WRONLY | os.O_TRUNC)
     try:
         os.write(descriptor, f"{value}\n".encode())

@@ -1,12 +1,10 @@
-"""The kernel's counters of what takes a CPU's time: interrupts, tasks and CFS throttling."""
+"""The kernel's counters of what takes a CPU's time: interrupts and tasks."""
 
 import os
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from numapin.errors import NumapinError
-from numapin.host.cgroups import Cgroups
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _NOT_INTERRUPTS = (b"ERR", b"MIS", b"Err", b"MCP")  # totals for the machine, and polls that the timer makes
@@ -57,14 +55,3 @@ def read_task_seconds(file: Path, cpus: Sequence[int]) -> dict[int, float]:
         raise NumapinError(f"{file} has no row {error.args[0].decode()}") from None
     except ValueError:
         raise NumapinError(f"{file} is not a table of CPU times") from None
-
-
-class CpuAccounts(Cgroups):
-    def throttled_seconds(self, path: str) -> float | None:
-        """By this cgroup's own quota, since it was made."""
-        text = self._read(path, "cpu.stat")
-        if text is None:
-            return None
-        pairs = (line.partition(" ") for line in text.splitlines())
-        values = Counter({key: int(value) for key, _, value in pairs if value.isdecimal()})
-        return values["throttled_usec"] / 1e6 + values["throttled_time"] / 1e9  # the names of v2 and of v1

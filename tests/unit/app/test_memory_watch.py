@@ -5,6 +5,7 @@ from random import Random
 import pytest
 
 from numapin.app.monitor.load import LoadWatch
+from numapin.app.monitor.sample import Sample
 from numapin.host.paths import HostPaths
 from numapin.reporting.topology import TopologySubject
 from numapin.topology.example import synthetic
@@ -19,13 +20,13 @@ class Watched(Node):
         topology = synthetic(2, 1, 4, 2, memory_per_node=20 * GIB, hugepages_per_node={GIB: 4 * GIB})
         super().__init__(topology, exclusiveMemory="local")
         self.root = write_sysfs(root, topology)
-        self.watch, self.subject = LoadWatch(self.manager, HostPaths.under(root)), TopologySubject(None, "node1")
+        self.watch, self.subject = LoadWatch(self.manager), TopologySubject(None, "node1")
         self.written = [self.subject.render(self.snapshots[-1])]
 
     async def sample(self, free):
         self.now += 2
         write_meminfo(self.root, 0, total=20 * GIB, free=free)
-        await self.watch.watch_memory()
+        await self.watch.watch_memory(Sample(self.manager, HostPaths.under(self.root)))
         if (wanted := self.subject.render(self.snapshots[-1])) != self.written[-1]:
             self.written.append(wanted)
         return zone_of(wanted, 0)
@@ -34,7 +35,7 @@ class Watched(Node):
 @pytest.fixture
 def node(tmp_path, monkeypatch):
     node = Watched(tmp_path)
-    monkeypatch.setattr("numapin.app.monitor.load.monotonic", lambda: node.now)
+    monkeypatch.setattr("numapin.app.monitor.sample.monotonic", lambda: node.now)
     return node
 
 

@@ -1,4 +1,5 @@
 import asyncio
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -6,6 +7,8 @@ import pytest
 from numapin.app.monitor import Monitor
 from numapin.app.monitor.drift import CHECKS_FOR_AN_UPDATE, DriftWatch
 from numapin.app.monitor.load import LoadWatch
+from numapin.app.monitor.sample import Sample
+from numapin.host import cgroups
 from numapin.host.paths import HostPaths
 from numapin.manager.ports import EventKind
 from numapin.policy.workloads import Qos
@@ -17,6 +20,7 @@ class Host(Node):
     def __init__(self, root, version):
         super().__init__()
         self.paths, self.tree = HostPaths.under(root), CgroupTree(root, version)
+        self.sample = Sample(self.manager, self.paths).next
 
     def start(self, name, cpu, qos=Qos.GUARANTEED, annotations=None):
         pod = sandbox(name, qos, cpu, annotations=annotations)
@@ -37,9 +41,9 @@ def host(request, tmp_path):
     return Host(tmp_path, request.param)
 
 
-async def checks(watch, count):
+async def checks(host, watch, count):
     for _ in range(count):
-        await watch.check()
+        await watch.check(host.sample())
 
 
 @pytest.mark.parametrize(
@@ -51,11 +55,11 @@ async def checks(watch, count):
     ],
 )
 async def test_drift_is_reported_and_put_back(host, tamper, told):
-    running, watch = host.start("db", 2), DriftWatch(host.manager, host.paths)
-    await watch.check()
+    running, watch = host.start("db", 2), Monitor(host.manager, host.paths).drift
+    await watch.check(host.sample())
 
     tamper(host.tree, running.container.cgroups_path)
-    await watch.check()
+    await watch.check(host.sample())
 
     [message] = host.told(EventKind.DRIFT)
     assert told in message
@@ -63,25 +67,25 @@ async def test_drift_is_reported_and_put_back(host, tamper, told):
 
 
 async def test_an_update_on_its_way_is_no_drift_but_one_that_never_lands_is(host):
-    web, watch = host.start("web", 0, Qos.BEST_EFFORT), DriftWatch(host.manager, host.paths)
-    await watch.check()
+    web, watch = host.start("web", 0, Qos.BEST_EFFORT), Monitor(host.manager, host.paths).drift
+    await watch.check(host.sample())
     host.start("db", 2)
 
-    await checks(watch, CHECKS_FOR_AN_UPDATE)
+    await checks(host, watch, CHECKS_FOR_AN_UPDATE)
     assert not host.told(EventKind.DRIFT)
 
-    await watch.check()
+    await watch.check(host.sample())
     assert [notice.name for notice in host.notices if notice.kind is EventKind.DRIFT] == [web.sandbox.name]
 
 
 async def test_a_change_and_its_reversal_between_two_checks_is_no_drift(host):
-    web, watch = host.start("web", 0, Qos.BEST_EFFORT), DriftWatch(host.manager, host.paths)
-    await watch.check()
+    web, watch = host.start("web", 0, Qos.BEST_EFFORT), Monitor(host.manager, host.paths).drift
+    await watch.check(host.sample())
     db = host.start("db", 2)
     host.show(web)
     host.delete(db)
 
-    await watch.check()
+    await watch.check(host.sample())
 
     assert not host.told(EventKind.DRIFT)
 
@@ -92,20 +96,20 @@ async def test_an_unsent_update_and_a_vanished_cgroup_are_no_drift(host):
     host.tree.remove(other.container.cgroups_path)
     host.manager.sandbox_stopped(db.sandbox.id)
 
-    await checks(DriftWatch(host.manager, host.paths), CHECKS_FOR_AN_UPDATE + 2)
+    await checks(host, Monitor(host.manager, host.paths).drift, CHECKS_FOR_AN_UPDATE + 2)
 
     assert not host.told(EventKind.DRIFT)
 
 
 async def test_load_is_cpu_time_over_time_passed(host, monkeypatch):
-    web, watch = host.start("web", 4, Qos.BURSTABLE, {"zones": "1"}), LoadWatch(host.manager, host.paths)
+    web, watch = host.start("web", 4, Qos.BURSTABLE, {"zones": "1"}), LoadWatch(host.manager)
     write_meminfo(host.paths.root, 1, total=16 * GIB, free=12 * GIB)
-    await watch.watch_memory()
+    await watch.watch_memory(host.sample())
     balances = []
     for now, used in ((100, 50), (110, 80), (120, 1)):
-        monkeypatch.setattr("numapin.app.monitor.load.monotonic", lambda now=now: now)
+        monkeypatch.setattr("numapin.app.monitor.sample.monotonic", lambda now=now: now)
         host.tree.set_cpu_seconds(web.container.cgroups_path, used)
-        await watch.rebalance()
+        await watch.rebalance(host.sample())
         balances.append(watch.balance)
 
     first, second, after_reset = balances
@@ -116,18 +120,18 @@ async def test_load_is_cpu_time_over_time_passed(host, monkeypatch):
 
 async def test_a_node_that_runs_out_of_memory_widens_its_containers(host):
     host.reconfigure(exclusiveMemory="local")
-    db, watch = host.start("db", 2), LoadWatch(host.manager, host.paths)
+    db, watch = host.start("db", 2), LoadWatch(host.manager)
     for page_cache, mems in ((4 * GIB, "0"), (0, "0-1")):
         write_meminfo(host.paths.root, 0, total=16 * GIB, free=GIB // 2, page_cache=page_cache)
 
-        await watch.watch_memory()
+        await watch.watch_memory(host.sample())
         host.deliver()
 
         assert db.mems == mems
 
 
 async def test_a_pod_whose_cgroup_is_gone_gives_up_its_cpus_although_another_part_fails(host, monkeypatch):
-    async def fail(_):
+    async def fail(*_):
         raise RuntimeError
 
     monkeypatch.setattr(DriftWatch, "check", fail)
@@ -144,3 +148,21 @@ async def test_a_pod_whose_cgroup_is_gone_gives_up_its_cpus_although_another_par
     monitor.cancel()
 
     assert host.manager.ledger.exclusive == restarting.cgroup.cpus
+
+
+async def test_a_tick_reads_each_file_once_and_only_for_the_checks_that_are_due(host, monkeypatch):
+    reads, read_value, now = Counter(), cgroups.read_value, [0]
+    monkeypatch.setattr(cgroups, "read_value", lambda file: reads.update([file]) or read_value(file))
+    for module in ("sample", "noise"):
+        monkeypatch.setattr(f"numapin.app.monitor.{module}.monotonic", lambda: now[0])
+    monkeypatch.setattr("numapin.app.monitor.noise.thread_time", lambda: 0)
+    db, monitor, most_reads = host.start("db", 2), Monitor(host.manager, host.paths), []
+    host.tree.write(db.sandbox.cgroup_parent, "cpu.stat", "")
+    for now[0] in (0, 1, 100):
+        host.tree.set_cpu_seconds(db.container.cgroups_path, now[0])
+        reads.clear()
+        await monitor.tick()
+        most_reads.append(max(reads.values(), default=0))
+
+    assert (most_reads, monitor.failures) == ([1, 0, 1], {})
+    assert monitor.balance.cpu_loads == {0: 1 / 6, 1: 0}

@@ -4,11 +4,12 @@ from itertools import count
 
 import pytest
 
-from numapin.app.monitor import noise
+from numapin.app.monitor import noise, sample
 from numapin.app.monitor.noise import Figures, NoiseWatch, Tally
 from numapin.app.noise_sources import noise_sources
 from numapin.errors import NumapinError
-from numapin.host.noise import CpuAccounts, read_interrupts, read_task_seconds
+from numapin.host.cgroups import Cgroups
+from numapin.host.noise import read_interrupts, read_task_seconds
 from numapin.host.paths import HostPaths
 from numapin.topology.cpuset import members, parse_cpulist
 from tests.support.builders import Node
@@ -43,7 +44,7 @@ def test_a_file_that_cannot_be_used_gives_its_cause(tmp_path, read, content, cau
 def test_throttling_is_read_from_both_versions_of_cgroups(tmp_path, version, line):
     tree = CgroupTree(tmp_path, version)
     tree.write("/kubepods/a", "cpu.stat", f"nr_throttled 3\n{line}")
-    assert CpuAccounts(tree.root).throttled_seconds("/kubepods/a") == 1.5
+    assert Cgroups(tree.root).throttled_seconds("/kubepods/a") == 1.5
 
 
 def tally_of(*readings):
@@ -141,10 +142,11 @@ async def test_the_users_of_a_claim_are_no_strangers_to_each_other_and_a_mixed_c
 
 async def test_a_costly_reading_puts_off_the_next(tmp_path, monkeypatch):
     node, now, cpu_time = Node(), [0], count(0, 0.1)
-    monkeypatch.setattr(noise, "monotonic", lambda: now[0])
+    for module in (noise, sample):
+        monkeypatch.setattr(module, "monotonic", lambda: now[0])
     monkeypatch.setattr(noise, "thread_time", lambda: next(cpu_time))
     database, watch, measured = node.guaranteed(2), NoiseWatch(node.manager, HostPaths.under(tmp_path)), []
     for now[0] in (0, 99, 101):
-        await watch.measure_if_due()
+        await watch.measure_if_due(sample.Sample(node.manager, HostPaths.under(tmp_path)))
         measured.append(watch.tally_of(database.id).total.seconds)
     assert measured == [0, 0, 101]

@@ -2,6 +2,7 @@ import pytest
 
 from numapin.host.cgroups import Cgroups, cgroup_directory
 from numapin.host.meminfo import read_memory_used
+from numapin.policy.ledger import ORDINARY_PAGES
 from numapin.policy.workloads import NO_QUOTA, Pinning
 from numapin.topology.machine import NumaNode
 from tests.support.cgroups import CgroupTree, write_meminfo
@@ -92,5 +93,5 @@ def test_a_cgroup_is_gone_only_if_its_parent_is_there(tree):
 def test_a_node_s_memory_in_use_leaves_out_the_page_cache_and_hugepages(tmp_path):
     write_meminfo(tmp_path, 1, total=1000 * MIB, free=100 * MIB, page_cache=400 * MIB)
 
-    assert read_memory_used(tmp_path / "sys", NumaNode(1, 1, 1000 * MIB, {2 * MIB: 200 * MIB}, {})) == 300 * MIB
-    assert read_memory_used(tmp_path / "sys", NumaNode(2, 1, None, {}, {})) is None
+    nodes = [NumaNode(1, 1, 1000 * MIB, {2 * MIB: 200 * MIB}, {}), NumaNode(2, 1, None, {}, {})]
+    assert read_memory_used(tmp_path / "sys", nodes) == {(1, ORDINARY_PAGES): 300 * MIB}

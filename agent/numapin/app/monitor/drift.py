@@ -11,9 +11,10 @@ CPUs, it runs on all of that one's. No update mends this, so it is only reported
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from numapin.app.monitor.sample import Sample
 from numapin.host.cgroups import Cgroups
 from numapin.host.paths import HostPaths
 from numapin.manager.cache import ContainerEntry
@@ -37,11 +38,16 @@ class _Expectation:
 
     @property
     def is_current(self) -> bool:
-        """By identity: after a change and its reversal the value is the same, but two updates are on their way."""
+        """Compares by identity: a change and its reversal give the same value, but two updates are on their way."""
         return self.entry.last_sent is self.sent and self.entry.desired == self.wanted
 
+    def read(self, cgroups: Cgroups) -> tuple[list[Pinning], Pinning]:
+        """Returns what each level lists, and what is effective. A quota is read only if it should have been lifted."""
+        path = self.entry.container.cgroups_path
+        return cgroups.pinnings(path, with_quota=self.wanted.quota == NO_QUOTA), cgroups.effective_pinning(path)
+
     def is_met_by(self, actual: Pinning) -> bool:
-        """What has not been read counts as right."""
+        """A value that has not been read counts as right."""
         wanted = self.wanted._replace(cpus=self.sent.cpus)
         return wanted.is_met_by(wanted.updated(actual))
 
@@ -61,7 +67,8 @@ class DriftWatch:
         self.confined: dict[str, str] = {}
         """By container id: what it gets in place of the cpuset that its cgroup lists."""
 
-    async def check(self) -> None:
+    async def check(self, sample: Sample | None = None) -> None:
+        sample = sample or Sample(self._manager, self._paths)
         earlier, self._expected = self._expected, {}
         for entry in self._manager.containers():
             if entry in earlier and earlier[entry].is_current:
@@ -70,7 +77,7 @@ class DriftWatch:
                 self._expected[entry] = _Expectation(entry, entry.last_sent, entry.desired)
         expected = list(self._expected.values())
         self.confined = {name: text for name, text in self.confined.items() if self._manager.container(name)}
-        readings = await asyncio.to_thread(self._read, expected)
+        readings = await asyncio.to_thread(lambda: [each.read(sample.cgroups) for each in expected])
         for expectation, (levels, effective) in zip(expected, readings, strict=True):
             if not levels:
                 continue
@@ -110,12 +117,3 @@ class DriftWatch:
                 pod = entry.sandbox
                 self._notify(Event(EventKind.DRIFT, message, pod.namespace, pod.name, pod.uid, entry.container.name))
             self.confined[entry.container.id] = message
-
-    def _read(self, expected: Sequence[_Expectation]) -> list[tuple[list[Pinning], Pinning]]:
-        """What each level lists, and what is effective. A quota is read only where it should have been lifted."""
-        cgroups, readings = Cgroups(self._paths.cgroups), []
-        for each in expected:
-            path = each.entry.container.cgroups_path
-            levels = cgroups.pinnings(path, with_quota=each.wanted.quota == NO_QUOTA)
-            readings.append((levels, cgroups.effective_pinning(path)))
-        return readings

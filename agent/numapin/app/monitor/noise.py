@@ -6,13 +6,14 @@ reading, and start again when its containers or its CPUs change.
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from time import monotonic, thread_time
 from typing import NamedTuple
 
+from numapin.app.monitor.sample import Sample
 from numapin.errors import NumapinError
-from numapin.host.noise import CpuAccounts, read_interrupts, read_task_seconds
+from numapin.host.noise import read_interrupts, read_task_seconds
 from numapin.host.paths import HostPaths
 from numapin.manager.manager import ResourceManager
 from numapin.placement.eligibility import Pool
@@ -85,7 +86,7 @@ def _less(now: float | None, before: float | None) -> float | None:
 
 
 class Tally:
-    """Of one group."""
+    """One group's figures since its first reading."""
 
     def __init__(self, first: Figures) -> None:
         self._last = first
@@ -121,33 +122,34 @@ class NoiseWatch:
         self._version = -1
         self.tallies: Mapping[Group, Tally] = {}
         self.descriptions: Mapping[str, str] = {}
-        """Of the rows of /proc/interrupts."""
+        """What each row of /proc/interrupts counts."""
 
-    async def measure_if_due(self) -> None:
+    async def measure_if_due(self, sample: Sample) -> None:
         """A new container is due at once, so that its figures start soon after it does."""
-        now, version = monotonic(), self._manager.version
-        if now < self._rested_at:
+        if sample.time < self._rested_at:
             return
-        is_changed = version != self._version and set(self._groups()) != self.tallies.keys()
-        self._version = version
-        if is_changed or now - self._read_at >= PERIOD_SECONDS:
-            await self.measure()
+        is_changed = sample.version != self._version and set(self._groups(sample)) != self.tallies.keys()
+        self._version = sample.version
+        if is_changed or sample.time - self._read_at >= PERIOD_SECONDS:
+            await self.measure(sample)
 
-    async def measure(self) -> None:
+    async def measure(self, sample: Sample | None = None) -> None:
+        """`explain` measures between ticks, on a sample of its own."""
         async with self._one_reading:
-            groups = self._groups()
-            self.tallies = await asyncio.to_thread(self._tally, groups) if groups else {}
+            sample = sample or Sample(self._manager, self._paths)
+            groups = self._groups(sample)
+            self.tallies = await asyncio.to_thread(self._tally, sample, groups) if groups else {}
             self._read_at = monotonic()
 
     def tally_of(self, container_id: str) -> Tally | None:
         tallies = self.tallies.items()
         return next((tally for group, tally in tallies for each in group.containers if each.id == container_id), None)
 
-    def _groups(self) -> list[Group]:
+    def _groups(self, sample: Sample) -> list[Group]:
         groups: list[Group] = []
         seen = 0
-        for entry in self._manager.containers() if self._manager.pinning_enabled else ():
-            if not (entry.started and (cpus := entry.own_cpus)):
+        for entry in sample.running if self._manager.pinning_enabled else ():
+            if not (cpus := entry.own_cpus):
                 continue
             container, is_mixed = entry.container, entry.pool is Pool.MIXED
             containers = frozenset(
@@ -160,62 +162,52 @@ class NoiseWatch:
             seen |= cpus
         return groups
 
-    def _tally(self, groups: Sequence[Group]) -> dict[Group, Tally]:
+    def _tally(self, sample: Sample, groups: Sequence[Group]) -> dict[Group, Tally]:
         """Runs on a thread. The loop reads only `total` and `recent`, whose values are replaced and never changed."""
         started, tallies = thread_time(), {}
-        reading = _Reading(self._paths, union(group.cpus for group in groups))
-        for group, figures in reading.of(groups).items():
+        for group, figures in self._read(sample, groups):
             tally = self.tallies.get(group)
             if tally and tally.total.unknown.keys() == figures.unknown.keys():
                 tally.add(figures)
             else:
                 tally = Tally(figures)
             tallies[group] = tally
-        self.descriptions = {row: description for row, (description, _) in reading.interrupts.items()}
         self._rested_at = monotonic() + (thread_time() - started) / _CPU_SHARE
         return tallies
 
-
-class _Reading:
-    def __init__(self, paths: HostPaths, cpus: int) -> None:
-        self._cgroups = CpuAccounts(paths.cgroups)
-        self._no_cgroup = f"cannot read cpu.stat of its cgroup under {paths.cgroups}"
-        self._unknown: dict[str, str] = {}
-        listed = list(members(cpus))
-        self._column_of = {cpu: column for column, cpu in enumerate(listed)}
-        self.interrupts, self._task_seconds = {}, {}
+    def _read(self, sample: Sample, groups: Sequence[Group]) -> Iterator[tuple[Group, Figures]]:
+        cgroups, cpus = sample.cgroups, list(members(union(group.cpus for group in groups)))
+        no_cgroup = f"cannot read cpu.stat of its cgroup under {sample.paths.cgroups}"
+        rows, task_seconds, unread = {}, {}, {}
         try:
-            self.interrupts = read_interrupts(paths.host_proc / "interrupts", listed)
+            rows = read_interrupts(sample.paths.host_proc / "interrupts", cpus)
         except NumapinError as error:
-            self._unknown["interrupts"] = str(error)
+            unread["interrupts"] = str(error)
         try:
-            self._task_seconds = read_task_seconds(paths.proc / "stat", listed)
+            task_seconds = read_task_seconds(sample.paths.proc / "stat", cpus)
         except NumapinError as error:
-            self._unknown["strangers"] = str(error)
-        self._time = monotonic()
-
-    def of(self, groups: Sequence[Group]) -> dict[Group, Figures]:
-        # The groups' own time is read first. What they use after /proc/stat was read would hide a stranger's.
-        used = [_sum(self._cgroups.cpu_seconds(each.cgroup) for each in group.containers) for group in groups]
-        return {group: self._figures(group, own) for group, own in zip(groups, used, strict=True)}
-
-    def _figures(self, group: Group, own_seconds: float | None) -> Figures:
-        unknown, cpus = dict(self._unknown), list(members(group.cpus))
-        interrupts = strangers = None
-        if "interrupts" not in unknown:
-            columns = [self._column_of[cpu] for cpu in cpus]
-            rows = self.interrupts.items()
-            interrupts = +Counter({row: sum(counts[column] for column in columns) for row, (_, counts) in rows})
-        if any(each.is_mixed for each in group.containers):
-            unknown["strangers"] = "it also runs on shared CPUs, and its cgroup does not say where it spent its time"
-        elif own_seconds is None:
-            unknown.setdefault("strangers", self._no_cgroup)
-        elif "strangers" not in unknown:
-            strangers = sum(self._task_seconds[cpu] for cpu in cpus) - own_seconds
-        cgroups = {path for each in group.containers for path in (*self._cgroups.levels(each.cgroup), each.pod_cgroup)}
-        if (throttled := _sum(map(self._cgroups.throttled_seconds, cgroups))) is None:
-            unknown["throttling"] = self._no_cgroup
-        return Figures(self._time, interrupts, strangers, throttled, unknown)
+            unread["strangers"] = str(error)
+        now = monotonic()
+        # The groups' own time is read at once. What they use after /proc/stat was read would hide a stranger's.
+        used = [_sum(cgroups.cpu_seconds(each.cgroup) for each in group.containers) for group in groups]
+        self.descriptions = {row: description for row, (description, _) in rows.items()}
+        for group, own_seconds in zip(groups, used, strict=True):
+            unknown, interrupts, strangers = dict(unread), None, None
+            if "interrupts" not in unknown:
+                columns = list(map(cpus.index, members(group.cpus)))
+                interrupts = +Counter({row: sum(counts[each] for each in columns) for row, (_, counts) in rows.items()})
+            if any(each.is_mixed for each in group.containers):
+                unknown["strangers"] = (
+                    "it also runs on shared CPUs, and its cgroup does not say where it spent its time"
+                )
+            elif own_seconds is None:
+                unknown.setdefault("strangers", no_cgroup)
+            elif "strangers" not in unknown:
+                strangers = sum(task_seconds[cpu] for cpu in members(group.cpus)) - own_seconds
+            paths = {path for each in group.containers for path in (*cgroups.levels(each.cgroup), each.pod_cgroup)}
+            if (throttled := _sum(map(cgroups.throttled_seconds, paths))) is None:
+                unknown["throttling"] = no_cgroup
+            yield group, Figures(now, interrupts, strangers, throttled, unknown)
 
 
 def _sum(values: Iterable[float | None]) -> float | None:
