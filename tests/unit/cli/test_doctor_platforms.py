@@ -94,6 +94,14 @@ def test_selinux_needs_its_values_file_only_while_it_enforces(host):
     assert_only(troubles(host), "warning selinux", "platforms/selinux.yaml")
 
 
+def test_an_old_nvidia_toolkit_matters_only_on_a_node_with_gpus(host):
+    write_file(host / "etc/nvidia-container-runtime/config.toml", "")
+    write_file(host / "usr/lib64/libnvidia-container.so.1.17.8", "")
+    assert troubles(host) == []
+    write_file(host / "proc/driver/nvidia/gpus/0000:3b:00.0/information", "")
+    assert_only(troubles(host), "warning gpus", "Toolkit 1.17", "PASS_DEVICE_SPECS=true")
+
+
 def test_kubevirt_is_found_before_the_static_policy_is_turned_off(host):
     write_file(host / "var/lib/kubelet/cpu_manager_state", '{"policyName": "static"}')
     write_file(host / "proc/90/cmdline", "/usr/bin/virt-handler\0--port\0")

@@ -11,6 +11,7 @@ from numapin.app.views import SOCKET_NAME, NoiseSources, Status
 from numapin.cli.agents import Agent, Finder
 from numapin.cli.doctor import admission, cluster, rivals
 from numapin.cli.doctor.findings import ON_THE_NODE, Check, Finding
+from numapin.cli.doctor.gpus import check_gpus
 from numapin.cli.doctor.kubelet import (
     Reservation,
     check_handed_out,
@@ -112,7 +113,7 @@ class Examination:
             try:
                 sources = self.agent.get(NoiseSources, "/v1/noise").sources
             except NumapinError as error:
-                yield NOISE.unknown(f"the agent does not list it: {error}", "upgrade the agent")
+                yield NOISE.unknown(f"the agent does not list it: {error}", _SEE_TROUBLESHOOTING)
                 return
         elif self.paths and self.plan:
             sources = tuple(noise_sources(self.paths, self.plan))
@@ -197,8 +198,6 @@ class Examination:
             if problem.severity != "info":
                 report = AGENT.failed if problem.severity == "critical" else AGENT.warning
                 yield report(f"{problem.kind}: {problem.message}", problem.fix or _SEE_TROUBLESHOOTING)
-        for text in () if summary.findings else summary.problems:  # an older agent gives only these
-            yield (AGENT.warning if summary.ready else AGENT.failed)(text, _SEE_TROUBLESHOOTING)
         if summary.ready and summary.mode != "released":
             yield AGENT.ok(f"version {summary.version} is ready, in mode {summary.mode}")
 
@@ -229,7 +228,9 @@ class Examination:
 
     def _runtime(self) -> Iterator[Finding]:
         is_connected = bool(self.status and self.status.runtime)
-        return check_runtime(self._runtime_in_use, self._root, is_connected, may_ship_nri_off=self._platform is TALOS)
+        runtime = self._runtime_in_use
+        yield from check_runtime(runtime, self._root, is_connected, may_ship_nri_off=self._platform is TALOS)
+        yield from check_gpus(self.node, self.pods or (), self._root, runtime.name if runtime else None)
 
     def _kubelet(self) -> Iterator[Finding]:
         kubelet = self.kubelet = self._kubelet_settings().with_node(self.node)
