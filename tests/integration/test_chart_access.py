@@ -227,3 +227,17 @@ def test_an_uninstall_that_times_out_leaves_no_job_to_release_the_nodes_later(cl
     assert "numapin-release" in done.stderr
     left = cluster.run("kubectl", "get", "jobs,daemonsets", "--namespace=numapin", "--output=name").split()
     assert left == ["daemonset.apps/numapin", "daemonset.apps/numapin-guard"]
+
+
+def test_the_agent_may_remove_its_startup_taint_and_change_nothing_else_in_the_spec(cluster, agent):
+    ours, theirs = ({"key": key, "effect": "NoSchedule"} for key in ("numapin.dev/not-ready", "example.com/gpu"))
+    for name in ("here", "there"):
+        cluster.client.patch(f"/api/v1/nodes/{name}", {"spec": {"taints": [ours, theirs]}})
+    with refused("its own node"):
+        agent.patch("/api/v1/nodes/there", {"spec": {"taints": [theirs]}})
+    for spec in ({"taints": [ours]}, {"taints": None}, {"unschedulable": True}):
+        with refused("may change only"):
+            agent.patch("/api/v1/nodes/here", {"spec": spec})
+    assert agent.patch("/api/v1/nodes/here", {"spec": {"taints": [theirs]}})["spec"]["taints"] == [theirs]
+    with refused("add no taint"):
+        agent.patch("/api/v1/nodes/here", {"spec": {"taints": [theirs, ours | {"effect": "NoExecute"}]}})

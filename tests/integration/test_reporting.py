@@ -149,3 +149,16 @@ def test_kubectl_shows_each_zones_free_cpus(node, control_plane):
     node.wait_for((6, 12, 6))
     header, row = control_plane.run("kubectl", "get", "nrt", node.name).splitlines()
     assert row[header.index("FREE CPUS") :].split()[0] == "6,6"
+
+
+def test_the_startup_taint_goes_once_the_agent_enforces(node):
+    ours, theirs = ({"key": key, "effect": "NoSchedule"} for key in ("numapin.dev/not-ready", "example.com/gpu"))
+    node.client.patch(f"{NODES}/{node.name}", {"spec": {"taints": [ours, theirs]}})
+    node.start(mode="observe")
+    time.sleep(4 * PAUSE_SECONDS)
+    assert node.node()["spec"]["taints"] == [ours, theirs]
+
+    node.agent.configure({"reservedCPUs": "0,8"})
+
+    eventually(lambda: node.node()["spec"]["taints"] == [theirs])
+    assert node.node()["status"]["allocatable"][EXCLUSIVE_CPUS]

@@ -1,4 +1,4 @@
-"""The extended resources in the Node's status."""
+"""What the agent writes to its Node: the extended resources, and the removal of the startup taint."""
 
 from collections.abc import Mapping
 
@@ -7,6 +7,8 @@ from numapin.kube.nodes import NODES
 from numapin.manager.ports import Snapshot
 from numapin.policy.capacity import EXTENDED_RESOURCES, extended_resources
 from numapin.reporting.stamps import SEQUENCE, Objects, is_stamped, preconditions
+
+STARTUP_TAINT = "numapin.dev/not-ready"
 
 _FIELDS = ("capacity", "allocatable")  # the kubelet would copy one to the other, but only within 10 s
 
@@ -36,10 +38,15 @@ class ExtendedResourcesSubject:
         return extended_resources(snapshot.plan, snapshot.ledger, snapshot.pods.values(), snapshot.shared_requests)
 
     def content_of(self, stored: Json) -> object:
-        return _figures(stored)
+        return _figures(stored), _without_startup_taint(stored) is None
 
     def write(self, live: Objects, wanted: Mapping[str, int], sequence: int) -> Objects:
-        return self._patch(live, wanted, str(sequence))
+        """The taint goes last, so that the pods that waited for it find the figures."""
+        node = self._patch(live, wanted, str(sequence))[self._node_name]
+        if (taints := _without_startup_taint(node)) is not None:
+            patch = {"metadata": preconditions(node), "spec": {"taints": taints or None}}
+            node = self._client.patch(f"{NODES}/{self._node_name}", patch)
+        return {self._node_name: node}
 
     def remove(self, live: Objects, sequence: int, *, in_doubt: bool) -> Objects:
         node = live[self._node_name]
@@ -65,3 +72,10 @@ def _figures(node: Json) -> dict[tuple[str, str], str]:
         for name, amount in node.get("status", {}).get(field, {}).items()
         if name in EXTENDED_RESOURCES
     }
+
+
+def _without_startup_taint(node: Json) -> list[Json] | None:
+    """Returns the node's other taints, or None if it does not have that one."""
+    taints = node.get("spec", {}).get("taints") or []
+    others = [taint for taint in taints if taint["key"] != STARTUP_TAINT]
+    return None if others == taints else others

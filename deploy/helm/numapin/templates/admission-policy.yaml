@@ -12,7 +12,7 @@ spec:
       - apiGroups: ["", resource.k8s.io, topology.node.k8s.io]
         apiVersions: ["*"]
         operations: [CREATE, UPDATE, DELETE]
-        resources: [events, nodes/status, noderesourcetopologies, resourceclaims/status, resourceslices]
+        resources: [events, nodes, nodes/status, noderesourcetopologies, resourceclaims/status, resourceslices]
   matchConditions:
     - name: is-agent
       expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:numapin"
@@ -31,6 +31,8 @@ spec:
       expression: >-
         variables.versions.map(node, [
           dyn(node.metadata.transformMap(key, value, !(key in ["annotations", "managedFields"]), value)),
+          dyn(node.?spec.orValue({}).transformMap(key, value, key != "taints", value)),
+          dyn(node.?spec.?taints.orValue([]).filter(taint, taint.key != "numapin.dev/not-ready")),
           dyn(node.status.transformMap(key, value, !(key in ["capacity", "allocatable"]), value)),
           dyn([node.metadata.?annotations, node.status.?capacity, node.status.?allocatable].map(entries,
             entries.orValue({}).transformMap(key, value, !key.startsWith("numapin.dev/"), value)))
@@ -52,7 +54,12 @@ spec:
       messageExpression: '"the agent of " + variables.node + " may write only the objects of its own node"'
       reason: Forbidden
     - expression: variables.resource != "nodes" || variables.restOfNode[0] == variables.restOfNode[1]
-      message: the agent may change only the numapin.dev resources and annotations of its node
+      message: the agent may change only the numapin.dev resources, annotations and taint of its node
+      reason: Forbidden
+    - expression: >-
+        variables.resource != "nodes" ||
+        variables.versions[0].?spec.?taints.orValue([]).all(taint, taint in variables.versions[1].?spec.?taints.orValue([]))
+      message: the agent may add no taint
       reason: Forbidden
     # It may also delete a slice that it wrote for a driver that it no longer serves.
     - expression: >-

@@ -15,7 +15,7 @@ rules:
     resources: [nodes]
     verbs: [get, list, watch]
   - apiGroups: [""]
-    resources: [nodes/status]
+    resources: [nodes, nodes/status] # the Node itself only to remove the startup taint
     verbs: [patch]
   - apiGroups: [""]
     resources: [pods]
