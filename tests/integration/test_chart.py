@@ -74,17 +74,20 @@ def test_two_agents_never_share_a_node():
 
 def test_the_agent_can_write_only_its_own_directories():
     assert {path for path, mount in host_mounts().items() if not mount.get("readOnly")} == {
+        "/opt",
+        "/sys/fs/cgroup",
         "/var/lib/kubelet/plugins/cpu.numapin.dev",
         "/var/lib/kubelet/plugins_registry",
         "/var/lib/numapin",
         "/var/run/cdi",
         "/var/run/numapin",
     }
-    assert not host_mounts(host={"writableCgroups": True})["/sys/fs/cgroup"].get("readOnly")
+    assert host_mounts(host={"writableCgroups": False})["/sys/fs/cgroup"]["readOnly"]
 
 
 def test_isolation_adds_writable_mounts_and_no_privilege():
-    plain, isolating = host_mounts(), host_mounts(isolation={"enabled": True})
+    host = {"writableCgroups": False}
+    plain, isolating = host_mounts(host=host), host_mounts(host=host, isolation={"enabled": True})
     changed = {path: not mount.get("readOnly") for path, mount in isolating.items() if mount != plain.get(path)}
     assert changed == {
         "/proc/irq": True,
@@ -131,11 +134,22 @@ def test_the_guard_can_be_left_out_or_told_not_to_refuse():
     assert "--no-refuse" in guard["spec"]["template"]["spec"]["containers"][0]["args"]
 
 
-def test_values_reused_from_the_first_release_give_the_defaults():
-    host = dict.fromkeys(("irqbalanceDir", "kubeletConfigDir", "kubeletFlags"))
-    reused, plain = render(guard=None, isolation=None, openShift=None, priorityQuota=None, host=host), render()
-    assert reused.keys() == plain.keys()
-    assert all(reused["DaemonSet", name] == plain["DaemonSet", name] for name in ("numapin", "numapin-guard"))
+def test_the_agent_installs_the_guard_without_needing_a_writable_opt():
+    def arguments(**values):
+        return agent_pod(**values)["spec"]["containers"][0]["args"]
+
+    assert {"--install-guard", "--nri-plugin-dir=/host/opt/nri/plugins"} <= set(arguments())
+    assert "--no-refuse" in arguments(guard={"refuse": False})
+    assert "--install-guard" not in arguments(guard={"enabled": False})
+    assert "/opt" in host_mounts(guard={"enabled": False})  # so that the agent can remove the guard
+    assert host_mounts().keys() - host_mounts(host={"nriPluginDir": ""}).keys() == {"/opt"}
+    assert host_mounts(host={"nriPluginDir": "/data/nri"}).keys() ^ host_mounts().keys() == {"/opt", "/data/nri"}
+
+
+def test_the_agent_and_the_guard_tolerate_the_startup_taint_whatever_the_values():
+    for name in ("numapin", "numapin-guard"):
+        pod = render(tolerations=[])["DaemonSet", name]["spec"]["template"]["spec"]
+        assert pod["tolerations"] == [{"key": "numapin.dev/not-ready", "operator": "Exists"}]
 
 
 def test_a_moved_kubelet_directory_is_mounted_in_parts_and_never_whole():
@@ -166,7 +180,7 @@ def test_the_agent_looks_for_the_cri_socket_in_each_directory_that_is_mounted_fo
     added = {path: mount for path, mount in host_mounts(host=host).items() if path not in without}
     assert added.keys() == {str(Path(socket).parent) for socket in reachable}
     assert all(mount["readOnly"] and mount["mountPath"] == f"/host{path}" for path, mount in added.items())
-    flags = dict(each.split("=") for each in agent_pod(host=host)["spec"]["containers"][0]["args"][1:])
+    flags = dict(each.partition("=")[::2] for each in agent_pod(host=host)["spec"]["containers"][0]["args"][1:])
     named = flags.get("--cri-socket")
     searched = HostPaths.under(Path("/host"), cri_socket=named and Path(named)).cri_sockets
     assert {Path(f"/host{socket}") for socket in reachable} <= set(searched)

@@ -157,7 +157,7 @@ def test_the_released_chart_is_diagnosed_and_upgraded_and_keeps_its_crd(cluster,
     release.follow(checks["admission"])
     assert "only with a ResourceQuota" in release.doctor()[1]["admission"]
 
-    release.run(helm, "upgrade", CHART, "--reuse-values")
+    release.run(helm, "upgrade", CHART, "--reset-then-reuse-values")
     eventually(lambda: release.doctor()[1].get("admission", "").startswith("ok"), 120)
     release.run(helm, "uninstall", "--no-hooks")
     assert cluster.client.get(f"{TOPOLOGIES}/other") == stored

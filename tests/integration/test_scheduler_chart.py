@@ -83,12 +83,6 @@ def test_monitoring_covers_the_scheduler():
     assert objects["PrometheusRule"]["spec"] == yaml.safe_load((CHART / "files/scheduler-alerts.yaml").read_text())
 
 
-def test_values_reused_from_the_first_release_give_the_defaults():
-    defaults = yaml.safe_load((CHART / "values.yaml").read_text())["scheduler"]
-    assert render(**dict.fromkeys(defaults.keys() - {"enabled"})) == render()
-    assert helm(scheduler=None).stdout.count(NAME) == 0
-
-
 @pytest.mark.parametrize(
     "values", [{"namespaces": ["team-*"]}, {"makeRoomAfterSeconds": "5m"}, {"replicas": 0}, {"namespace": "a"}]
 )

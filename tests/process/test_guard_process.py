@@ -18,7 +18,7 @@ def test_the_guard_imports_nothing_heavy():
     script = "import sys, numapin.__main__, numapin.cli.guard; print(*sys.modules)"
     imported = set(subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split())
     assert "numapin.guard.plugin" in imported
-    assert not imported & {"grpc", "kubernetes", "numapin.manager", "pydantic", "rich", "sqlite3", "yaml"}
+    assert not imported & {"asyncio", "grpc", "kubernetes", "numapin.manager", "pydantic", "rich", "sqlite3", "yaml"}
 
 
 def test_an_owner_gets_its_partition_again():
@@ -34,7 +34,7 @@ def test_it_is_ready_only_after_a_synchronize_whose_answer_came_in_time():
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     with host_root() as root, Guard(root, f"--ready-port={port}") as guard:
-        eventually(lambda: "no NRI socket" in guard.log)
+        eventually(lambda: "cannot reach the NRI socket" in guard.log)
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(("127.0.0.1", port))
 

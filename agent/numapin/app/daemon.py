@@ -28,6 +28,7 @@ from numapin.app.probes import ProbeServer
 from numapin.app.reply_times import ReplyTimes
 from numapin.dra.cdi import recover_claims
 from numapin.dra.driver import DraDriver
+from numapin.guard.installing import Installer
 from numapin.guard.publishing import TableWriter
 from numapin.guard.table import boot_id
 from numapin.host.devices import DeviceLocator
@@ -69,6 +70,8 @@ class Settings:
     standalone: bool
     http: tuple[str, int]
     control_port: int | None
+    install_guard: bool = False
+    guard_refuses: bool = True
 
 
 class _Runner(Protocol):
@@ -114,7 +117,7 @@ class _Daemon:
         self._journal = Journal()
         self._events = EventSender(client, settings.node_name) if client else None
         self._devices = DeviceLocator(settings.paths.sys)
-        self._table = TableWriter(settings.paths)
+        self._table = TableWriter(settings.paths, refuse=settings.guard_refuses)
         self._pod_resources = PodResourcesServer(
             settings.paths.own_pod_resources, settings.paths.kubelet_pod_resources, standalone=client is None
         )
@@ -206,6 +209,7 @@ class _Daemon:
             not_applied=lambda: monitor.policies.not_applied,
             tuning=tuning,
             isolation=Isolation(manager, paths.cgroups, tuning, self._notify),
+            guard_installer=Installer(paths, lambda: self._table.content, enabled=settings.install_guard),
             journal=self._journal,
             replies=replies,
             config_trouble=lambda: configs.trouble,
@@ -230,6 +234,7 @@ class _Daemon:
             parts.isolation,
             housekeeping,
             self._table,
+            parts.guard_installer,
             late_starts,
             pod_resources,
             self._pod_resources,

@@ -8,6 +8,7 @@ from numapin.app.journal import Journal
 from numapin.app.monitor import Monitor
 from numapin.app.reply_times import ReplyTimes
 from numapin.dra.driver import DraDriver
+from numapin.guard.installing import Installer
 from numapin.host.kubelet import KubeletSettings
 from numapin.host.paths import HostPaths
 from numapin.kube.pods import PodWatch
@@ -45,6 +46,7 @@ class Parts:
     store_trouble: Callable[[], str | None]
     topology: Callable[[], Topology]
     node_labels: Callable[[], Mapping[str, str]]
+    guard_installer: Installer | None = None
     guard_trouble: Callable[[], str | None] = lambda: None
     late_start_trouble: Callable[[], str | None] = lambda: None
     devices_trouble: Callable[[], str | None] = lambda: None

@@ -41,6 +41,10 @@ KINDS = {
         "warning", "move pods to other nodes, and see whether `numapin doctor` agrees with the reservation"
     ),
     "not-restarted": Kind("warning"),
+    "boot-guard": Kind(
+        "warning",
+        "after a reboot, containers start unpinned and those with exclusive CPUs are restarted; see docs/guard.md",
+    ),
     "drift": Kind("warning", "`numapin doctor` looks for another program that sets cpusets"),
     "confined": Kind(
         "warning", "widen the cpuset of the kubepods cgroup, or restart the kubelet if CPUs were added after its start"
@@ -92,6 +96,8 @@ def _of_agent(parts: Parts) -> _Found:
         yield "updates" if parts.manager.own_container_id else "outside-a-pod", [trouble]
     if trouble := parts.late_start_trouble():
         yield "not-restarted", [trouble]
+    if parts.guard_installer and (problem := parts.guard_installer.problem):
+        yield "boot-guard", [problem]
     if trouble := parts.devices_trouble():
         yield "devices", [trouble]
     if trouble := parts.reservation_trouble():

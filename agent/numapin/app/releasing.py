@@ -27,6 +27,8 @@ class Releaser:
         unpinned = pending_updates(manager)
         not_unpinned, not_withdrawn = await asyncio.gather(self._unpin(), self._withdraw())
         not_restored = [*self._parts.isolation.restore(), *await self._parts.tuning.reconcile()]
+        if self._parts.guard_installer and (left := await self._parts.guard_installer.remove()):
+            not_restored.append(left)
         return Released(self._parts.node_name, unpinned, (*not_unpinned, *not_restored, *not_withdrawn))
 
     async def _unpin(self) -> list[str]:

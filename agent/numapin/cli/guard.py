@@ -27,4 +27,5 @@ from numapin.host.paths import HostPaths
 def command(host_root: Path | None, refuse: bool, ready_port: int | None, nri_socket: Path | None) -> None:
     """Pin or refuse the containers that the agent does not answer for, until SIGTERM."""
     logs.configure("info")
-    plugin.run(HostPaths.under(host_root or Path("/"), nri_socket=nri_socket), refuse=refuse, ready_port=ready_port)
+    paths = HostPaths.under(host_root or Path("/"), nri_socket=nri_socket)
+    plugin.run_in_pod(paths, refuse=refuse, ready_port=ready_port)

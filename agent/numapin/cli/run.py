@@ -32,10 +32,13 @@ _PATH = click.Path(path_type=Path)
     metavar="PORT",
     help="Also serve the CLI on this loopback port, for port-forwarding.",
 )
+@click.option("--install-guard", is_flag=True, help="Install a guard for the runtime to start, or else remove it.")
+@click.option("--refuse/--no-refuse", default=True, help="Whether guards may refuse containers (the default).")
 @click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="info")
 @click.option("--sys", type=_PATH, metavar="DIR", help="Instead of sys under the host root.")
 @click.option("--proc", type=_PATH, metavar="DIR", help="Instead of proc.")
 @click.option("--nri-socket", type=_PATH, metavar="FILE", help="Instead of var/run/nri/nri.sock.")
+@click.option("--nri-plugin-dir", type=_PATH, metavar="DIR", help="Instead of opt/nri/plugins, under the host root.")
 @click.option("--cri-socket", type=_PATH, metavar="FILE", help="Instead of the usual places of the CRI socket.")
 @click.option("--cdi-dir", type=_PATH, metavar="DIR", help="Instead of var/run/cdi.")
 @click.option("--kubelet-dir", type=_PATH, metavar="DIR", help="Instead of var/lib/kubelet.")
@@ -50,6 +53,8 @@ def command(
     standalone: bool,
     http: tuple[str, int],
     control_port: int | None,
+    install_guard: bool,
+    refuse: bool,
     log_level: str,
     **overrides: Path | None,
 ) -> None:
@@ -58,7 +63,12 @@ def command(
         raise click.UsageError("--standalone uses no API server, so it cannot go with --kubeconfig")
     logs.configure(log_level)
     paths = HostPaths.under(host_root or Path("/"), **overrides)
+    if not paths.nri_plugin_dir.is_relative_to(paths.root):
+        raise click.UsageError("--nri-plugin-dir must be under --host-root, so that its path on the host is known")
     gc.disable()  # until the daemon is up: collecting among the imports finds nothing, and delays the first reply
     from numapin.app import daemon
 
-    daemon.run(daemon.Settings(node_name, paths, config, kubeconfig, standalone, http, control_port))
+    settings = daemon.Settings(
+        node_name, paths, config, kubeconfig, standalone, http, control_port, install_guard, refuse
+    )
+    daemon.run(settings)

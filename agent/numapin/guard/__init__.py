@@ -1,4 +1,5 @@
 """The guard: a second NRI plugin, which answers for the containers that the agent did not answer for.
 
-`publishing` runs in the agent and `plugin` in the guard. All that they share is the file that `table` describes.
+`plugin` and `answers` are the guard's program. It runs in a pod, and as a copy that the runtime starts. `publishing`,
+`installing` and `copying` run in the agent. All that the two sides share is in `table`.
 """

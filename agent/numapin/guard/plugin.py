@@ -1,77 +1,196 @@
-"""The guard's process: stays connected to the runtime. Keep its imports light, as it runs on every node."""
+"""The guard's process. The runtime gives it 5 s to start, and every node runs it, so keep its imports light."""
 
-import asyncio
-import gc
+import fcntl
 import logging
+import math
+import os
+import select
 import signal
-from contextlib import AsyncExitStack, suppress
-
-import uvloop
+import socket
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 from numapin.backoff import Backoff
-from numapin.errors import NumapinError
-from numapin.guard.answers import Answers
+from numapin.errors import NumapinError, Refusal
+from numapin.guard.answers import Answers, is_static, is_unanswered
+from numapin.guard.table import HOME, LAUNCHER, TABLE, table_path
 from numapin.host.paths import HostPaths
-from numapin.nri.dialling import dial, shake_hands
-from numapin.nri.session import Session
+from numapin.nri import mux, ttrpc
+from numapin.nri.wire import nri_pb2 as wire
+from numapin.nri.wire.nri_raw_pb2 import RawRequest
+from numapin.nri.wire.ttrpc_pb2 import Request
 
 log = logging.getLogger(__name__)
 
-_NAME, _INDEX = "numapin-guard", "99"  # the last index, so that it sees what every other plugin did
-_REDIAL_SECONDS = 0.04  # after a restart, the runtime serves the kubelet without waiting for plugins
+STAND_DOWN_SECONDS = 300
+
+_REDIAL_SECONDS = 0.04  # after a restart, the runtime serves the kubelet without waiting for plugins that dial in
+_HANDSHAKE_POLL_SECONDS = 0.05
+_REMOVAL_POLL_SECONDS = 5
+
+_Create = Callable[[wire.PodSandbox, wire.Container], bytes]
 
 
-def run(paths: HostPaths, *, refuse: bool, ready_port: int | None) -> None:
-    guard = _Guard(paths, Answers(paths, refuse=refuse), ready_port)
-    gc.freeze()
-    with suppress(asyncio.CancelledError):
-        uvloop.run(guard.run())
-
-
-class _Guard:
-    def __init__(self, paths: HostPaths, answers: Answers, ready_port: int | None) -> None:
-        self._socket = paths.nri_socket
-        self._answers = answers
-        self._ready_port = ready_port
-        self._trouble = ""
-
-    async def run(self) -> None:
-        task = asyncio.current_task()
-        assert task
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-        # A handshake can stall every container operation on the node, so a failing one is not repeated eagerly.
-        backoff = Backoff(_REDIAL_SECONDS, 30)
-        while True:
-            redial = Backoff(_REDIAL_SECONDS, _REDIAL_SECONDS)
-            session, connection = await dial(self._socket, self._session, redial, self._report)
+def run_in_pod(paths: HostPaths, *, refuse: bool, ready_port: int | None) -> None:
+    """Stays connected to the runtime until SIGTERM."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: sys.exit(0))
+    answers, reported = Answers(paths, refuse=refuse), ""
+    # A handshake can stall every container operation on the node, so a failing one is not repeated eagerly.
+    backoff = Backoff(_REDIAL_SECONDS, 30)
+    while True:
+        with socket.socket(socket.AF_UNIX) as runtime:
             try:
-                trouble = await shake_hands(session, connection, _NAME, _INDEX)
-                if not trouble:
+                runtime.connect(str(paths.nri_socket))
+            except OSError as error:
+                problem, delay = f"cannot reach the NRI socket {paths.nri_socket}: {error.strerror}", _REDIAL_SECONDS
+            else:
+                connection = _Connection(runtime, answers.create)
+                problem = f"{_serve_with_probe(connection, ready_port)}; connecting again"
+                if connection.is_synchronized:
                     backoff.reset()
-                    trouble = await self._serve(session, connection.closed)
-            finally:
-                connection.close("the guard hung up")
-            self._report(f"{trouble}; connecting again")
-            await asyncio.sleep(backoff.delay())
+                    reported = ""
+                delay = backoff.delay()
+        if problem != reported:
+            log.warning("%s", problem)
+        reported = problem
+        time.sleep(delay)
 
-    def _session(self) -> Session:
-        return Session(self._answers, lambda _name, _seconds: None, reads_listing=False)
 
-    async def _serve(self, session: Session, closed: asyncio.Future[str]) -> str:
-        """The port is open only meanwhile, so a rolling update ends the old guard only once this one is in place."""
-        async with AsyncExitStack() as stack:
-            if self._ready_port is not None:
-                try:
-                    server = await asyncio.start_server(lambda _, writer: writer.close(), port=self._ready_port)
-                except OSError as error:
-                    raise NumapinError(f"cannot listen on --ready-port {self._ready_port}: {error}") from error
-                stack.callback(server.close)
-            self._trouble = ""
-            log.info("guarding %s %s", session.runtime.runtime_name, session.runtime.runtime_version)
-            return await asyncio.shield(closed)
+def run_for_runtime() -> None:
+    """Serves the runtime that started this process, until either ends or the launcher is removed."""
+    logging.disable()  # the runtime gives its plugins nowhere to log
+    launcher = Path(sys.argv[0])
+    stand_in = StandIn(HostPaths.under(Path("/")), launcher)
+    with suppress(OSError):
+        fcntl.flock(os.open(launcher.parent / HOME, os.O_RDONLY), fcntl.LOCK_SH)  # shows the agent that it runs
+    with socket.socket(fileno=int(os.environ["NRI_PLUGIN_SOCKET"])) as runtime, suppress(OSError, mux.ProtocolError):
+        connection = _Connection(runtime, stand_in.create)
+        connection.register()
+        # The first request is always answered: containerd 1.7 exits if a plugin ends before it is configured.
+        while not connection.runtime.runtime_name or launcher.exists():
+            if select.select([runtime], [], [], _REMOVAL_POLL_SECONDS)[0]:
+                connection.receive()
 
-    def _report(self, trouble: str) -> None:
-        if trouble != self._trouble:
-            log.warning("%s", trouble)
-        self._trouble = trouble
+
+class StandIn:
+    """The guard that the runtime starts. It outlives the DaemonSets, so it removes itself if no agent appears."""
+
+    def __init__(self, paths: HostPaths, launcher: Path, clock: Callable[[], float] = time.monotonic) -> None:
+        self._table, self._launcher, self._clock = table_path(paths), launcher, clock
+        self._answers = Answers(paths, refuse=True, saved_table=launcher.parent / HOME / TABLE)
+        self._last_sign_of_life: int | None = None
+        self._deadline = math.inf
+
+    def create(self, pod: wire.PodSandbox, container: wire.Container) -> bytes:
+        if not is_static(pod):  # those start while the API server is down, when no agent can
+            self._stand_down_if_abandoned()
+        return self._answers.create(pod, container) if self._launcher.exists() else b""
+
+    def _stand_down_if_abandoned(self) -> None:
+        """The time counts from the first container that needed the guard since the agent last touched its table."""
+        touched = 0
+        with suppress(OSError):
+            touched = self._table.stat().st_mtime_ns
+        if touched != self._last_sign_of_life:
+            self._last_sign_of_life, self._deadline = touched, self._clock() + STAND_DOWN_SECONDS
+        elif self._clock() > self._deadline:
+            self._launcher.unlink(missing_ok=True)
+
+
+class _Connection:
+    """Answers the runtime's calls on one socket. The methods raise OSError or ProtocolError once it is of no use."""
+
+    def __init__(self, runtime: socket.socket, create: _Create) -> None:
+        self.socket = runtime
+        self._create = create
+        self._demultiplexer, self._calls, self._results = mux.Demultiplexer(), ttrpc.Reader(), ttrpc.Reader()
+        self.listening_at = deque([time.monotonic()], maxlen=2)
+        """The last two times at which nothing was left to read. The next request was sent after the first of them."""
+        self._deadline: float | None = None
+        self.runtime = wire.ConfigureRequest()
+        self.is_synchronized = False
+
+    def register(self) -> None:
+        index, name = LAUNCHER.split("-", 1)
+        payload = wire.RegisterPluginRequest(plugin_name=name, plugin_idx=index).SerializeToString()
+        request = ttrpc.request(1, ttrpc.RUNTIME_SERVICE_NAME, "RegisterPlugin", payload)
+        self.socket.sendall(mux.frame(mux.RUNTIME_SERVICE, request))
+
+    def receive(self) -> None:
+        if not (data := self.socket.recv(1 << 16)):
+            raise ConnectionError("the runtime closed the connection")
+        for service, piece in self._demultiplexer.feed(data):
+            if service == mux.PLUGIN_SERVICE:
+                for stream, request in self._calls.requests(piece):
+                    self.socket.sendall(mux.frame(service, self._answer(stream, request)))
+            elif refusals := [each.status.message for _, each in self._results.responses(piece) if each.status.code]:
+                raise ConnectionError(f"the runtime refused to register the guard: {refusals[0]}")
+
+    @property
+    def is_late(self) -> bool:
+        """The runtime does not call a plugin whose Synchronize timed out, but may not hang up either."""
+        return self._deadline is not None and time.monotonic() > self._deadline
+
+    def _answer(self, stream: int, request: Request) -> bytes:
+        try:
+            return ttrpc.response(stream, self._serve(request))
+        except Refusal as refusal:
+            return ttrpc.error_response(stream, ttrpc.UNKNOWN, str(refusal))
+        except Exception:
+            log.exception("cannot answer %s; the runtime goes on without the guard's say", request.method)
+            return ttrpc.response(stream, b"")
+
+    def _serve(self, request: Request) -> bytes:
+        if request.method == "CreateContainer":
+            raw = RawRequest.FromString(request.payload)
+            container = wire.Container.FromString(b"".join(raw.second))
+            if is_unanswered(container):  # so a pod is parsed only while the agent is away
+                return self._create(wire.PodSandbox.FromString(b"".join(raw.first)), container)
+        elif request.method == "Configure":
+            self.runtime = wire.ConfigureRequest.FromString(request.payload)
+            return wire.ConfigureResponse(events=1 << wire.CREATE_CONTAINER - 1).SerializeToString()
+        elif request.method == "Synchronize":
+            self._deadline = self._deadline or self.listening_at[0] + (request.timeout_nano / 1e9 or math.inf)
+            raw = RawRequest.FromString(request.payload)
+            del raw.first[:], raw.second[:]  # running containers are the agent's to move
+            more = wire.SynchronizeRequest.FromString(raw.SerializeToString()).more
+            self.is_synchronized = not more
+            return wire.SynchronizeResponse(more=more).SerializeToString()
+        return b""
+
+
+def _serve_with_probe(connection: _Connection, ready_port: int | None) -> str:
+    """Returns why the connection ended. The port is open only meanwhile, so a rolling update waits for this guard."""
+    try:
+        connection.register()
+        while not connection.is_synchronized:
+            connection.listening_at.append(time.monotonic())
+            if select.select([connection.socket], [], [], _HANDSHAKE_POLL_SECONDS)[0]:
+                connection.receive()
+        if connection.is_late:
+            connection.is_synchronized = False
+            return "Synchronize was answered too late; is the guard short of CPU time?"
+        with ExitStack() as stack:
+            probes = [stack.enter_context(_listen(ready_port))] if ready_port else []
+            log.info("guarding %s %s", connection.runtime.runtime_name, connection.runtime.runtime_version)
+            while True:
+                for ready in select.select([connection.socket, *probes], [], [])[0]:
+                    if ready is connection.socket:
+                        connection.receive()
+                    else:
+                        ready.accept()[0].close()
+    except (OSError, mux.ProtocolError) as error:
+        return str(error)
+
+
+def _listen(port: int) -> socket.socket:
+    both = socket.has_dualstack_ipv6()
+    try:
+        return socket.create_server(("", port), family=socket.AF_INET6 if both else socket.AF_INET, dualstack_ipv6=both)
+    except OSError as error:
+        raise NumapinError(f"cannot listen on --ready-port {port}: {error}") from error

@@ -4,9 +4,9 @@ A CPU leaves the table's fallback before the reply that grants it, and returns o
 been told to leave it. The table is written only when its content changes, which a shared container never causes.
 """
 
-import asyncio
 import errno
 import logging
+import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from numapin.host.paths import HostPaths
 from numapin.manager.ports import Snapshot
 from numapin.nri.process_settings import encoded
 from numapin.nri.reading import CPUS_VARIABLE, MEMS_VARIABLE
+from numapin.periodic import periodic
 from numapin.placement import Allocation, NodeState
 from numapin.placement.process_settings import process_settings
 from numapin.policy.ledger import Owner
@@ -38,7 +39,8 @@ class _Entry(NamedTuple):
 
 
 class TableWriter:
-    def __init__(self, paths: HostPaths) -> None:
+    def __init__(self, paths: HostPaths, *, refuse: bool = True) -> None:
+        self._refuse = refuse
         self._path = table_path(paths)
         self._draft = self._path.with_suffix(".draft")
         self._boot = boot_id(paths)
@@ -67,10 +69,15 @@ class TableWriter:
                 container_id = old.allocation.request.container.id
                 if lost := old.allocation.own_cpus & ~(new.allocation.own_cpus if new else 0):
                     leaving[container_id] = leaving.get(container_id, 0) | lost
-        self._write(self._content(node, entries, union(leaving.values())) if node.offering else b"")
-        self._node, self._entries, self._leaving = node, entries, leaving
+        unlisted = [owner for owner in node.ledger.containers if owner not in entries]
+        self._write(self._content(node, entries, unlisted, union(leaving.values())) if node.offering else b"")
+        self._node, self._entries, self._leaving, self._unlisted = node, entries, leaving, unlisted
         self._saved_partitions = dict(self.partitions)
-        self._unlisted = [owner for owner in node.ledger.containers if owner not in entries]
+
+    @property
+    def content(self) -> bytes | None:
+        """Empty while the node pins nothing, and None while the table is unknown."""
+        return self._written
 
     def publish(self, snapshot: Snapshot) -> None:
         node, last = snapshot.node, self._node
@@ -79,17 +86,17 @@ class TableWriter:
             self._save_or_withdraw(node)
 
     async def run(self) -> None:
-        while True:
-            await asyncio.sleep(_CHECK_SECONDS)
-            self.check()
+        await periodic(self.check, _CHECK_SECONDS)
 
     def check(self) -> None:
         """Gives back the CPUs that their owners have left, and replaces a table that is missing."""
         before = self._leaving
         self._leaving = {container_id: cpus for container_id, cpus in before.items() if self.is_pending(container_id)}
-        with suppress(OSError):
-            if self._written and not self._path.exists():
-                self._written = None
+        try:
+            if self._written:
+                os.utime(self._path)  # the guard that the runtime started stands down without this sign of life
+        except OSError:
+            self._written = None
         if self._node and (self._written is None or self._leaving != before):
             self._save_or_withdraw(self._node)
 
@@ -123,12 +130,13 @@ class TableWriter:
                     entries[owner] = old if same else _entry(node, was, old.pinning._replace(cpus=cpus), grant.request)
         return entries
 
-    def _content(self, node: NodeState, entries: dict[Owner, _Entry], leaving: int) -> bytes:
+    def _content(self, node: NodeState, entries: dict[Owner, _Entry], unlisted: list[Owner], leaving: int) -> bytes:
         shared = node.pools.cpus(node.pools.layout.machine)
         cpus = shared & ~leaving or shared
         fallback = Row(format_cpulist(cpus), format_cpulist(node.plan.machine.memory_nodes), 0, {})
         never_refuse = tuple(dict.fromkeys((_ALWAYS_STARTS, *node.plan.config.reserved_namespaces)))
-        return encode(self._boot, fallback, never_refuse, [entry.encoded for entry in entries.values()])
+        owners, waiting = [entry.encoded for entry in entries.values()], [owner_key(*owner) for owner in unlisted]
+        return encode(self._boot, fallback, never_refuse if self._refuse else ("*",), owners, waiting)
 
     def _write(self, content: bytes) -> None:
         """Empty content deletes the table."""
@@ -163,8 +171,13 @@ class TableWriter:
 
 def _entry(node: NodeState, allocation: Allocation, pinning: Pinning, request: int, partition: str = MEMBER) -> _Entry:
     mems = format_cpulist(pinning.mems)
-    env = {CPUS_VARIABLE: format_cpulist(allocation.own_cpus)} | ({MEMS_VARIABLE: mems} if mems else {})
+    announced = {CPUS_VARIABLE: allocation.own_cpus, MEMS_VARIABLE: allocation.own_mems}
+    env = {name: format_cpulist(mask) for name, mask in announced.items() if mask}
     unified = None if partition == MEMBER else {PARTITION: partition}
     policies = encoded(process_settings(node, allocation)) if allocation.request.options.asks_for_tuning else b""
-    row = Row(format_cpulist(pinning.cpus), mems, pinning.quota, env, request, unified, policies)
+    # A reboot undoes host settings, and ends the instances of pools. Only the agent makes those again.
+    needs_agent = unified or allocation.request.options.asks_for_tuning or allocation.instance or allocation.claims
+    is_bound = pinning.mems not in (0, node.plan.machine.memory_nodes)
+    survives_reboot = not (needs_agent or is_bound or node.plan.config.isolation.interrupts == "away")
+    row = Row(format_cpulist(pinning.cpus), mems, pinning.quota, env, request, unified, policies, survives_reboot)
     return _Entry(allocation, pinning, partition, encode_owner(owner_key(*allocation.request.owner), row))

@@ -1,11 +1,11 @@
 """The file in which the agent tells the guard what to answer.
 
-Either side may be the newer release, so only ever add keys. A change that an older guard would misread needs a higher
-`format`. Such a guard then uses `boot` and `fallback` alone, which must keep their form.
+The runtime keeps its guard running through upgrades of the agent, so only ever add keys. A change that an older guard
+would misread needs a higher `format`. Such a guard then uses `boot` and `fallback` alone, which must keep their form.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +13,11 @@ from typing import Any, NamedTuple
 from numapin.host.paths import HostPaths
 
 FORMAT = 1
+LAUNCHER = "99-numapin-guard"
+"""The executable in the runtime's plugin directory. It has the last index, to see what every other plugin did."""
+HOME = ".numapin-guard"
+"""The directory beside the launcher that holds the interpreter, and the table that outlasts a reboot."""
+TABLE = "table.json"
 
 
 class Row(NamedTuple):
@@ -28,6 +33,8 @@ class Row(NamedTuple):
     """Files of cgroup v2, with their values."""
     policies: bytes = b""
     """More of the reply, encoded already. The file has it in hexadecimal."""
+    survives_reboot: bool = False
+    """Its CPUs and quota are all that the owner needs, so it need not wait for the agent after a reboot."""
 
 
 class Table(NamedTuple):
@@ -37,10 +44,12 @@ class Table(NamedTuple):
     """Patterns of namespaces."""
     owners: Mapping[str, Row]
     """By `owner_key`."""
+    waiting: Collection[str] = ()
+    """The owners whose adjustment is unknown, so that only the agent can start them."""
 
 
 def table_path(paths: HostPaths) -> Path:
-    return paths.root / "var/run/numapin/table.json"
+    return paths.root / "var/run/numapin" / TABLE
 
 
 def owner_key(pod_uid: str, container: str) -> str:
@@ -60,10 +69,11 @@ def encode_owner(key: str, row: Row) -> str:
     return json.dumps({key: row._asdict()}, default=bytes.hex)[1:-1]
 
 
-def encode(boot: str, fallback: Row, never_refuse: tuple[str, ...], owners: list[str]) -> bytes:
-    head = json.dumps(
-        {"format": FORMAT, "boot": boot, "fallback": fallback._asdict(), "neverRefuse": never_refuse}, default=bytes.hex
-    )
+def encode(
+    boot: str, fallback: Row, never_refuse: tuple[str, ...], owners: list[str], waiting: Collection[str] = ()
+) -> bytes:
+    keys = {"format": FORMAT, "boot": boot, "fallback": fallback._asdict(), "neverRefuse": never_refuse}
+    head = json.dumps(keys | {"waiting": waiting}, default=bytes.hex)
     return f'{head[:-1]}, "owners": {{{", ".join(owners)}}}}}\n'.encode()
 
 
@@ -75,7 +85,8 @@ def decode(content: bytes) -> Table:
         if document["format"] > FORMAT:
             return Table(boot, fallback, ("*",), {})
         owners = {key: _row(record) for key, record in document["owners"].items()}
-        return Table(boot, fallback, tuple(map(str, document["neverRefuse"])), owners)
+        never_refuse = tuple(map(str, document["neverRefuse"]))
+        return Table(boot, fallback, never_refuse, owners, set(document.get("waiting", ())))
     except (AttributeError, LookupError, TypeError) as error:
         raise ValueError(f"it is not a table: {error!r}") from error
 
@@ -93,4 +104,5 @@ def _row(record: Any) -> Row:
         request,
         unified,
         bytes.fromhex(record.get("policies", "")),
+        bool(record.get("survives_reboot")),
     )

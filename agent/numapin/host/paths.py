@@ -19,6 +19,7 @@ class HostPaths:
     sys: Path
     proc: Path
     nri_socket: Path
+    nri_plugin_dir: Path
     cdi_dir: Path
     cri_socket: Path
     kubelet_dir: Path
@@ -35,6 +36,7 @@ class HostPaths:
             "sys": "sys",
             "proc": "proc",
             "nri_socket": "var/run/nri/nri.sock",
+            "nri_plugin_dir": "opt/nri/plugins",
             "cdi_dir": "var/run/cdi",
             "cri_socket": _USUAL_CRI_SOCKETS[-1],
             "kubelet_dir": "var/lib/kubelet",

@@ -14,8 +14,6 @@ from numapin.errors import NumapinError
 from numapin.nri import mux, ttrpc
 from numapin.nri.wire.ttrpc_pb2 import Request, Response
 
-_RUNTIME_SERVICE = "nri.pkg.api.v1alpha1.Runtime"
-
 
 class CallFailed(NumapinError):
     """A call is, or was, answered with an error."""
@@ -71,7 +69,8 @@ class Connection(asyncio.Protocol):
         if self.closed.done():
             raise CallFailed(self.closed.result())
         stream = next(self._stream_ids)
-        self._transport.write(mux.frame(mux.RUNTIME_SERVICE, ttrpc.request(stream, _RUNTIME_SERVICE, method, payload)))
+        request = ttrpc.request(stream, ttrpc.RUNTIME_SERVICE_NAME, method, payload)
+        self._transport.write(mux.frame(mux.RUNTIME_SERVICE, request))
         answer = self._calls[stream] = asyncio.get_running_loop().create_future()
         try:
             await asyncio.wait([answer])

@@ -1,4 +1,4 @@
-"""How a plugin gets from no connection to being called by the runtime. The agent and the guard both use it."""
+"""How a plugin gets from no connection to being called by the runtime."""
 
 import asyncio
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Restarts a container with a `require` that started without its CPUs, as after a reboot.
+"""Restarts a container that started without its exclusive CPUs, as after a reboot of a node that has no guard.
 
 Pinning it late is not enough, since programs size and bind their threads by what they see at their start. The agent
 stops the container through the CRI, and the kubelet starts it again. Where that would do harm, an Event says so.
@@ -56,7 +56,7 @@ class LateStarts:
         self._told: set[str] = set()
         self._stopping: set[str] = set()
         # The next three are stored.
-        self._enforcing = last_run_enforced and manager.ledger.has_pinned  # for a release that kept no such file
+        self._enforcing = last_run_enforced and manager.ledger.has_pinned  # for a store that has no such file
         """Every container has been pinned once, so an unpinned one started in a gap, not before the install."""
         self._late: set[str] = set()
         self._restarted: dict[_Slot, str] = {}
@@ -73,7 +73,7 @@ class LateStarts:
     def trouble(self) -> str | None:
         if count := len(self._told):
             return (
-                f"{count} of the containers with a `require` started without their CPUs, and could not be restarted; "
+                f"{count} of the containers started without their CPUs, and could not be restarted; "
                 "their NotRestarted Events say why. Delete their pods"
             )
         return None
@@ -101,7 +101,7 @@ class LateStarts:
         """The runtime has a container that this agent did not see being created."""
         container = entry.container
         is_on_fallback = container.guarded and not container.announced_cpus & container.current.cpus
-        if self._enforcing and (is_on_fallback or not container.current.cpus) and _requirements(entry):
+        if self._enforcing and (is_on_fallback or not container.current.cpus):
             self._late.add(container.id)
 
     def _review(self) -> list[tuple[ContainerEntry, int]]:
@@ -122,6 +122,8 @@ class LateStarts:
             pod = (manager.pods or {}).get(entry.sandbox.uid)
             if entry.container.id in self._stopping or not entry.started:
                 continue
+            if entry.allocation.degraded and not _requirements(entry):
+                continue  # it runs on shared CPUs until there is room
             if pod is None:
                 if manager.pods is not None or not self._has_api_server:
                     self._report(entry, "without its Pod object, numapin cannot tell whether it would start again")
@@ -176,7 +178,7 @@ class LateStarts:
             self._tell(EventKind.NOT_RESTARTED, entry, f"is not restarted: {obstacle}")
 
     def _tell(self, kind: EventKind, entry: ContainerEntry, outcome: str) -> None:
-        pod, message = entry.sandbox, f"started without the CPUs that it requires, and {outcome}"
+        pod, message = entry.sandbox, f"started without its CPUs, and {outcome}"
         self._notify(Event(kind, message, pod.namespace, pod.name, pod.uid, entry.container.name))
 
     async def _store(self) -> None:
@@ -206,9 +208,14 @@ def _requirements(entry: ContainerEntry) -> set[str]:
 
 
 def _is_affected(entry: ContainerEntry) -> bool:
-    """A pod's requirement of exclusive CPUs means nothing to its small containers, which share."""
-    if entry.allocation.request.is_agent:
+    """Whether the container would have started on CPUs that it can count on."""
+    allocation = entry.allocation
+    if allocation.request.is_agent:
         return False
-    if entry.own_cpus or entry.allocation.degraded:
+    if allocation.degraded:
         return True
-    return bool(entry.allocation.member and _requirements(entry) & {"single_numa_node", "same_node", "near_device"})
+    if entry.own_cpus:
+        # The CPUs of a mixed container or of a pool's member change with its neighbours, so a restart gains it little.
+        return not (allocation.member or allocation.instance) or bool(_requirements(entry))
+    # A pod's requirement of exclusive CPUs means nothing to its small containers, which share.
+    return bool(allocation.member and _requirements(entry) & {"single_numa_node", "same_node", "near_device"})

@@ -12,7 +12,6 @@ from numapin.nri import ttrpc
 from numapin.nri.connection import CallFailed
 from numapin.nri.trimming import Wanted, trimmed
 from numapin.nri.wire import nri_pb2 as wire
-from numapin.nri.wire.nri_raw_pb2 import RawRequest
 from numapin.nri.wire.ttrpc_pb2 import Request
 
 log = logging.getLogger(__name__)
@@ -42,11 +41,7 @@ class Session:
         events: EventHandlers,
         on_reply: Callable[[str, float], None],
         on_runtime: Callable[[wire.ConfigureRequest], None] = lambda _runtime: None,
-        *,
-        reads_listing: bool = True,
     ) -> None:
-        """Without `reads_listing`, Synchronize is answered as if it listed nothing, which takes less memory."""
-        self._reads_listing = reads_listing
         self._on_runtime = on_runtime
         self._events = events
         self._on_reply = on_reply
@@ -109,7 +104,7 @@ class Session:
             self._deadline = self._listening_at[0] + (request.timeout_nano / 1e9 or math.inf)
         try:
             self._snapshot.more = False
-            self._snapshot.MergeFromString(self._trimmed(request) if self._reads_listing else _emptied(request))
+            self._snapshot.MergeFromString(self._trimmed(request))
             if self._snapshot.more:
                 return _SEND_MORE
             snapshot, self._snapshot = self._snapshot, wire.SynchronizeRequest()
@@ -125,10 +120,3 @@ class Session:
     def _end_handshake(self, trouble: str | None) -> None:
         if not self.handshake.done():
             self.handshake.set_result(trouble)
-
-
-def _emptied(synchronize: Request) -> bytes:
-    """Without its pods and containers. It still says whether more parts follow."""
-    raw = RawRequest.FromString(synchronize.payload)
-    del raw.first[:], raw.second[:]
-    return raw.SerializeToString()

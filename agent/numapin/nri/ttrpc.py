@@ -15,6 +15,8 @@ from numapin.nri.wire.ttrpc_pb2 import Request, Response, Status
 LARGEST_SENT = 4 * 1024 * 1024  # what the runtime accepts
 LARGEST_RECEIVED = 64 * 1024 * 1024  # before NRI 0.7, a whole node's state comes in one message of any size
 
+RUNTIME_SERVICE_NAME = "nri.pkg.api.v1alpha1.Runtime"
+
 UNKNOWN = 2  # the status of an ordinary error
 UNIMPLEMENTED = 12
 

@@ -14,7 +14,8 @@ config: {}
 isolation:
   enabled: false
 
-# A second, small DaemonSet that pins or refuses new containers while the agent is away (docs/guard.md).
+# Pins or refuses new containers while the agent is away (docs/guard.md). It runs as a second, small DaemonSet, and as
+# a copy in host.nriPluginDir that the runtime starts before any container.
 guard:
   enabled: true
   # If false, a container that may need CPUs of its own starts on the shared ones instead of waiting for the agent.
@@ -67,15 +68,17 @@ host:
   stateDir: /var/lib/numapin
   cdiDir: /var/run/cdi
   nriSocket: /var/run/nri/nri.sock
+  # Where the runtime finds the plugins that it starts. Empty mounts nothing, and installs no guard there.
+  nriPluginDir: /opt/nri/plugins
   # Lets a runtime older than NRI 0.12.1 apply a change at once, not at the next container event, and lets the
-  # agent restart a container that started without the CPUs that it requires. `auto` finds the socket of containerd,
+  # agent restart a container that started without its exclusive CPUs. `auto` finds the socket of containerd,
   # CRI-O, k3s or RKE2. A path mounts only that socket's directory, and empty mounts nothing.
   criSocket: auto
   # With isolation.enabled. irqbalance replaces this directory when it restarts, and the agent then cannot reach it until
   # its own pod is replaced. /run avoids that, but shows the agent the host's other sockets.
   irqbalanceDir: /run/irqbalance
-  # Lets the agent lift the CPU quota of a pod's own cgroup. Otherwise it only reports that quota.
-  writableCgroups: false
+  # Lets the agent lift the CPU quota of a pod's own cgroup, and move a new container's neighbours without the runtime.
+  writableCgroups: true
 
 # Confines each agent's API writes to its own node and its own keys.
 admissionPolicy:

@@ -31,6 +31,7 @@ def parts(node, tmp_path, monkeypatch):
         nri=SimpleNamespace(trouble=None),
         tuning=SimpleNamespace(reconcile=reconcile),
         isolation=SimpleNamespace(restore=list),
+        guard_installer=None,
         reporter=None,
     )
 

@@ -28,7 +28,7 @@ class Scene:
     def unseen(self, cpu=2, annotations=REQUIRE, qos=Qos.GUARANTEED, pod=None, **of_spec):
         """A container that starts while the agent is away."""
         if pod is None:
-            pod = sandbox(f"pod-{len(self.pods)}", qos, cpu, annotations=annotations)
+            pod = sandbox(f"late-{len(self.pods)}", qos, cpu, annotations=annotations)
             self.pods.append(pod_object(pod, main=spec(cpu, **of_spec)))
         created = container(pod, "main", demand(cpu))
         self.node.sandboxes[pod.id] = pod
@@ -86,18 +86,26 @@ async def scene(monkeypatch):
         yield made
 
 
-async def test_only_a_container_that_missed_something_it_requires_is_restarted(scene):
+async def test_a_container_that_missed_its_exclusive_cpus_or_a_requirement_is_restarted(scene):
     scene.node.guaranteed(2, REQUIRE)
-    scene.unseen(annotations={"whole-cores": "prefer"})
+    plain = scene.unseen(annotations={})
+    scene.unseen(1.5, {})
+    scene.unseen(0.5, {}, Qos.BURSTABLE)
     sidecar = scene.unseen(role=Role.SIDECAR)
     shared = scene.unseen(0.5, {"single-numa-node": "require"}, Qos.BURSTABLE)
     on_fallback = scene.unseen()
     on_fallback.container = on_fallback.container._replace(guarded=True)
     on_fallback.cgroup = on_fallback.cgroup._replace(cpus=parse_cpulist("2-7,10-15"))
     await scene.run_agent()
-    assert sorted(scene.stopped) == sorted(each.id for each in (sidecar, shared, on_fallback))
-    assert len(scene.node.told(EventKind.RESTARTED)) == 3
+    assert sorted(scene.stopped) == sorted(each.id for each in (plain, sidecar, shared, on_fallback))
+    assert len(scene.node.told(EventKind.RESTARTED)) == 4
     assert (scene.reports, scene.late_starts.trouble) == ([], None)
+
+
+async def test_a_container_for_which_there_is_no_room_is_left_to_run(scene):
+    scene.unseen(64, {})
+    await scene.run_agent()
+    assert (scene.stopped, scene.reports) == ([], [])
 
 
 @pytest.mark.parametrize(

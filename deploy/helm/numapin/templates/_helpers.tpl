@@ -20,19 +20,15 @@ app.kubernetes.io/name: numapin
 app.kubernetes.io/component: guard
 {{- end }}
 
-{{/* `helm upgrade --reuse-values` from a release without the guard brings none of its values, so they are here too. */}}
-{{- define "numapin.guard" -}}
-{{- $defaults := dict "enabled" true "refuse" true "resources" (dict "requests" (dict "cpu" "10m" "memory" "35Mi")) }}
-{{- range $key, $value := .Values.guard }}
-{{- $_ := set $defaults $key $value }}
-{{- end }}
-{{- toYaml $defaults }}
+{{/* Of the agent and the guard, which must run before the startup taint can go. */}}
+{{- define "numapin.nodeTolerations" -}}
+{{ append (.Values.tolerations | default list) (dict "key" "numapin.dev/not-ready" "operator" "Exists") | toYaml }}
 {{- end }}
 
 {{/* The agent's configuration file. What `config` says wins over `isolation.enabled`. */}}
 {{- define "numapin.config" -}}
 {{- $config := deepCopy .Values.config }}
-{{- if (.Values.isolation).enabled }}
+{{- if .Values.isolation.enabled }}
 {{- $isolation := dict "partitions" "auto" "interrupts" "away" }}
 {{- range $key, $value := $config.isolation }}
 {{- $_ := set $isolation $key $value }}
@@ -102,7 +98,7 @@ Sockets are reached through their directories, because a restarting server makes
 {{- define "numapin.hostPaths" -}}
 {{- $host := .Values.host }}
 {{- $kubelet := clean $host.kubeletDir }}
-{{- $isolation := (.Values.isolation).enabled | default false }}
+{{- $isolation := .Values.isolation.enabled }}
 sys: {path: /sys, type: Directory}
 sys-cgroups: {path: /sys/fs/cgroup, type: Directory, writable: {{ or $host.writableCgroups $isolation }}}
 proc-interrupts: {path: /proc/interrupts, type: File}
@@ -110,12 +106,18 @@ proc-interrupts: {path: /proc/interrupts, type: File}
 proc-irq: {path: /proc/irq, type: Directory, writable: true}
 sys-cpus: {path: /sys/devices/system/cpu, type: Directory, writable: true}
 sys-workqueues: {path: /sys/devices/virtual/workqueue, type: Directory, writable: true}
-irqbalance: {path: {{ $host.irqbalanceDir | default "/run/irqbalance" | quote }}}
+irqbalance: {path: {{ $host.irqbalanceDir | quote }}}
 {{- end }}
 guard-table: {path: /var/run/numapin, writable: true}
 state: {path: {{ quote $host.stateDir }}, writable: true}
 cdi: {path: {{ quote $host.cdiDir }}, writable: true}
 nri: {path: {{ dir $host.nriSocket | quote }}}
+{{- if eq (toString $host.nriPluginDir) "/opt/nri/plugins" }}
+{{- /* The pod would not start if the runtime had to make that directory in a read-only /opt. */}}
+nri-plugins: {path: /opt, writable: true}
+{{- else if $host.nriPluginDir }}
+nri-plugins: {path: {{ quote $host.nriPluginDir }}, writable: true}
+{{- end }}
 {{- if eq (toString $host.criSocket) "auto" }}
 {{- /* /run is in memory, so the directories of the runtimes that a node lacks are empty, and gone at its next boot. */}}
 cri: {path: /run/containerd}

@@ -1,19 +1,3 @@
-{{/* `helm upgrade --reuse-values` from a release without the scheduler brings none of its values, so they are here too. */}}
-{{- define "numapin.schedulerDefaults" -}}
-replicas: 2
-resources: {requests: {cpu: 100m, memory: 150Mi}}
-kubeScheduler:
-  repository: registry.k8s.io/kube-scheduler
-  resources: {requests: {cpu: 100m, memory: 100Mi}}
-priorityClassName: system-cluster-critical
-nodeSelector: {kubernetes.io/os: linux}
-{{- end }}
-
-{{- define "numapin.scheduler" -}}
-{{- $defaults := include "numapin.schedulerDefaults" . | fromYaml }}
-{{- mergeOverwrite $defaults (deepCopy (.Values.scheduler | default dict)) | toYaml }}
-{{- end }}
-
 {{/* `numapin doctor` finds the scheduler's pods by these labels. */}}
 {{- define "numapin.schedulerLabels" -}}
 app.kubernetes.io/name: numapin
@@ -22,7 +6,7 @@ app.kubernetes.io/component: scheduler
 
 {{/* Upstream's tag for the cluster's version, without a vendor's suffix such as -eks-113cf36, -gke.1200 or +k3s1. */}}
 {{- define "numapin.kubeSchedulerImage" -}}
-{{- $image := (include "numapin.scheduler" . | fromYaml).kubeScheduler }}
+{{- $image := .Values.scheduler.kubeScheduler }}
 {{- $version := regexFind "[0-9]+\\.[0-9]+(\\.[0-9]+)?(-(alpha|beta|rc)\\.[0-9]+)?" .Capabilities.KubeVersion.Version }}
 {{- printf "%s:%s" $image.repository ($image.tag | default (printf "v%s" (semver $version).String)) | quote }}
 {{- end }}

@@ -23,7 +23,7 @@ spec:
       imagePullSecrets: {{- toYaml .Values.image.pullSecrets | nindent 8 }}
       nodeSelector: {{- toYaml .Values.nodeSelector | nindent 8 }}
       affinity: {{- toYaml .Values.affinity | nindent 8 }}
-      tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
+      tolerations: {{- include "numapin.nodeTolerations" . | nindent 8 }}
       enableServiceLinks: false
       containers:
         - name: agent
@@ -47,6 +47,15 @@ spec:
             - --state-dir=/host{{ .Values.host.stateDir }}
             - --cdi-dir=/host{{ .Values.host.cdiDir }}
             - --nri-socket=/host{{ .Values.host.nriSocket }}
+            {{- with .Values.host.nriPluginDir }}
+            - --nri-plugin-dir=/host{{ . }}
+            {{- if $.Values.guard.enabled }}
+            - --install-guard
+            {{- end }}
+            {{- end }}
+            {{- if not .Values.guard.refuse }}
+            - --no-refuse
+            {{- end }}
             {{- if and .Values.host.criSocket (ne .Values.host.criSocket "auto") }}
             - --cri-socket=/host{{ .Values.host.criSocket }}
             {{- end }}

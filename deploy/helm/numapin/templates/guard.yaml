@@ -1,4 +1,4 @@
-{{- $guard := include "numapin.guard" . | fromYaml -}}
+{{- $guard := .Values.guard -}}
 {{- if $guard.enabled -}}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -28,7 +28,7 @@ spec:
       imagePullSecrets: {{- toYaml .Values.image.pullSecrets | nindent 8 }}
       nodeSelector: {{- toYaml .Values.nodeSelector | nindent 8 }}
       affinity: {{- toYaml .Values.affinity | nindent 8 }}
-      tolerations: {{- toYaml .Values.tolerations | nindent 8 }}
+      tolerations: {{- include "numapin.nodeTolerations" . | nindent 8 }}
       enableServiceLinks: false
       containers:
         - name: guard

@@ -1,6 +1,6 @@
-{{- $classes := list .Values.priorityClassName (and (.Values.scheduler).enabled (.Values.scheduler).priorityClassName) -}}
+{{- $classes := list .Values.priorityClassName (and .Values.scheduler.enabled .Values.scheduler.priorityClassName) -}}
 {{- $critical := or (has "system-node-critical" $classes) (has "system-cluster-critical" $classes) -}}
-{{- if and $critical (ne .Release.Namespace "kube-system") (ne (toString (.Values.priorityQuota).enabled) "false") -}}
+{{- if and $critical (ne .Release.Namespace "kube-system") .Values.priorityQuota.enabled -}}
 # Outside kube-system, GKE admits a pod of a system priority class only if a quota names that class. This limits nothing.
 apiVersion: v1
 kind: ResourceQuota

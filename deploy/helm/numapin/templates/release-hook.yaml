@@ -29,7 +29,7 @@ metadata:
     helm.sh/hook-output-log-policy: hook-failed
 spec:
   backoffLimit: 0
-  activeDeadlineSeconds: {{ .Values.releaseOnUninstall.timeoutSeconds | default 270 | int }} # in case Helm is interrupted
+  activeDeadlineSeconds: {{ .Values.releaseOnUninstall.timeoutSeconds | int }} # in case Helm is interrupted
   template:
     metadata:
       labels:

@@ -1,4 +1,4 @@
-{{- $scheduler := include "numapin.scheduler" . | fromYaml -}}
+{{- $scheduler := .Values.scheduler -}}
 {{- if $scheduler.enabled -}}
 apiVersion: v1
 kind: ServiceAccount

@@ -1,4 +1,4 @@
-{{- $scheduler := include "numapin.scheduler" . | fromYaml -}}
+{{- $scheduler := .Values.scheduler -}}
 {{- if $scheduler.enabled -}}
 {{- $config := include "numapin.kubeSchedulerConfig" . }}
 {{- $certificate := dict }}

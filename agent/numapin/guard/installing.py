@@ -1,0 +1,118 @@
+"""Keeps the guard that the runtime starts installed while the node pins, and removes it otherwise."""
+
+import asyncio
+import fcntl
+import math
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import numapin
+from numapin.errors import NumapinError
+from numapin.guard.table import HOME, LAUNCHER, TABLE
+from numapin.host.paths import HostPaths
+from numapin.periodic import periodic
+
+_CHECK_SECONDS = 1
+_RECHECK_SECONDS = 30
+_COPY = """
+import sys, numapin.guard.plugin
+modules = list(sys.modules.values())
+from numapin.guard.copying import Path, install
+install(modules, *map(Path, sys.argv[1:]))
+"""
+
+
+class Installer:
+    def __init__(self, paths: HostPaths, table: Callable[[], bytes | None], *, enabled: bool) -> None:
+        """`table` returns the content of the guard's table: empty while the node pins nothing, and None if unknown."""
+        self._paths, self._table, self._enabled = paths, table, enabled
+        self._launcher, self._home = paths.nri_plugin_dir / LAUNCHER, paths.nri_plugin_dir / HOME
+        self._lock = asyncio.Lock()
+        self._is_current = False
+        self._last: bytes | None = None
+        self._checked_at = -math.inf
+        self.problem: str | None = None
+
+    async def run(self) -> None:
+        await periodic(self._reconcile, _CHECK_SECONDS)
+
+    async def _reconcile(self) -> None:
+        async with self._lock:
+            table = self._table() if self._enabled else b""
+            is_due = time.monotonic() > self._checked_at + _RECHECK_SECONDS
+            # A failed copy is tried again only when due, since each attempt starts a process.
+            if table is not None and (is_due or (table != self._last and (self._is_current or not table))):
+                self._last, self._checked_at = table, time.monotonic()
+                self.problem = await asyncio.to_thread(partial(self._install, table) if table else self._remove)
+
+    async def remove(self) -> str | None:
+        """Returns why the guard could not be removed, if so."""
+        async with self._lock:
+            return await asyncio.to_thread(self._remove)
+
+    def _remove(self) -> str | None:
+        self._is_current = False
+        try:
+            if self._launcher.exists():
+                self._launcher.unlink()  # first, so that the runtime never finds a launcher without its interpreter
+            if self._home.exists():
+                shutil.rmtree(self._home)
+                for directory in (self._home.parent, self._home.parent.parent):
+                    with suppress(OSError):  # another plugin is there, or it is a mount point
+                        directory.rmdir()
+        except OSError as error:
+            return f"the guard is still in {self._on_host}: {error.strerror}"
+        return None
+
+    @property
+    def _on_host(self) -> Path:
+        return "/" / self._paths.nri_plugin_dir.relative_to(self._paths.root)
+
+    def _install(self, table: bytes) -> str | None:
+        try:
+            self._save(table)
+            if not (self._is_current and self._launcher.exists()):
+                self._copy()
+        except (OSError, NumapinError) as error:
+            self._is_current = False
+            return f"the guard cannot be installed in {self._on_host}: {getattr(error, 'strerror', error)}"
+        self._is_current = True
+        if self._was_passed_over():
+            return f"the runtime is not running the guard in {self._on_host}; its log says why, if it looks there"
+        return None
+
+    def _save(self, table: bytes) -> None:
+        path = self._home / TABLE
+        if not path.exists() or path.read_bytes() != table:
+            self._home.mkdir(parents=True, exist_ok=True)
+            with (draft := path.with_suffix(".draft")).open("wb") as file:
+                file.write(table)
+                file.flush()
+                os.fsync(file.fileno())  # the table is needed most after a power cut
+            draft.replace(path)
+
+    def _copy(self) -> None:
+        command = [sys.executable, "-c", _COPY, str(self._paths.nri_plugin_dir), str(self._on_host)]
+        environment = {"PYTHONPATH": str(Path(numapin.__file__).parents[1])}
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        if done.returncode:
+            raise NumapinError(done.stderr.strip().rpartition("\n")[2].partition(": ")[2])
+
+    def _was_passed_over(self) -> bool:
+        """Whether the runtime has started since the install, and yet no guard holds its lock."""
+        with suppress(OSError):
+            if self._launcher.stat().st_ctime < self._paths.nri_socket.stat().st_mtime:
+                descriptor = os.open(self._home, os.O_RDONLY)
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                finally:
+                    os.close(descriptor)
+                return True
+        return False
