@@ -20,7 +20,7 @@ spec:
           resources:
             requests: {cpu: 500m, memory: 256Mi}
 ---
-# A Guaranteed pod that asks for whole CPUs owns them: whole cores of one NUMA node, with that node's memory.
+# A Guaranteed pod that asks for whole CPUs owns them: whole cores of one NUMA node that has room for its memory.
 apiVersion: v1
 kind: Pod
 metadata:

@@ -152,7 +152,9 @@ def _with_its_memory(node: NodeState, request: ContainerRequest, grant: Containe
     """Adds the memory nodes that the container has. The cpuset of an unbound one says nothing about its pages."""
     everywhere = node.plan.machine.memory_nodes
     has = request.current.mems & everywhere
-    return grant if grant.unbound and has == everywhere else replace(grant, mems=grant.mems | has)
+    if grant.unbound and has in (0, everywhere):
+        return grant
+    return replace(grant, mems=grant.mems | has, unbound=False)
 
 
 def _own_cpus(

@@ -1,8 +1,9 @@
 """The way in: which pool a container belongs in, and its allocation there."""
 
+from contextlib import suppress
 from dataclasses import replace
 
-from numapin.placement.binding import with_binding
+from numapin.placement.binding import binds_memory, with_binding
 from numapin.placement.claims import allocate_on_claims, check_claims_arrived, claims_of
 from numapin.placement.eligibility import Eligibility, Pool, eligibility, is_system
 from numapin.placement.grants import allocate_exclusive, exceeds_pod, on_grant, reusable_grants
@@ -14,10 +15,10 @@ from numapin.placement.named_pools.members import allocate_member, as_member, is
 from numapin.placement.named_pools.selection import has_member
 from numapin.placement.node import NodeState
 from numapin.placement.shared import allocate_anywhere, allocate_reserved, allocate_shared, unpinned
-from numapin.policy.ledger import ContainerGrant, Decision
+from numapin.policy.ledger import ORDINARY_PAGES, Booking, ContainerGrant, Decision
 from numapin.policy.options import Options
 from numapin.policy.reasons import Reason, Refused, Why
-from numapin.policy.workloads import Qos
+from numapin.policy.workloads import LARGEST_SHOWN_REQUEST, Qos
 
 _NO_OPTIONS = Options()
 
@@ -28,6 +29,9 @@ def allocate(node: NodeState, request: ContainerRequest) -> Allocation:
     if request.trigger is Trigger.MOVE:
         return _checked_against_store(_finished(node, allocate_move(node, request)), held)
     node = node.without(request.owner)
+    if request.container.resident and not held.grant:  # its own pages must not count against their NUMA node
+        pages = (Booking(number, ORDINARY_PAGES, amount) for number, amount in request.container.resident.items())
+        node = node._replace(measured=node.measured.less(pages))
     if held.grant and request.request_is_capped:
         request = _as_granted(request, held.grant)
     if node.mode.released:
@@ -35,16 +39,23 @@ def allocate(node: NodeState, request: ContainerRequest) -> Allocation:
     try:
         return _checked_against_store(_finished(node, _in_its_pool(node, request, held)), held)
     except Refused as refusal:
-        if _can_be_refused(node, request):
-            raise
-        return with_binding(node, _fallback(node, request, held, refusal.reason))
+        return _unless_refused(node, request, held, refusal.reason)
 
 
 def refuse(node: NodeState, request: ContainerRequest, cause: Reason) -> Allocation:
     """Raises Refused, or gives a container that cannot be refused the next best thing."""
-    if _can_be_refused(node, request):
-        raise Refused(cause)
-    return with_binding(node, _fallback(node.without(request.owner), request, node.held_by(request.owner), cause))
+    return _unless_refused(node.without(request.owner), request, node.held_by(request.owner), cause)
+
+
+def needs_resident(node: NodeState, request: ContainerRequest) -> bool:
+    """Whether a running container may get its first exclusive CPUs, or fewer memory nodes than it has."""
+    grant, options, has = node.ledger.containers.get(request.owner), request.options, request.current.mems
+    if grant and not grant.tentative:
+        return bool((has or node.plan.machine.memory_nodes) & ~grant.mems) and binds_memory(node, request)
+    if request.container.claim_tokens or eligible(node, request).pool is Pool.EXCLUSIVE:
+        return True
+    is_local = (options.memory or node.plan.config.shared_memory) == "local"
+    return not has and bool(is_local or options.memory_nodes or options.memory_types)
 
 
 def is_outdated(node: NodeState, allocation: Allocation, request: ContainerRequest) -> bool:
@@ -76,6 +87,36 @@ def _as_granted(request: ContainerRequest, grant: ContainerGrant) -> ContainerRe
     if request.pod_object or grant.request <= shown.cpu_request:
         return request
     return request._replace(container=request.container._replace(resources=shown._replace(cpu_request=grant.request)))
+
+
+def _unless_refused(node: NodeState, request: ContainerRequest, held: Held, cause: Reason) -> Allocation:
+    if not _can_be_refused(node, request):
+        note = Why.WOULD_BE_REFUSED(cause=cause) if node.observing else Why.WAITING(cause=cause)
+        return with_binding(node, _fallback(node, request, held, note))
+    if request.trigger is Trigger.CREATION and _restarts_after_resize(node, request, held):
+        return _finished(node, _fallback(node, request, held, Why.NOT_RESIZED(cause=cause)))
+    raise Refused(cause) from None
+
+
+def _restarts_after_resize(node: NodeState, request: ContainerRequest, held: Held) -> bool:
+    """The kubelet restarts a container at its new size even if the resize was refused. That must not be an outage.
+
+    One that still has its CPUs can be refused for little else. One that ran on shared CPUs has left no grant.
+    """
+    spec = request.pod_object and request.pod_object.containers.get(request.container.name)
+    if not node.mode.synchronized or request.container.claim_tokens or (spec and spec.claims):
+        return False
+    if held.grant and (node.ledger.instance_of(held.grant) or held.grant).cpus:
+        return True
+    return _pod_was_resized(request) and not (request.annotated or request.options).requires_exclusive
+
+
+def _pod_was_resized(request: ContainerRequest) -> bool:
+    """Whether the pod's CPU request differs from the one that its sandbox and the accepted resizes add up to."""
+    pod, accepted = request.pod_object, request.pod_cpu_request
+    if not 0 < accepted < LARGEST_SHOWN_REQUEST:
+        return False
+    return request.resources.cpu_request > accepted or bool(pod and pod.request("cpu") not in (0, accepted))
 
 
 def _can_be_refused(node: NodeState, request: ContainerRequest) -> bool:
@@ -201,14 +242,16 @@ def _checked_against_store(allocation: Allocation, held: Held) -> Allocation:
     return allocation._replace(must_be_stored=True)
 
 
-def _fallback(node: NodeState, request: ContainerRequest, held: Held, cause: Reason) -> Allocation:
-    """A container that cannot be refused keeps the CPUs that it has, or else runs on all shared ones."""
-    note = Why.WOULD_BE_REFUSED(cause=cause) if node.observing else Why.WAITING(cause=cause)
+def _fallback(node: NodeState, request: ContainerRequest, held: Held, note: Reason) -> Allocation:
+    """A container that cannot be refused keeps the CPUs that it has, or else runs on shared ones."""
     if held.grant and (instance := node.ledger.instance_of(held.grant)) and instance.cpus:
         allocation = as_member(node, request, held, held.grant, instance)
         return allocation._replace(decision=allocation.decision.noting(note), degraded=True)
     if held.grant and held.cpus:
         decision = replace(held.grant.decision, unmet=(note, *held.grant.decision.unmet))
         return on_grant(node, request, held, held.grant)._replace(decision=decision, degraded=True)
-    allocation = allocate_anywhere(node, request, held, Decision(Why.FALLBACK(), (note,)))
+    allocation = allocate_anywhere(node, request, held, decision := Decision(Why.FALLBACK(), (note,)))
+    if _pod_was_resized(request):  # the NUMA nodes that it required of shared CPUs still hold
+        with suppress(Refused):
+            allocation = allocate_shared(node, request, held, decision)
     return allocation._replace(grant=held.grant, degraded=True)

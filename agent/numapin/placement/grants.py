@@ -138,7 +138,7 @@ def _grant(
     rule: Reason,
     reusable: tuple[ContainerGrant, ...] = (),
 ) -> ContainerGrant:
-    if old and request.trigger is Trigger.RESIZE:
+    if old and (request.trigger is Trigger.RESIZE or (request.trigger is not Trigger.MOVE and _shows_limits(old))):
         _check_memory_fits(node, request, old)
     portions, found = _cpus(node, request, old, rule, reusable)
     return grant_for(_freeing(node, reusable), request, old, portions, found, union(portions))
@@ -149,11 +149,7 @@ def _grant_on_restart(node: NodeState, request: ContainerRequest, old: Container
 
     Nothing runs on the old CPUs any more, so they are given up where keeping them would refuse or split the container.
     """
-    # Bookings that fall short of the limits cannot show whether those have changed.
-    shows_limits = old.bookings and not any(note.kind is Why.MEMORY_NOT_PINNED for note in old.decision.unmet)
     try:
-        if shows_limits:
-            _check_memory_fits(node, request, old)
         kept = _grant(node, request, old, rule)
     except Refused:
         return _grant(node, request, None, rule)
@@ -236,6 +232,11 @@ def _more_cpus(
 
 def _freeing(node: NodeState, reusable: tuple[ContainerGrant, ...]) -> NodeState:
     return node.without_grants(reusable) if reusable else node
+
+
+def _shows_limits(grant: ContainerGrant) -> bool:
+    """Bookings that fall short of the limits cannot show whether those have changed."""
+    return bool(grant.bookings) and not any(note.kind is Why.MEMORY_NOT_PINNED for note in grant.decision.unmet)
 
 
 def _check_memory_fits(node: NodeState, request: ContainerRequest, grant: ContainerGrant) -> None:

@@ -34,6 +34,17 @@ def affinity_hints(
 
 
 def memory_hints(node: NodeState, request: ContainerRequest) -> list[TopologyHint]:
+    """A running container is drawn to its pages before it is drawn to free memory."""
+    hints = _free_memory_hints(node, request)
+    if resident := request.container.resident:
+        rank = {each.id: (-resident.get(each.id, 0),) for each in node.plan.machine.cpu_nodes}
+        hints.insert(
+            len(hints) if request.options.memory_nodes else 0, NumaHint(EVERY_NODE, False, Why.PAGES_THERE(), rank)
+        )
+    return hints
+
+
+def _free_memory_hints(node: NodeState, request: ContainerRequest) -> list[TopologyHint]:
     machine, options, resources = node.plan.machine, request.options, request.resources
     if options.memory in ("all", "untouched") or options.memory_types or len(machine.cpu_nodes) == 1:
         return []

@@ -120,6 +120,8 @@ class Allocation(NamedTuple):
     """The instance of a named pool that it runs on, as the ledger is to hold it from now on."""
     spare: InstanceGrant | None = None
     """The spare instance that ends as this one begins."""
+    migrates: int = 0
+    """The most bytes that the kernel moves when it binds the running container."""
 
     @property
     def background(self) -> bool:

@@ -113,6 +113,8 @@ class NodeState(NamedTuple):
     """The bookings of shared containers: (node, page size) to bytes."""
     published_pods: Mapping[str, int] = _NOTHING
     """A published node has no allocations. This gives the NUMA nodes of its pods that have rules."""
+    migrated: int = 0
+    """The bytes that bindings have moved since the last measurement. Many containers may move no more than one."""
 
     @classmethod
     def of(cls, plan: Plan, ledger: Ledger) -> "NodeState":
@@ -192,7 +194,7 @@ class NodeState(NamedTuple):
             case Mode():
                 return self._replace(mode=change)
             case Measured():
-                return self._replace(measured=change)
+                return self._replace(measured=change, migrated=0)
         assert_never(change)
 
     def _assigned(self, allocation: Allocation) -> "NodeState":
@@ -213,6 +215,8 @@ class NodeState(NamedTuple):
             pools = pools.with_member(member).resized(ledger.exclusive)
         confined = _summed(confined, allocation.bookings, 1)
         node = self._with_containers(allocation.request.sandbox, ledger, pools, self._with(owner, allocation), confined)
+        if allocation.migrates:
+            node = node._replace(migrated=node.migrated + allocation.migrates)
         if has_instances and ledger is not self.ledger:
             changed = [each.instance for each in (new, old, *allocation.reused) if each and each.instance]
             return node._with_members_following(changed)
@@ -303,8 +307,8 @@ class NodeState(NamedTuple):
         confined: Mapping[tuple[int, int], int],
     ) -> "NodeState":
         """The rules follow the `changed` pod. This is on every container's path, where `_replace` is too slow."""
-        plan, _, _, rules, mode, measured, _, _, published_pods = self
-        node = NodeState(plan, ledger, pools, rules, mode, measured, allocations, confined, published_pods)
+        plan, _, _, rules, mode, measured, _, _, published_pods, migrated = self
+        node = NodeState(plan, ledger, pools, rules, mode, measured, allocations, confined, published_pods, migrated)
         if rules.has(changed.namespace, changed.uid):
             return node._replace(rules=rules.moved(changed.namespace, changed.uid, node.nodes_of(changed.uid)))
         return node

@@ -44,7 +44,10 @@ def allocate_shared(
     before = held.allocation and held.allocation.member
     has_devices = request.container.has_devices or any(request.devices)
     pool = _beside_devices(node, request, member) if has_devices else None
-    pool = pool or _choose(node, member, was_on=before.preferred_pool.span if before else request.current.cpus)
+    was_on = before.preferred_pool.span if before else request.current.cpus
+    if resident := request.container.resident:
+        was_on = node.plan.machine.cpus_of(1 << max(resident, key=resident.__getitem__)) or was_on
+    pool = pool or _choose(node, member, was_on)
     if pool is None:
         raise Refused(Why.NO_SHARED_CPUS(cause=hints.requirements(node.plan.machine) or Why.ONE_NODE_REQUIRED()))
     return _in_pool(node, request, held, decision.noting(*unmet, *hints.unmet(pool.nodes)), member, pool)

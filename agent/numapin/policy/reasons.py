@@ -60,6 +60,7 @@ class Why(Enum):
     POOL_CHOOSES_CPUS = "its annotations about CPUs are ignored, since members of the pool {pool} share theirs"
     NOT_MIXED = "not mixed: {cause}"
     WAITING = "waiting: {cause}"
+    NOT_RESIZED = "runs as before its resize, until the new size fits: {cause}"
     WOULD_BE_REFUSED = "would be refused: {cause}"
     RESERVED_FULL = (
         "runs on shared CPUs: with it, containers request {requested:millis} of the reserved CPUs, "
@@ -85,8 +86,12 @@ class Why(Enum):
     REAL_TIME_ON_SHARED = "its real-time processes can starve others on shared CPUs; restart it without them"
     SETTINGS_NEED_EXCLUSIVE = "not set, since only exclusive CPUs can be tuned: {settings:commas}"
     NO_HOUSEKEEPING_VARIABLE = "OPENSHIFT_HOUSEKEEPING_CPUS is not set: its lowest core is for housekeeping"
-    MEMORY_NOT_PINNED = "memory is not pinned: the NUMA nodes have less free memory or hugepages than its limits"
+    MEMORY_NOT_PINNED = "memory may be remote: the NUMA nodes have less free memory or hugepages than its limits"
     MEMORY_BEYOND = "memory also on NUMA node {nodes:list}: the nearest had too little room"
+    BOUND_AT_RESTART = (
+        "memory is not bound to NUMA node {nodes:list} yet, since more than rebalance.maxMemoryMoved could migrate; "
+        "restart it"
+    )
     MEMORY_ABSENT = "memory that memory-types or memory-nodes ask for is not on this machine"
 
     # What draws a container to some NUMA nodes
@@ -105,6 +110,7 @@ class Why(Enum):
     MEMORY_FITS_ONLY = "{amounts:memory} fit only NUMA node {nodes:list}"
     MEMORY_FITS_NOWHERE = "{amounts:memory} fit no single NUMA node"
     REST_NEEDS_SHARED = "the rest of its request needs shared CPUs of the same NUMA node"
+    PAGES_THERE = "its pages are there"
     EVEN_LOAD = "zoneChoice is spread"
     MOVING_TO = "it is moving to NUMA node {node}"
     ONE_NODE_REQUIRED = "one NUMA node is required"

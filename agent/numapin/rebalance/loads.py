@@ -23,7 +23,7 @@ class Measurement(NamedTuple):
     node_memory: Mapping[int, int]
     """Bytes in use."""
     mapped_memory: Mapping[str, Mapping[int, int]]
-    """Bytes by node, of the containers whose memory would follow a move."""
+    """Bytes by node, of the containers that `is_weighed` names."""
     cpus: Mapping[str, int]
     """What the cgroups of the moving containers show."""
 
@@ -75,6 +75,11 @@ def node_loads(
 def node_id(zone: str) -> int:
     """The inverse of `zone_name`."""
     return int(zone.rpartition("-")[2])
+
+
+def is_weighed(plan: Plan, entry: ContainerEntry) -> bool:
+    """Whether a move depends on the size of the container's memory, which it would migrate or leave behind."""
+    return memory_follows(plan, entry) or bool(entry.own_cpus and entry.options.movable)
 
 
 def memory_follows(plan: Plan, entry: ContainerEntry) -> bool:

@@ -8,7 +8,7 @@ from numapin.manager.cache import ContainerEntry
 from numapin.manager.manager import ResourceManager
 from numapin.placement.eligibility import Pool
 from numapin.policy.ledger import Owner
-from numapin.rebalance.loads import Measurement, NodeLoad, memory_follows
+from numapin.rebalance.loads import Measurement, NodeLoad, is_weighed, memory_follows
 from numapin.scheduling import CompiledRules, Placement, Usage, Workload, WorkloadStats
 from numapin.topology.cpuset import lowest, mask_of, union
 from numapin.topology.machine import zone_name
@@ -49,7 +49,8 @@ class MoveFinder:
             if len(members.keys() - entries.keys()) < len(bundle) or not (targets := self._targets(bundle, source)):
                 continue
             for name, entry in members.items():
-                stats = WorkloadStats(cpu=self._cores([entry]), mem=self._memory_moved(entry, source).get(source, 0))
+                moved = self._memory(entry, source).get(source, 0) if memory_follows(self._plan, entry) else 0
+                stats = WorkloadStats(cpu=self._cores([entry]), mem=moved)
                 usage.add_workload(name, Workload(stats, Placement(zone_name(source))))
                 entries[name], allowed[name] = entry, dict.fromkeys(map(zone_name, targets), 0)
                 together[name] = frozenset(members.keys() - {name})
@@ -88,7 +89,7 @@ class MoveFinder:
 
     def _targets(self, bundle: Bundle, source: int) -> list[int]:
         """The idlest nodes that can take the bundle. An idle node may be full, or barred by a rule."""
-        memory = sum(sum(self._memory_moved(entry, source).values()) for entry in bundle)
+        memory = sum(sum(self._memory(entry, source).values()) for entry in bundle)
         if memory > self._plan.config.rebalance.max_memory_moved:
             return []
         others = (node for node in self._idlest_first if node != source)
@@ -107,11 +108,12 @@ class MoveFinder:
     def _cores(self, bundle: Bundle) -> float:
         return sum(self._measured.cores[entry.container.id] for entry in bundle)
 
-    def _memory_moved(self, entry: ContainerEntry, source: int) -> Mapping[int, int]:
-        """By node. Where its cgroup does not say, its limit stands in."""
-        if not memory_follows(self._plan, entry):
+    def _memory(self, entry: ContainerEntry, source: int) -> Mapping[int, int]:
+        """Returns by node what a move would migrate or leave behind. If its cgroup does not say, its limit does."""
+        if not is_weighed(self._plan, entry):
             return {}
-        return self._measured.mapped_memory.get(entry.container.id, {source: entry.container.resources.memory_limit})
+        limit = entry.container.resources.memory_limit or int(self._loads[source].stats.maxmem)
+        return self._measured.mapped_memory.get(entry.container.id) or {source: limit}
 
     def _has_cpus(self, bundle: Bundle, target: int) -> bool:
         """A node can look idle only because of other containers' exclusive CPUs, which the bundle cannot use."""

@@ -11,6 +11,7 @@ import yaml
 
 from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.example import synthetic, two_socket
+from tests.support.builders import Node
 from tests.support.cli import run
 from tests.support.manifests import container, placed, pod
 from tests.support.sysfs import write_sysfs
@@ -324,3 +325,28 @@ def test_bad_input_is_refused_with_its_key_and_cause(objects, message):
     result = run("convert", "-", stdin=yaml.safe_dump_all(objects))
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr
+
+
+STATIC = {"cpuManagerPolicy": "static"}
+OWN_BALLOON = {"name": "db", "namespaces": ["default"]}
+
+
+@pytest.mark.parametrize(
+    ("source", "bound", "confined"),
+    [
+        (kubelet(**STATIC), False, False),
+        (kubelet(**STATIC, memoryManagerPolicy="None", topologyManagerPolicy="single-numa-node"), False, False),
+        (kubelet(**STATIC, memoryManagerPolicy="Static"), True, False),
+        (policy("TopologyAwarePolicy"), True, True),
+        (policy("TopologyAwarePolicy", pinMemory=False), False, True),
+        (balloons(OWN_BALLOON), True, False),
+        (balloons(OWN_BALLOON, pinMemory=False), False, False),
+        (balloons(OWN_BALLOON | {"pinMemory": True}, pinMemory=False), True, False),
+    ],
+)
+def test_a_converted_configuration_keeps_the_binding_of_its_source(source, bound, confined):
+    node = Node(**convert(source)[0] | {"reservedCPUs": "0,8", "reservedCPUCount": None})
+    db, web = node.guaranteed(2), node.burstable(0.1, 2, namespace="web")
+    assert node.pool(db) == "exclusive"
+    assert (db.cgroup.mems.bit_count() == 1) == bound
+    assert (node.machine.nodes_of(web.cgroup.cpus).bit_count() == 1) == confined

@@ -87,8 +87,8 @@ def test_a_larger_restart_keeps_its_cpus_unless_that_splits_it(size, cpus):
 def test_a_restart_that_fits_nowhere_keeps_its_cpus_for_when_the_resize_is_reverted():
     node = Node(wholeCores="require")
     node.stop(db := node.guaranteed(2))
-    with pytest.raises(Refusal, match="core"):
-        node.create(db.sandbox, "main", demand(3))
+    node.stop(too_large := node.create(db.sandbox, "main", demand(3)))
+    assert too_large.cpus == db.cpus
     assert node.create(db.sandbox, "main", demand(2)).cpus == db.cpus
 
 

@@ -335,3 +335,22 @@ def test_below_the_load_floor_there_is_no_imbalance():
     assert rig.rounds().imbalance == 0
     rig.cores[container.id] = 5
     assert rig.rounds().imbalance == 1
+
+
+def test_by_default_shared_containers_have_every_cpu_and_none_is_moved():
+    rig = Rig()
+    rig.node.reconfigure(rebalance={"mode": "auto", "hold": 1})
+    crowd = [rig.node.burstable(limit=3) for _ in range(3)]
+    rig.cores = {each.id: 3 for each in crowd}
+    assert (rig.rounds(5).advice, rig.moves) == ((), 0)
+
+
+@pytest.mark.parametrize(("mapped", "home"), [({0: GIB}, 1), ({0: 5 * GIB}, 0), ({}, 0)])
+def test_an_unbound_container_is_not_moved_away_from_large_memory(mapped, home):
+    rig = Rig()
+    rig.node.reconfigure(rebalance={"mode": "auto", "hold": 1})
+    rig.busy(2, rig.node.guaranteed(2))
+    db = rig.busy(2, rig.node.guaranteed(2, MOVABLE, memory=8 * GIB))
+    rig.memory[db.id] = mapped
+    rig.rounds(3)
+    assert (rig.home(db), db.mems) == (home, "0-1")
