@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test integration e2e lint format proto fuzz bench bench-runtime clean
+.PHONY: demo test integration e2e lint format proto fuzz bench compare clean
 .DEFAULT_GOAL := demo
 
 demo: .venv/installed
@@ -38,8 +38,8 @@ fuzz: .venv/installed-fuzz
 bench: .venv/installed-test
 	$(BIN)/python -m bench.agents $(ARGS)
 
-bench-runtime: .venv/installed-test
-	$(BIN)/python -m bench.runtime $(ARGS)
+compare: .venv/installed-test
+	$(BIN)/python -m bench.compare $(ARGS)
 
 clean:
 	rm -rf .venv .cache

@@ -23,14 +23,14 @@ class Agent:
     def is_installed(self):
         return bool(self._kubectl("get", "daemonset", "numapin", "--ignore-not-found"))
 
-    def install(self, config=None, **changes):
+    def install(self, config=None):
+        self.install_with(config=CONFIG | (config or {}))
+
+    def install_with(self, chart=CHART, **values):
+        """Installs the chart with no other values than these and the image."""
         repository, tag = AGENT.split(":")
-        values = {
-            "image": {"repository": repository, "tag": tag, "pullPolicy": "Never"},
-            "host": {"writableCgroups": True},
-            "config": CONFIG | (config or {}),
-        }
-        self._helm("install", "--create-namespace", "numapin", CHART, "-f-", stdin=json.dumps(values | changes))
+        values = {"image": {"repository": repository, "tag": tag, "pullPolicy": "Never"}} | values
+        self._helm("install", "--create-namespace", "numapin", chart, "-f-", stdin=json.dumps(values))
         self.await_ready()
 
     def values(self):
@@ -38,6 +38,13 @@ class Agent:
 
     def upgrade(self, **changes):
         self._helm("upgrade", "numapin", CHART, "-f-", stdin=json.dumps(self.values() | changes))
+
+    def upgrade_as_documented(self):
+        """Upgrades from another release with the manual's command."""
+        self._helm(
+            "upgrade", "numapin", CHART, "--reset-then-reuse-values", f"--set-string=image.tag={AGENT.split(':')[1]}"
+        )
+        self.await_ready()
 
     def refresh(self):
         """Restart on the checkout's chart and the image last imported."""
@@ -102,6 +109,18 @@ class Agent:
             yield
         finally:
             self._select_nodes(nowhere=None)
+            self.await_ready()
+
+    @contextmanager
+    def without_image(self):
+        """Neither the agent's pod nor the guard's can start."""
+        image, old_pods = self.values()["image"], self._kubectl("get", "pods", "--output=name").split()
+        self.upgrade(image=image | {"tag": "missing"})
+        try:
+            self._kubectl("delete", "--ignore-not-found", f"--timeout={PATIENCE}s", *old_pods)
+            yield
+        finally:
+            self.upgrade(image=image)
             self.await_ready()
 
     def _select_nodes(self, **labels):

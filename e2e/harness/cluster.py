@@ -23,11 +23,11 @@ WORTH_PRIMING = 10 << 20  # bytes of new layers; the base image and the dependen
 
 
 class Cluster:
-    def __init__(self):
+    def __init__(self, isolcpus=True):
         self.directory = CACHE / "run"
         self._network = Network(self.directory)
         self.control_plane = ControlPlane(self._network)
-        self.node = node.Node(self._network, CACHE / "disk", chosen_runtime())
+        self.node = node.Node(self._network, CACHE / "disk", chosen_runtime(), isolcpus)
         self._receipt = self.directory / "started"  # written last, so that an interrupted start is done again
 
     def start(self):
@@ -47,11 +47,15 @@ class Cluster:
                 self.node.prime()
         self.restart_kubelet()
         self._await_ready()
-        self._receipt.write_text(repr(self.node.runtime))
+        self._receipt.write_text(self._description)
+
+    @property
+    def _description(self):
+        return f"{self.node.runtime!r} {self.node.kernel_arguments}"
 
     def is_usable(self):
         """Whether a cluster was started to the end, with the runtime that is wanted now, and still works."""
-        if not (self._receipt.exists() and self._receipt.read_text() == repr(self.node.runtime)):
+        if not (self._receipt.exists() and self._receipt.read_text() == self._description):
             return False
         if not (self.node.is_up and self.control_plane.is_up):
             return False
@@ -94,6 +98,10 @@ class Cluster:
         """From the control plane's end of the node's link."""
         self._network.run("busybox", "ping", "-q", "-i", "0.005", "-c", 200 * seconds, NODE_ADDRESS)
 
+    def python(self, *arguments):
+        """Runs Python at the control plane's end of the node's link."""
+        return self._run(sys.executable, *arguments)
+
     def kubectl(self, *arguments, stdin=""):
         return self._run(tool("kubectl"), f"--cache-dir={self.directory / 'kubectl'}", *arguments, stdin=stdin)
 
@@ -116,12 +124,12 @@ class Cluster:
 
 
 @contextmanager
-def running_cluster():
+def running_cluster(isolcpus=True):
     """A new cluster, stopped afterwards. With NUMAPIN_E2E_KEEP, one that works is used, and it is left running."""
     if os.geteuid() != 0:
         raise PermissionError("the test cluster needs root, for a network namespace and for building images")
     keep = os.environ.get("NUMAPIN_E2E_KEEP")
-    cluster = Cluster()
+    cluster = Cluster(isolcpus)
     agent = Agent(cluster)
     try:
         if not (keep and cluster.is_usable()):

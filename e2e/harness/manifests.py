@@ -6,6 +6,7 @@ from e2e.harness.cache import CHECKOUT
 from e2e.harness.images import BUSYBOX
 
 DPDK_EXAMPLE = CHECKOUT / "examples" / "dpdk.yaml"
+FIRST_CPUS = "grep Cpus_allowed_list /proc/self/status; trap 'exit 0' TERM; sleep 1d & wait"
 TAKE_HUGEPAGES = "fallocate -l 67108864 /dev/hugepages/pool; trap 'exit 0' TERM; sleep 1d & wait"
 
 

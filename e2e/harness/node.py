@@ -34,7 +34,7 @@ IMAGE_NAME = "org.opencontainers.image.ref.name"
 KUBELET_CONFIG = CHECKOUT / "e2e" / "kubelet.yaml"
 KERNEL_ARGUMENTS = (
     f"root=/dev/vda rw console=ttyS0 quiet panic=1 net.ifnames=0 systemd.hostname={NAME}",
-    "isolcpus=12-15 hugepages=256",
+    "hugepages=256",
     "numa_balancing=disable",  # memory moves only when numapin moves it
     "no_timer_check tsc=reliable",  # on a busy host, the kernel would take its clocks for broken
     # Work that is slow to emulate and that no scenario depends on.
@@ -50,7 +50,8 @@ def zone_of(cpus):
 
 
 class Node:
-    def __init__(self, network, disk, runtime):
+    def __init__(self, network, disk, runtime, isolcpus=True):
+        self.kernel_arguments = " ".join((*KERNEL_ARGUMENTS, *["isolcpus=12-15"] * isolcpus))
         self.runtime = runtime
         self._network = network
         self._disk = disk
@@ -73,7 +74,7 @@ class Node:
             *("-cpu", "Westmere"),  # vector instructions of later models are slower emulated than done without
             *_numa_options(),
             *("-kernel", self._disk / "vmlinuz", "-initrd", self._disk / "initrd.img"),
-            *("-append", " ".join(KERNEL_ARGUMENTS)),
+            *("-append", self.kernel_arguments),
             *("-drive", f"if=virtio,file={self._root_drive},format=qcow2,cache=unsafe"),
             *("-drive", f"if=virtio,file={self._archive_drive},format=raw,readonly=on"),
             *("-netdev", f"tap,id=uplink,ifname={TAP},script=no,downscript=no"),

@@ -1,11 +1,38 @@
 """How much CPU time a pod gets when it wants all of its CPUs."""
 
 import re
+from typing import NamedTuple
 
 from e2e.harness.shell import eventually
 
 SECONDS = 3
 LEAST_SHARE = 0.8  # of each CPU; the spinners take a moment to start
+
+
+class Usage(NamedTuple):
+    cpus: float
+    throttled: int
+    """Periods, at the container's cgroup and its pod's together."""
+
+
+def start(cluster, pod, threads):
+    """The pod spins until it is deleted."""
+    spinner = "(while :; do :; done) </dev/null >/dev/null 2>&1 &"
+    cluster.kubectl("exec", pod, "--", "sh", "-c", spinner * threads)
+
+
+def measure(cluster, pods, names, seconds):
+    """Returns each pod's usage over the same seconds. The node reads its counters and its clock together."""
+    scopes = [pods.in_cgroup(name, "echo $scope").strip() for name in names]
+    read = f"cat /proc/uptime {' '.join(f'{scope}/cpu.stat {scope}/../cpu.stat' for scope in scopes)}"
+    text = cluster.node.sh(f"{read}; sleep {seconds}; {read}")
+
+    def rises(row):
+        values = [float(each) for each in re.findall(rf"^{row}([\d.]+)", text, re.MULTILINE)]
+        return [after - before for before, after in zip(values, values[len(values) // 2 :], strict=False)]
+
+    (elapsed,), used, throttled = rises(""), rises("usage_usec "), rises("nr_throttled ")
+    return [Usage(used[at] / 1e6 / elapsed, int(sum(throttled[at : at + 2]))) for at in range(0, len(used), 2)]
 
 
 def assert_unthrottled(cluster, pods, pod):

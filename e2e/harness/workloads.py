@@ -73,6 +73,13 @@ class Workloads:
         quotas = [math.inf if quota == "max" else int(quota) / int(period) for quota, period in map(str.split, limits)]
         return Cgroup(numbers(cpus), numbers(mems), quotas)
 
+    def first_cpus(self, pod, restart=None):
+        """The CPUs that a pod with the script FIRST_CPUS saw when it started, or in its run after that restart."""
+        status = self._cluster.get("pod", pod)
+        restart = status["status"]["containerStatuses"][0]["restartCount"] if restart is None else restart
+        log = self._cluster.node.sh(f"cat /var/log/pods/*_{status['metadata']['uid']}/main/{restart}.log")
+        return numbers(log.split("Cpus_allowed_list:")[1])
+
     def zone(self, pod):
         return zone_of(self.cgroup(pod).cpus)
 

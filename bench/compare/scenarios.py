@@ -1,0 +1,199 @@
+"""The scenarios. Each yields the name of a row with a sample for it, and knows nothing of who pins its pods."""
+
+import re
+import time
+from datetime import datetime
+from statistics import median
+from typing import NamedTuple
+
+from e2e.harness import node, spinning
+from e2e.harness.images import AGENT
+from e2e.harness.manifests import FIRST_CPUS, burstable, guaranteed, pod
+from e2e.harness.network import NODE_ADDRESS
+from e2e.harness.shell import PATIENCE, eventually
+from e2e.harness.workloads import numbers
+
+
+class Row(NamedTuple):
+    title: str
+    digits: int = 0
+    more_is_better: bool = False
+
+
+CROWD = 40
+ROWS = {
+    "p99": Row("An exclusive server's p99 beside busy host daemons, in ms", 1),
+    "cpu-time": Row("CPUs that the worst-off of three crowded services got, of its limit of 2", 2, more_is_better=True),
+    "kills": Row("Processes killed when a NUMA node's memory fills"),
+    "throttled": Row("Periods in which a spinning exclusive pod was throttled, in 10 s"),
+    "start": Row(f"An exclusive container's start beside {CROWD} containers, over its start alone", 2),
+    "neighbours": Row(f"Of those {CROWD}, how many could still run on its CPUs once it had started"),
+    "reboot": Row("CPUs that a pod of 2 saw at its first instruction after a reboot"),
+}
+
+_SAMPLES = 3
+_STARTS = 5
+_RECONCILE_SECONDS = 10  # the kubelet's period for moving shared containers
+_PORT = 7001
+_SERVER = f"""
+import socket
+listener = socket.create_server(("", {_PORT}))
+while True:
+    client, _ = listener.accept()
+    client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    while client.recv(1):
+        sum(range(4000))
+        client.send(b"!")
+"""
+
+
+def crowded_services(cluster, pods):
+    names = [f"service-{index}" for index in range(3)]
+    pods.start(*(burstable(name, limit=2) for name in names), guaranteed("idle", 2))
+    for name in names:
+        spinning.start(cluster, name, threads=2)
+    for _ in range(_SAMPLES):
+        yield "cpu-time", min(each.cpus for each in spinning.measure(cluster, pods, names, seconds=4))
+
+
+def full_numa_node(cluster, pods):
+    """A job fills half of a NUMA node, within its request. An exclusive pod there then grows, within its limit."""
+    growers = [pod(f"grower-{index}", {"limits": {"cpu": 2, "memory": "700Mi"}}) for index in range(2)]
+    pods.start(*growers, pod("job", {"requests": {"cpu": "10m", "memory": "500Mi"}}))
+    cpus = {name: pods.cgroup(name).cpus for name in ("grower-0", "grower-1")}
+    shared = pods.cgroup("job").cpus.difference(node.RESERVED, *cpus.values())
+    beside = {name: shared & node.ZONES[node.zone_of(its_cpus)] for name, its_cpus in cpus.items()}
+    grower = max(beside, key=lambda name: len(beside[name]))  # the other may have filled its NUMA node's CPUs
+
+    def kills():
+        return int(cluster.node.sh("grep ^oom_kill /proc/vmstat").split()[1])
+
+    before = kills()
+    for name, cpu, mebibytes in (("job", min(beside[grower]), 450), (grower, min(cpus[grower]), 650)):
+        hold = f"taskset {1 << cpu:x} dd if=/dev/zero bs={mebibytes}M count=1 | sleep 1d"
+        cluster.kubectl("exec", name, "--", "sh", "-c", f"({hold}) </dev/null >/dev/null 2>&1 &")
+        for attempt in eventually():
+            with attempt:
+                assert kills() > before or int(pods.in_cgroup(name, "cat memory.current")) > mebibytes << 20
+    yield "kills", kills() - before
+
+
+def throttling(cluster, pods):
+    pods.start(guaranteed("spinner", 2))
+    spinning.start(cluster, "spinner", threads=2)
+    (usage,) = spinning.measure(cluster, pods, ["spinner"], seconds=10)
+    yield "throttled", usage.throttled
+
+
+def start_in_a_crowd(cluster, pods):
+    """A start lasts from the arrival of CreateContainer until StartContainer returns, by containerd's log."""
+    alone = median(seconds for seconds, _ in _starts(cluster, pods))
+    for index in range(2):  # few pods, since sandboxes are slow to start and get no updates
+        crowd = burstable(f"crowd-{index}")
+        (main,) = crowd["spec"]["containers"]
+        crowd["spec"]["containers"] = [main | {"name": f"c{each}"} for each in range(CROWD // 2)]
+        pods.start(crowd)
+    for seconds, neighbours in _starts(cluster, pods):
+        yield "start", seconds / alone
+        yield "neighbours", neighbours
+
+
+def _starts(cluster, pods):
+    """Yields the seconds that each start took, and how many Burstable containers then still had its CPUs."""
+    others = "/cgroups/kubepods.slice/kubepods-burstable.slice/*/*.scope/cpuset.cpus.effective"
+    timed = guaranteed("timed", 2, script=f"cat {others}; {FIRST_CPUS}")
+    timed["spec"]["volumes"] = [{"name": "cgroups", "hostPath": {"path": "/sys/fs/cgroup"}}]
+    timed["spec"]["containers"][0]["volumeMounts"] = [{"name": "cgroups", "mountPath": "/cgroups", "readOnly": True}]
+    for _ in range(_STARTS):
+        _await_rest(cluster)
+        crowd = _crowd_positions(cluster, others.removeprefix("/cgroups"))
+        pods.start(timed)
+        for attempt in eventually():
+            with attempt:
+                *theirs, own = cluster.kubectl("logs", "timed").split("\n")[:-1]
+                own = numbers(own.split("Cpus_allowed_list:")[1])
+        assert len(own) == 2
+        container = pods.container("timed")["containerID"].removeprefix("containerd://")
+        yield _start_seconds(cluster, container), sum(bool(own & numbers(theirs[each])) for each in crowd)
+        pods.delete("timed")
+
+
+def _crowd_positions(cluster, pattern):
+    """Returns where the crowd's containers are among the files that match, which include those of sandboxes."""
+    crowd = [each for each in cluster.get("pods")["items"] if each["metadata"]["name"].startswith("crowd-")]
+    ids = [status["containerID"].split("//")[1] for each in crowd for status in each["status"]["containerStatuses"]]
+    files = cluster.node.sh(f"echo /sys/fs/cgroup{pattern}").split()
+    return [position for position, file in enumerate(files) if any(each in file for each in ids)]
+
+
+def _await_rest(cluster):
+    """Waits until the updates that followed the last start are through, so that they are not charged to the next."""
+    for attempt in eventually():
+        with attempt:
+            cluster.node.sh("for _ in 1 2 3 4; do pgrep -f '(runc|crun) --roo[t]' && exit 1; sleep 0.5; done")
+
+
+def _start_seconds(cluster, container):
+    log = cluster.node.sh("journalctl --unit=containerd --output=cat --lines=300")
+    sandbox = re.search(rf'CreateContainer within sandbox \\"(\w+).* returns container id \\"{container}', log)[1]
+    begin, end = (
+        datetime.fromisoformat(re.search(rf'time="(\S+)" level=info msg="{message}', log)[1])
+        for message in (
+            rf'CreateContainer within sandbox \\"{sandbox}\\" for container',
+            rf'StartContainer for \\"{container}\\" returns successfully',
+        )
+    )
+    return (end - begin).total_seconds()
+
+
+def busy_daemons(cluster, pods):
+    """Only CPU 0 and the server's stay online, one for each real core. Four daemons spin wherever they may."""
+    pods.start(pod("server", {"limits": {"cpu": 1, "memory": "96Mi"}}, image=AGENT, command=["python3", "-c", _SERVER]))
+    spare = set(range(1, 16)) - pods.cgroup("server").cpus
+
+    def p99(seconds):
+        return float(cluster.python("-m", "bench.compare.client", NODE_ADDRESS, _PORT, seconds))
+
+    def set_online(value):
+        cluster.node.sh("; ".join(f"echo {value} >/sys/devices/system/cpu/cpu{cpu}/online" for cpu in spare))
+
+    set_online(0)
+    try:
+        time.sleep(2 * _RECONCILE_SECONDS)  # whoever pins has then dealt with the missing CPUs
+        spin = "for _ in 1 2 3 4; do while :; do :; done & done; wait"
+        cluster.node.sh(f"systemd-run --unit=busy --slice=daemons.slice sh -c '{spin}'")
+        p99(2)  # the emulator translates the server's code
+        for _ in range(_SAMPLES):
+            yield "p99", p99(10)
+    finally:
+        cluster.node.sh("systemctl stop daemons.slice")
+        set_online(1)
+
+
+def reboot(cluster, pods):
+    exclusive = ["first", "second"]
+    pods.start(*(guaranteed(name, 2, script=FIRST_CPUS) for name in exclusive), burstable("shared"))
+    time.sleep(_RECONCILE_SECONDS)
+
+    cluster.node.reboot()
+
+    for name in exclusive:
+        for attempt in eventually(2 * PATIENCE):
+            with attempt:
+                assert pods.container(name)["restartCount"]
+                assert pods.container(name)["ready"]
+                cpus = pods.first_cpus(name, restart=1)
+        yield "reboot", len(cpus)
+    for attempt in eventually():
+        with attempt:
+            cluster.kubectl("wait", "--for=condition=Ready", "--all-namespaces", "pods", "--all")
+
+
+SCENARIOS = {
+    "daemons": busy_daemons,
+    "crowded": crowded_services,
+    "memory": full_numa_node,
+    "throttling": throttling,
+    "start": start_in_a_crowd,
+    "reboot": reboot,
+}
