@@ -22,7 +22,8 @@ def test_a_guaranteed_pod_gets_a_whole_core_and_a_burstable_pod_leaves_it(agent,
     app = pods.cgroup("app")
     zone = node.zone_of(app.cpus)
     assert app.cpus in node.CORES
-    assert app.mems == {zone}
+    assert app.mems == node.ZONES.keys()
+    assert numbers(pods.environment("app")["NUMAPIN_MEMS"]) == {zone}
     assert numbers(pods.environment("app")["NUMAPIN_CPUS"]) == app.cpus
     assert app.cpus < SHARED
     assert pods.cgroup("web").cpus == SHARED - app.cpus
@@ -89,7 +90,7 @@ def test_each_request_of_a_claim_has_its_own_cpus_and_one_may_add_the_shared_one
     plain, poll = (numbers(pods.environment(f"pair/{name}")["NUMAPIN_CPUS"]) for name in names)
     assert (len(plain), len(poll), len(plain | poll)) == (1, 1, 2)
     assert pods.cgroup("pair/plain").cpus == plain
-    assert pods.cgroup("pair/poll").cpus == node.ZONES[1] - plain
+    assert pods.cgroup("pair/poll").cpus == SHARED - plain
     assert pods.cgroup("web").cpus == SHARED - plain - poll
 
 

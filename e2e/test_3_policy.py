@@ -61,8 +61,28 @@ def test_a_running_pod_grows_around_its_cpus_and_shrinks_back_to_them(cluster, a
                 # crun cannot take a running container's quota away, so there it is only put out of reach.
                 assert min(elastic.quotas) > len(cpus) if is_crun else set(elastic.quotas) == {math.inf}
                 assert pods.cgroup("web").cpus == SHARED - cpus
+                shown = pods.container("elastic")["resources"]
+                assert shown["requests"]["cpu"] == shown["limits"]["cpu"] == str(len(cpus))
     assert_unthrottled(cluster, pods, "elastic")
     assert pods.status("elastic")["containerStatuses"][0]["restartCount"] == 0
+
+
+def test_a_pod_whose_resize_was_refused_restarts_on_its_cpus(agent, pods):
+    pods.start(guaranteed("cramped", 2, annotations={"numapin.dev/single-numa-node": "require"}))
+    granted = pods.cgroup("cramped").cpus
+    pods.resize("cramped", 6)
+    for attempt in eventually():
+        with attempt:
+            assert "PinningRefused" in pods.events("cramped")
+
+    pods.signal("cramped", "KILL")
+
+    for attempt in eventually():
+        with attempt:
+            container = pods.container("cramped")
+            assert (container["restartCount"], container["ready"]) == (1, True)
+            assert "PinnedWithCompromise" in pods.events("cramped", only="Warning")
+    assert pods.cgroup("cramped").cpus == granted
 
 
 def test_memory_is_interleaved_or_an_event_says_that_the_runtime_is_too_old(cluster, agent, pods):

@@ -25,7 +25,7 @@ HOLD_MEMORY = f"dd if=/dev/zero bs={HELD_BYTES} count=1 | sleep 1d &"  # dd fill
 
 @pytest.fixture(scope="module")
 def rebalancing(agent):
-    with agent.configured(rebalance=REBALANCE):
+    with agent.configured(rebalance=REBALANCE, sharedScope="numa", exclusiveMemory="local"):
         yield
 
 

@@ -4,7 +4,18 @@ import pytest
 
 from e2e.harness import node, residents
 from e2e.harness.agent import NAMESPACE
-from e2e.harness.manifests import claim, claimant, cpu_claim, dpdk_example, pod, with_containers
+from e2e.harness.images import RELEASED, build_released
+from e2e.harness.manifests import (
+    FIRST_CPUS,
+    burstable,
+    claim,
+    claimant,
+    cpu_claim,
+    dpdk_example,
+    guaranteed,
+    pod,
+    with_containers,
+)
 from e2e.harness.shell import PATIENCE, CommandError, eventually
 from e2e.harness.workloads import numbers
 
@@ -19,12 +30,13 @@ def other_gates(cluster, agent):
 
 
 def test_after_a_reboot_a_claim_has_its_cpus_again_and_the_dpdk_example_knows_its_own(cluster, agent, pods):
-    pods.start(cpu_claim("survivor", zone=2, cpus=2), claimant("survivor"), dpdk_example())
+    sharer = burstable("sharer", script=FIRST_CPUS)
+    pods.start(cpu_claim("survivor", zone=2, cpus=2), claimant("survivor", script=FIRST_CPUS), sharer, dpdk_example())
     claimed = pods.cgroup("survivor").cpus
 
     cluster.node.reboot()
 
-    # The kubelet starts pods before the agent. A plain pod has a new sandbox, so it may get other CPUs than before.
+    # A plain pod has a new sandbox, so it may get other CPUs than before.
     for attempt in eventually(seconds=2 * PATIENCE):
         with attempt:
             assert pods.container("survivor")["restartCount"]
@@ -36,6 +48,9 @@ def test_after_a_reboot_a_claim_has_its_cpus_again_and_the_dpdk_example_knows_it
             assert numbers(pods.environment("dpdk")["NUMAPIN_CPUS"]) == exclusive["dpdk"]
             assert pods.cgroup("web").cpus == (residents.SHARED | residents.DB_CPUS).difference(*exclusive.values())
     agent.await_ready()
+    assert pods.first_cpus("survivor", restart=1) == claimed
+    assert pods.first_cpus("sharer", restart=1) == residents.SHARED - claimed
+    assert pods.container("dpdk")["restartCount"] == 1
 
 
 def test_without_consumable_capacity_a_claim_takes_a_core_and_holds_up_a_release(cluster, agent, other_gates, pods):
@@ -81,3 +96,34 @@ def test_uninstalling_leaves_the_node_and_the_cluster_as_they_were(cluster, agen
     for attempt in eventually(seconds=30):
         with attempt:
             assert residents.survey(cluster) == residents.recorded(cluster)
+
+
+def test_an_upgrade_from_the_last_release_moves_no_exclusive_cpu_and_migrates_no_memory(cluster, agent, pods):
+    def state():
+        cpus = {name: pods.cgroup(name).cpus for name in ("db", "holder")}
+        memory = {name: pods.memory_by_zone(name, "memory.numa_stat", "anon") for name in ("holder", "confined")}
+        return cpus, memory, cluster.node.sh("grep ^pgmigrate_success /proc/vmstat")
+
+    chart, layout = build_released()
+    cluster.node.import_images(layout)
+    repository, tag = RELEASED.split(":")
+    agent.install_with(chart, image={"repository": repository, "tag": tag, "pullPolicy": "Never"})
+    hold = "dd if=/dev/zero bs=64M count=1 | sleep 1d & wait"
+    on_zone_2 = {"numapin.dev/zones": "2:strict"}
+    pods.start(guaranteed("holder", 2, script=hold, annotations=on_zone_2), burstable("confined", 1, script=hold))
+    for attempt in eventually():
+        with attempt:
+            before = state()
+            assert min(sum(each.values()) for each in before[1].values()) > 64 << 20
+    assert (pods.cgroup("holder").mems, pods.zone("confined") in (1, 2)) == ({2}, True)
+
+    agent.upgrade_as_documented()
+
+    for attempt in eventually():
+        with attempt:
+            assert pods.cgroup("confined").cpus == pods.cgroup("web").cpus
+            assert pods.cgroup("holder").mems == node.ZONES.keys()
+            assert min(pods.cgroup("holder").quotas) > 2
+            cluster.node.sh("test -x /opt/nri/plugins/99-numapin-guard")
+    assert state() == before
+    assert not any(pods.container(name)["restartCount"] for name in ("holder", "confined"))

@@ -4,11 +4,13 @@ import shutil
 from pathlib import Path
 
 from e2e.harness import debian
-from e2e.harness.cache import CHECKOUT, cached
+from e2e.harness.cache import CACHE, CHECKOUT, cached
 from e2e.harness.shell import run
 from tests.support.tools import KUBERNETES_VERSION, tool
 
 AGENT = "localhost/numapin:e2e"
+RELEASED = "localhost/numapin:released"
+RELEASED_COMMIT = "a53d44d"
 BUSYBOX = "localhost/busybox:e2e"
 SCHEDULER = f"localhost/kube-scheduler:v{KUBERNETES_VERSION}"
 BASE = "localhost/python:e2e"
@@ -25,9 +27,27 @@ def build_images():
     options = ["--layers", "--isolation=chroot", "--pull-never", f"--build-arg=BASE_IMAGE={BASE}", f"--tag={AGENT}"]
     _buildah(directory, "build", *options, *mounts, CHECKOUT)
 
+    return _layout(directory, AGENT, BUSYBOX, SCHEDULER)
+
+
+def build_released():
+    """Returns the last release's chart, and a layout with its source laid over the agent's image."""
+    directory, checkout = CACHE / "images", CACHE / "released"
+    checkout.mkdir(exist_ok=True)
+    run("git", "-C", CHECKOUT, "archive", f"--output={checkout}.tar", RELEASED_COMMIT, "agent", "deploy")
+    run("tar", "xf", f"{checkout}.tar", "-C", checkout)
+    container = _buildah(directory, "from", "--pull-never", AGENT).strip()
+    _buildah(directory, "add", container, checkout / "agent", "/released")
+    _buildah(directory, "run", "--isolation=chroot", container, "python3", "-m", "compileall", "-q", "/released")
+    _buildah(directory, "config", "--env=PYTHONPATH=/released", container)
+    _buildah(directory, "commit", "--rm", container, RELEASED)
+    return checkout / "deploy/helm/numapin", _layout(directory, RELEASED)
+
+
+def _layout(directory, *images):
     layout = directory / "layout"
     shutil.rmtree(layout, ignore_errors=True)
-    for image in (AGENT, BUSYBOX, SCHEDULER):
+    for image in images:
         _buildah(directory, "push", image, f"oci:{layout}:{image}")
     return layout
 
