@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, NonNegativeInt, PositiveInt
 
 from numapin import __version__
 from numapin.app.views import Mask, SavedTopology, Settings, View
+from numapin.documents import read_documents, source_name
 from numapin.errors import InputError
 from numapin.host.kubelet import KubeletSettings
 from numapin.manager.cache import ContainerEntry, Locate, PodEntry
@@ -31,6 +33,7 @@ from numapin.policy.workloads import (
 )
 from numapin.topology import Topology
 from numapin.topology.cpuset import format_cpulist
+from numapin.validation import validated
 
 FORMAT = 1
 _CONVERTED = ("containers", "own_resources")
@@ -229,6 +232,13 @@ class NodeSnapshot(View):
 
     def containers(self) -> Iterator[Container]:
         return (container.restored(sandbox.id) for sandbox in self.sandboxes for container in sandbox.containers)
+
+
+def read_snapshot(file: Path) -> NodeSnapshot:
+    match read_documents(file):
+        case [{"kind": "NodeSnapshot"} as document]:
+            return validated(NodeSnapshot, document, source_name(file))
+    raise InputError(f"{source_name(file)} is not a snapshot; make one with `numapin snapshot NODE`")
 
 
 def take_snapshot(

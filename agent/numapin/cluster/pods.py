@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
+from datetime import datetime
 from enum import Enum, auto
 from functools import cached_property
 from hashlib import blake2b
@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 from numapin.errors import InputError
 from numapin.kube.client import Json
-from numapin.kube.fields import section, sections, text
+from numapin.kube.fields import section, sections, text, timestamp
 from numapin.kube.pods import read_pod
 from numapin.placement import NodeState
 from numapin.placement.hints import EVERY_NODE
@@ -218,10 +218,6 @@ def read_cluster_pod(document: Json) -> ClusterPod:
 
 def is_device(resource: str) -> bool:
     return "/" in resource and resource not in EXTENDED_RESOURCES
-
-
-def timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def _read_hold(message: str) -> Hold | None:

@@ -265,10 +265,8 @@ class ClusterView:
         if not uids or node is None or node.published is None:
             return self.expected(name)
         leaving = [pod for pod in node.pods.values() if pod.uid in uids]
-        claims = filter(
-            None, (self._claims.get((pod.namespace, claim)) for pod in leaving for claim in pod.demand.claims)
-        )
-        gone = {*uids, *(pod.uid_on_node for pod in leaving), *(each.uid for each in claims if _ends_with(each, uids))}
+        ending = (claim.uid for pod in leaving for claim in self._claims_of(pod) if _ends_with(claim, uids))
+        gone = {*uids, *(pod.uid_on_node for pod in leaving), *ending}
         staying = [pod for pod in node.pods.values() if pod.uid not in uids]
         return replay(node.published, self._arrivals(node.published, staying), gone).expected
 
@@ -285,8 +283,12 @@ class ClusterView:
     ) -> tuple[ClusterClaim, ...]:
         if not pod.demand.claims or published is None:
             return ()
-        known = filter(None, (self._claims.get((pod.namespace, claim)) for claim in pod.demand.claims))
-        return tuple(claim for claim in known if not published.counts(claim.uid) or _ends_with(claim, without))
+        return tuple(
+            each for each in self._claims_of(pod) if not published.counts(each.uid) or _ends_with(each, without)
+        )
+
+    def _claims_of(self, pod: ClusterPod) -> Iterable[ClusterClaim]:
+        return filter(None, (self._claims.get((pod.namespace, name)) for name in pod.demand.claims))
 
 
 def _ends_with(claim: ClusterClaim, uids: Collection[str]) -> bool:

@@ -7,18 +7,16 @@ from datetime import datetime
 from http import HTTPStatus
 from typing import NamedTuple
 
-from numapin.cluster.pods import ClusterPod, timestamp
+from numapin.cluster.pods import ClusterPod
 from numapin.kube.client import ApiError, Json, KubeClient
-from numapin.kube.fields import section, sections, text
-from numapin.text import printable
+from numapin.kube.fields import section, sections, text, timestamp
+from numapin.reporting.events import event_object
 
 log = logging.getLogger(__name__)
 
 SCHEDULER_NAME = "numapin"
 """The name of the chart's kube-scheduler."""
 _ATTEMPTS = 3
-_LONGEST_MESSAGE = 1024
-_LONGEST_NAME_PART = 200
 
 
 class Lease(NamedTuple):
@@ -92,25 +90,8 @@ def evict(client: KubeClient, pod: ClusterPod, *, dry_run: bool = False) -> bool
 def record_event(client: KubeClient, pod: ClusterPod, reason: str, message: str, kind: str = "Warning") -> None:
     """Also logs the Event. One that cannot be stored raises nothing."""
     log.info(reason, extra={"pod": pod.full_name, "detail": message})
-    now = timestamp(time.time())
-    event = {
-        "metadata": {"name": f"{pod.name[:_LONGEST_NAME_PART].rstrip('.-')}.{time.time_ns():x}"},
-        "involvedObject": {
-            "apiVersion": "v1",
-            "kind": "Pod",
-            "namespace": pod.namespace,
-            "name": pod.name,
-            "uid": pod.uid,
-        },
-        "type": kind,
-        "reason": reason,
-        "message": printable(message)[:_LONGEST_MESSAGE],
-        "source": {"component": "numapin-scheduler"},
-        "reportingComponent": "numapin-scheduler",
-        "firstTimestamp": now,
-        "lastTimestamp": now,
-        "count": 1,
-    }
+    subject = {"apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid}
+    event = event_object(subject, kind, reason, message, {"component": "numapin-scheduler"}, time.time_ns())
     try:
         client.create(f"/api/v1/namespaces/{pod.namespace}/events", event)
     except ApiError as error:

@@ -1,4 +1,6 @@
-"""Reading the parts of an object that may have been written by hand."""
+"""Reading the parts of an object that may have been written by hand, and writing a time."""
+
+from datetime import UTC, datetime
 
 from numapin.errors import InputError
 from numapin.kube.client import Json
@@ -27,3 +29,7 @@ def text(parent: Json, key: str, default: str = "") -> str:
     if isinstance(value, dict | list):
         raise InputError(f"{key}: text belongs here, not {quoted(value)}")
     return default if value in (None, "") else str(value)
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

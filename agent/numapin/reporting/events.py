@@ -5,7 +5,6 @@ import logging
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from datetime import UTC, datetime
 from functools import partial
 from http import HTTPStatus
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from urllib.parse import quote
 
 from numapin.backoff import Backoff
 from numapin.kube.client import ApiError, Json, KubeClient
+from numapin.kube.fields import timestamp
 from numapin.kube.threads import in_thread
 from numapin.manager.ports import Event, EventKind
 from numapin.text import printable
@@ -91,22 +91,30 @@ class EventSender:
 
     def _event(self, notice: Event, when: float) -> Json:
         self._last_serial = max(self._last_serial + 1, int(when * 1e9))
-        name = f"{notice.name[:_LONGEST_NAME_PART].rstrip('.-')}.{self._last_serial:x}"
-        timestamp = datetime.fromtimestamp(when, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         subject = {"kind": notice.subject, "namespace": notice.namespace, "name": notice.name, "uid": notice.uid}
         subject["apiVersion"] = _API_VERSIONS[notice.subject]
         if notice.container:
             subject["fieldPath"] = f"spec.containers{{{notice.container}}}"
-        return {
-            "metadata": {"namespace": notice.namespace, "name": name},
-            "involvedObject": subject,
-            "type": "Normal" if notice.kind in _NORMAL else "Warning",
-            "reason": notice.kind.value,
-            "message": printable(notice.message)[:_LONGEST_MESSAGE],
-            "source": {"component": "numapin", "host": self._node_name},
-            "reportingComponent": "numapin",
-            "reportingInstance": self._node_name,
-            "firstTimestamp": timestamp,
-            "lastTimestamp": timestamp,
-            "count": 1,
-        }
+        kind, source = (
+            "Normal" if notice.kind in _NORMAL else "Warning",
+            {"component": "numapin", "host": self._node_name},
+        )
+        event = event_object(subject, kind, notice.kind.value, notice.message, source, self._last_serial)
+        return event | {"reportingInstance": self._node_name}
+
+
+def event_object(subject: Json, kind: str, reason: str, message: str, source: Json, nanoseconds: int) -> Json:
+    """Returns an Event about `subject`. The time is part of its name, so no two may have the same."""
+    when, name = timestamp(nanoseconds // 10**9), f"{subject['name'][:_LONGEST_NAME_PART].rstrip('.-')}.{nanoseconds:x}"
+    return {
+        "metadata": {"namespace": subject["namespace"], "name": name},
+        "involvedObject": subject,
+        "type": kind,
+        "reason": reason,
+        "message": printable(message)[:_LONGEST_MESSAGE],
+        "source": source,
+        "reportingComponent": source["component"],
+        "firstTimestamp": when,
+        "lastTimestamp": when,
+        "count": 1,
+    }

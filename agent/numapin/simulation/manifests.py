@@ -9,6 +9,7 @@ from numapin.errors import InputError, Refusal
 from numapin.host.go_yaml import parse_go_yaml
 from numapin.kube.client import Json
 from numapin.simulation import schema
+from numapin.simulation.schema import WithSpec
 from numapin.text import printable, quoted
 from numapin.validation import validated
 
@@ -125,9 +126,10 @@ class Manifests:
             self.warnings.append(f"{where}: kubectl refuses this until the value of {quoted(key)} is put in quotes")
 
         if kind == "ResourceClaim":
-            self.claims[namespace, name] = validated(schema.ResourceClaim, document, where).spec
+            self.claims[namespace, name] = validated(WithSpec[schema.ClaimSpec], document, where).spec
         elif kind == "ResourceClaimTemplate":
-            self.claim_templates[namespace, name] = validated(schema.ResourceClaimTemplate, document, where).spec.spec
+            claim = validated(WithSpec[WithSpec[schema.ClaimSpec]], document, where).spec
+            self.claim_templates[namespace, name] = claim.spec
         elif kind == "DeviceClass":
             self.classes[name] = validated(schema.DeviceClass, document, where).spec
         elif kind == "Pod":
@@ -135,7 +137,9 @@ class Manifests:
             self._count(template, 1, where)
             self.pods.append(PodManifest(namespace, name, template))
         elif kind == "LeaderWorkerSet":
-            self._add_groups(namespace, name, validated(schema.LeaderWorkerSet, document, where).spec, where)
+            self._add_groups(
+                namespace, name, validated(WithSpec[schema.LeaderWorkerSetSpec], document, where).spec, where
+            )
         elif kind in _ROLES_KEYS:
             for role, spec in _roles(_ROLES_KEYS[kind], document, where).items():
                 self._add_replicas(namespace, f"{name}-{role}", spec, where)
@@ -194,7 +198,7 @@ def _unquoted_metadata(document: Json) -> Iterator[str]:
 
 
 def _roles(key: str, document: Any, where: str) -> dict[str, schema.ControllerSpec]:
-    written = validated(schema.TrainingJob, document, where).spec.get(key)
+    written = validated(WithSpec[Json], document, where).spec.get(key)
     if not written:
         raise InputError(f"{where}: spec.{key}: this key is required")
     return validated(dict[schema.Role, schema.ControllerSpec], written, where, f"spec.{key}")
@@ -202,8 +206,8 @@ def _roles(key: str, document: Any, where: str) -> dict[str, schema.ControllerSp
 
 def _controller_spec(kind: str, document: Any, where: str) -> schema.ControllerSpec:
     if kind == "CronJob":
-        return validated(schema.CronJob, document, where).spec.job_template.spec
-    return validated(schema.Controller, document, where).spec
+        return validated(WithSpec[schema.CronJobSpec], document, where).spec.job_template.spec
+    return validated(WithSpec[schema.ControllerSpec], document, where).spec
 
 
 def _items_of(listing: dict[str, Any], position: str) -> list[Any]:

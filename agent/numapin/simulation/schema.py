@@ -6,7 +6,7 @@ A pod is only checked here. `kube.pods.read_pod` says what it means.
 import difflib
 import unicodedata
 from functools import lru_cache
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
@@ -53,6 +53,7 @@ def _resource_name(name: str) -> str:
     return name
 
 
+Spec = TypeVar("Spec")
 Text = Annotated[str, BeforeValidator(_text)]
 Name = Annotated[Text, AfterValidator(_name)]
 Role = Annotated[str, AfterValidator(str.lower), AfterValidator(_name)]
@@ -79,6 +80,10 @@ class Part(BaseModel):
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+class WithSpec(Part, Generic[Spec]):
+    spec: Spec
 
 
 class Metadata(Part):
@@ -176,7 +181,7 @@ class PodTemplate(Part):
 
 
 class ControllerSpec(Part):
-    """Of a Deployment, a Job and their like."""
+    """The spec of a Deployment, a Job and their like."""
 
     template: PodTemplate
     replicas: Count | None = None
@@ -190,16 +195,8 @@ class ControllerSpec(Part):
         return self.parallelism if self.completions is None else min(self.parallelism, self.completions)
 
 
-class Controller(Part):
-    spec: ControllerSpec
-
-
 class CronJobSpec(Part):
-    job_template: Controller
-
-
-class CronJob(Part):
-    spec: CronJobSpec
+    job_template: WithSpec[ControllerSpec]
 
 
 class LeaderWorkerTemplate(Part):
@@ -211,16 +208,6 @@ class LeaderWorkerTemplate(Part):
 class LeaderWorkerSetSpec(Part):
     replicas: Count = 1
     leader_worker_template: LeaderWorkerTemplate
-
-
-class LeaderWorkerSet(Part):
-    spec: LeaderWorkerSetSpec
-
-
-class TrainingJob(Part):
-    """Of Kubeflow. The key that holds its roles differs by kind."""
-
-    spec: dict[str, Any]
 
 
 class Cel(Part):
@@ -300,14 +287,6 @@ class ClaimDevices(Part):
 
 class ClaimSpec(Part):
     devices: ClaimDevices
-
-
-class ResourceClaim(Part):
-    spec: ClaimSpec
-
-
-class ResourceClaimTemplate(Part):
-    spec: ResourceClaim
 
 
 class DeviceClassSpec(Part):

@@ -11,6 +11,7 @@ from numapin.placement import published
 from tests.support.cluster_objects import container, pod
 from tests.support.kubelet import allocated_claim
 from tests.support.steering import Steering
+from tests.unit.placement.test_published import altered
 
 DB = pod("db", 4)
 
@@ -153,6 +154,11 @@ def test_pods_that_are_seen_before_their_node_count(steering):
     steering.bound(DB, "b")
     steering.add_node("b")
     assert steering.free("b") == [2, 8]
+
+
+def test_a_state_that_leaves_out_newer_keys_is_read_with_the_defaults_of_its_agent():
+    config = published.decode(altered(config={})).state.plan.config
+    assert (config.shared_scope, config.exclusive_memory) == ("numa", "local")
 
 
 def figures(state):
