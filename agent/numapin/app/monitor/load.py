@@ -10,7 +10,7 @@ from numapin.host.meminfo import read_memory_used
 from numapin.manager.manager import ResourceManager
 from numapin.placement.memory import FreeMemory, capacity
 from numapin.policy.ledger import ORDINARY_PAGES
-from numapin.rebalance.loads import Measurement, memory_follows
+from numapin.rebalance.loads import Measurement, is_weighed
 from numapin.rebalance.rebalancer import Balance, Rebalancer
 from numapin.topology.cpuset import mask_of
 
@@ -84,7 +84,7 @@ class LoadWatch:
     async def _measure(self, sample: Sample) -> Measurement | None:
         plan, cgroups = self._manager.plan, sample.cgroups
         paths = {entry.container.id: entry.container.cgroups_path for entry in sample.running}
-        heavy = [entry.container.id for entry in sample.running if memory_follows(plan, entry)]
+        heavy = [entry.container.id for entry in sample.running if is_weighed(plan, entry)]
         moving = paths.keys() & self._rebalancer.moving.keys()
         measured = await asyncio.to_thread(
             lambda: Measurement(
