@@ -6,11 +6,11 @@ from dataclasses import replace
 from numapin.policy.config_file import read_config
 from numapin.policy.guarantees import Constraints, Level
 from numapin.policy.ledger import Owner
-from numapin.policy.workloads import Claim, ClaimPart, Container, Pinning, Qos
+from numapin.policy.workloads import Claim, ClaimPart, Container, Pinning, PodContainer, Qos
 from numapin.topology.cpuset import members, parse_cpulist
 from numapin.topology.example import synthetic, two_socket
 from tests.support.api_model import KINDS, Fault
-from tests.support.builders import GIB, demand, overlaid, pod_object, sandbox, spec
+from tests.support.builders import GIB, demand, overlaid, pod_object, sandbox
 from tests.support.promises import Promises, key_of
 from tests.support.world import ModelContainer, ModelPod, World
 
@@ -29,13 +29,12 @@ CONFIG_KEYS = {
     "wholeCores": ["require"],
     "singleNUMANode": ["require"],
     "zoneChoice": ["spread"],
-    "sharedScope": ["numa"],
     "sharedMemory": ["local"],
-    "exclusiveMemory": ["local"],
     "preferSharedCPUs": [True],
     "liftQuota": [False],
     "rules": [[{"name": "r", "type": "apart", "selector": {}}]],
 }
+CONFINING_KEYS = {"sharedScope": ["all", "numa", "numa"], "exclusiveMemory": ["all", "local", "local"]}
 POOL_KEYS = {
     "minCPUs": [2],
     "maxCPUs": [2, 4],
@@ -74,6 +73,10 @@ def step(weight):
         return method
 
     return register
+
+
+def spec_of(resources):
+    return PodContainer(resources=resources, requests={"cpu": resources.cpu_request})
 
 
 class Episode:
@@ -140,10 +143,10 @@ class Episode:
             return
         self._deliver_late_events(only_of=(pod.sandbox.uid, name))
         self._check()
-        asks_nothing = pod.sandbox.qos is not Qos.GUARANTEED and not pod.sandbox.annotations
-        asks_nothing &= not self.promises.may_be_member(pod.sandbox, name)
-        with self.promises.request(may_refuse=not asks_nothing):
+        with self.promises.request(may_refuse=not self.promises.must_run(pod.sandbox, name, wants)):
+            ledger = world.manager.ledger
             adjustment = world.manager.container_created(pod.sandbox, created)
+            self.promises.check_created(pod.sandbox, created, ledger)
             assert adjustment.pinning.cpus or pod.sandbox.namespace == "kube-system"
             created = created._replace(announced_cpus=adjustment.own_cpus)
             pod.live[name] = ModelContainer(pod, created, overlaid(quota, adjustment.pinning))
@@ -297,6 +300,7 @@ class Episode:
     def reconnect(self):
         if not self.world.connected:
             self.world.connect()
+            self._find_drift()
 
     @step(1.5)
     def restart_agent(self):
@@ -307,6 +311,7 @@ class Episode:
         if lose_store or list(world.store.ledger) != list(world.manager.ledger):
             self.promises.excuse_what_only_the_store_knew()
         world.start_agent(lose_store)
+        self._find_drift()
         self.promises.outcomes["lost the store" if lose_store else "restarted"] += 1
 
     @step(2)
@@ -321,7 +326,7 @@ class Episode:
     @step(3)
     def show_pods(self):
         pods = [
-            pod_object(pod.sandbox, **{name: spec(each.cpu_request / 1000) for name, each in pod.demands.items()})
+            pod_object(pod.sandbox, **{name: spec_of(each) for name, each in pod.demands.items()})
             for pod in self.world.pods.values()
             if self.random.random() < 0.8
         ]
@@ -381,6 +386,12 @@ class Episode:
         if self.world.connected:
             self.world.reply()
 
+    def _find_drift(self):
+        """A listing shows specs. If a cgroup missed an update just before it, only the drift check can tell."""
+        for each in self.world.containers():
+            if each.started and each.cgroup != each.spec:
+                self.world.manager.drift_seen(each.container.id, each.cgroup)
+
     def _stop(self, each):
         world, name = self.world, each.container.name
         del each.pod.live[name]
@@ -412,7 +423,7 @@ class Episode:
         """Half of the episodes have named pools, which half of the new configurations leave as they are."""
         if self.has_pools and (not self.pools or self.random.random() < 0.5):
             self.pools = [self.pool(name) for name in POOL_NAMESPACES if self.random.random() < 0.7]
-        return self.some(CONFIG_KEYS, 0.15) | {"pools": self.pools}
+        return self.some(CONFIG_KEYS, 0.15) | self.some(CONFINING_KEYS, 0.7) | {"pools": self.pools}
 
     def pool(self, name):
         choice = self.random.choice

@@ -3,6 +3,7 @@
 from numapin.placement import Trigger
 from numapin.policy.ledger import Owner
 from numapin.topology.cpuset import union
+from tests.support import rules
 
 
 class PoolPromises:
@@ -59,9 +60,10 @@ class PoolPromises:
             return False
         if self._id_of(each) != instance.id or instance.cpus & ~(pool.cpus or -1) or each.pod.tokens:
             return False
-        if not self._is_right_size(pool, instance, entry.options):
+        if not self._is_right_size(pool, instance, entry.sandbox):
             return False
-        size, siblings = instance.cpus.bit_count(), "idle" if entry.options.one_thread_per_core else "own"
+        is_one_thread = pool.per == "container" and rules.annotation(entry.sandbox, "one-thread-per-core")
+        size, siblings = instance.cpus.bit_count(), "idle" if is_one_thread else "own"
         if instance.siblings != (siblings if pool.siblings == "own" else pool.siblings) or size > (
             pool.max_cpus or size
         ):
@@ -76,8 +78,7 @@ class PoolPromises:
         wanted, size = max(pool.min_cpus, -(-sum(each.request for each in members) // 1000)), instance.cpus.bit_count()
         allocations = [manager.node.allocation_of(each.owner) for each in members]
         if running := list(filter(None, allocations)):
-            options = running[0].request.options
-            rounds = "require" in (options.whole_cores, manager.plan.config.whole_cores)
+            rounds = self._needs_whole_cores(pool, running[0].request.sandbox)
             most = wanted + (manager.plan.machine.cores[0].bit_count() - 1 if rounds else 0)
             is_waiting = any(each.degraded for each in running)
             assert size >= wanted or is_waiting, "an instance is smaller than its members request"
@@ -87,10 +88,10 @@ class PoolPromises:
             )
             self.outcomes["shared an instance"] += len(running) > 1
 
-    def _is_right_size(self, pool, instance, options):
+    def _is_right_size(self, pool, instance, sandbox):
         manager = self.world.manager
         size = max(pool.min_cpus, -(-sum(each.request for each in manager.ledger.members_of(instance.id)) // 1000))
-        if "require" in (options.whole_cores, manager.plan.config.whole_cores) and pool.siblings != "shared":
+        if self._needs_whole_cores(pool, sandbox) and pool.siblings != "shared":
             size += -size % manager.plan.machine.cores[0].bit_count()
         return instance.cpus.bit_count() == size
 
@@ -160,19 +161,15 @@ class PoolPromises:
         return pool.name, per, key
 
     def _pool_for(self, sandbox, container):
-        """The pool with CPUs that a new container would join, if it has no claim."""
-        named = sandbox.annotations.get("numapin.dev/pool")
-        if named in ("shared", "exclusive", "reserved", "untouched"):
-            return None
-        pools = [pool for pool in self.world.manager.plan.config.pools if sandbox.namespace in pool.namespaces]
-        found = [pool for pool in pools if pool.name == named]
-        found += (pool for pool in pools if any(_selects(match, sandbox, container) for match in pool.match))
-        return found[0] if found and found[0].per else None
+        """Returns the pool with CPUs that a new container would join, if it has no claim."""
+        pool = rules.named_pool(self.world.manager.plan.config, sandbox, container)
+        return pool if pool and pool.per else None
 
-
-def _selects(match, sandbox, container):
-    labels = all(sandbox.labels.get(key) in values for key, values in match.labels.items())
-    return labels and container in (match.containers or [container]) and sandbox.qos in (match.qos or [sandbox.qos])
+    def _needs_whole_cores(self, pool, sandbox):
+        """A pod can choose its CPUs only where it has an instance to itself."""
+        asks = rules.requires("whole-cores", sandbox, pool)
+        by_pool = asks if pool.per == "container" else pool.defaults.get("whole-cores") == "require"
+        return by_pool or self.world.manager.plan.config.whole_cores == "require"
 
 
 def _requests(members):

@@ -1,14 +1,13 @@
-"""The promises about ownership, stability and refusals, as checks on the model world."""
+"""The promises about ownership, confinement, stability and refusals, as checks on the model world."""
 
 from collections import Counter
 from contextlib import contextmanager
 
 from numapin.errors import InputError, Refusal, StoreError
-from numapin.placement.eligibility import eligibility
 from numapin.policy.ledger import Owner
-from numapin.policy.plan import make_plan
 from numapin.policy.reasons import Why
 from numapin.topology.cpuset import union
+from tests.support import rules
 from tests.support.pool_promises import PoolPromises
 
 
@@ -20,12 +19,17 @@ class Promises:
     def __init__(self, world):
         self.world = world
         self.outcomes = Counter()
+        self.cases = Counter()
+        """How often each promise about the defaults was put to the test."""
         self.pinned = {}
         """Exclusive CPUs and memory nodes as they were after the last step, by owner or claim uid."""
         self.may_move = set()
         """Those that the present step is allowed to move."""
-        self.hotplugged = False
+        self.hotplugged = self._store_lost = False
         self._shared_before = None
+        self._checked = {}
+        self._once_bound = set()
+        """Container ids. A container may stay bound until it restarts, since more nodes can upset its memory policy."""
         self._pools = PoolPromises(world, self.outcomes)
         self.may_be_member = self._pools.may_be_member
 
@@ -41,24 +45,84 @@ class Promises:
         ledger, plan = manager.ledger, manager.plan
         assert sum(grant.cpus.bit_count() for grant in ledger) == ledger.exclusive.bit_count()
         assert not ledger.exclusive & (plan.reserved | ~plan.machine.online)
+        available, shared = plan.config.available_cpus or -1, self._shared_cpus()
         for entry in manager.containers():
             namespace, cpus = entry.sandbox.namespace, entry.desired.cpus
             if entry.pool == "untouched":
-                assert namespace == "kube-system"
+                assert rules.is_untouched(entry.sandbox)
                 continue
             claims = [claim for claim in ledger.claims.values() if claim.token in entry.container.claim_tokens]
             own = union(claim.cpus for claim in claims if claim.namespace == namespace)
             grant = ledger.containers.get(entry.owner)
             own |= (ledger.instance_of(grant) or grant).cpus if grant else 0
             assert cpus
-            assert not cpus & ~own & (ledger.exclusive | plan.isolated)
+            assert not cpus & ~own & (ledger.exclusive | self.world.machine.isolated & ~plan.reserved)
             assert not grant or grant.cpus.bit_count() <= entry.container.resources.cpu_request // 1000
-            shared, available = plan.ordinary & ~ledger.exclusive, plan.config.available_cpus or -1
             if cpus & plan.reserved and namespace != "kube-system" and shared:
                 requested = sum(amount for amount, _, is_system in self._shared_requests().values() if not is_system)
                 assert plan.config.shared_on_reserved, "on the reserved CPUs while shared ones are left"
                 assert requested > shared.bit_count() * 1000, "on the reserved CPUs while the shared ones have room"
             assert not cpus & ~available or not (shared or plan.reserved & available), "outside availableCPUs"
+            inputs = plan, entry.container, entry.desired, own, shared
+            if self._checked.get(entry.container.id) != inputs:
+                self._checked[entry.container.id] = inputs
+                self._check_only_gives(entry, own, shared)
+
+    def _shared_cpus(self):
+        manager, machine = self.world.manager, self.world.machine
+        available = machine.online & (manager.plan.config.available_cpus or -1)
+        return available & ~(machine.isolated | manager.plan.reserved | manager.ledger.exclusive)
+
+    def _check_only_gives(self, entry, own, shared):
+        """Unless it or the administrator asks, a container has no less CPU time or memory than under the kubelet."""
+        config, sandbox, (cpus, mems, quota) = self.world.manager.plan.config, entry.sandbox, entry.desired
+        request, limit = entry.container.resources[:2]
+        assert quota <= 0 or quota >= limit * 100, "a quota below its limit"
+        if rules.may_bind_memory(config, sandbox, bool(own)):
+            self._once_bound.add(entry.container.id)
+            is_bound = mems not in (0, self.world.machine.memory_nodes)
+            self.cases["exclusive, bound by the configuration"] += bool(own) and is_bound and not sandbox.annotations
+        elif entry.container.id not in self._once_bound:
+            assert mems in (0, self.world.machine.memory_nodes), "its memory is bound, though nobody asked"
+            self.cases["exclusive, with all memory nodes"] += bool(own)
+        if entry.container.claim_tokens or self._pools.is_member(entry) or rules.is_reserved(config, sandbox):
+            return
+        if own and not rules.annotation(sandbox, "one-thread-per-core"):
+            assert not own & ~cpus, "it cannot use all its exclusive CPUs"
+        if own and not request % 1000:
+            return
+        if not rules.may_confine_cpus(config, sandbox) and not (own and config.single_numa_node == "require"):
+            assert not shared & ~cpus, "it lacks shared CPUs, though nobody asked"
+            self.cases["shared, with all shared CPUs"] += 1
+        elif config.shared_scope == "numa":
+            self.cases["shared, confined by the configuration"] += bool(shared & ~cpus)
+
+    def must_run(self, sandbox, container, resources):
+        """Whether a new container may not be refused: it asks for nothing, or the kubelet would find it CPUs."""
+        manager, config = self.world.manager, self.world.manager.plan.config
+        if sandbox.annotations or self.may_be_member(sandbox, container):
+            return False
+        if not rules.earns_exclusive(config, sandbox, container, resources.cpu_request):
+            return sandbox.qos != "Guaranteed" or not self.world.store.failing
+        pool = rules.named_pool(config, sandbox, container)
+        asks = "require" in (config.whole_cores, config.single_numa_node) or config.rules or (pool and pool.defaults)
+        keeps_siblings = any(instance.siblings == "shared" for instance in manager.ledger.instances.values())
+        if asks or keeps_siblings or self.world.store.failing:
+            return False
+        due = sum(each.container.resources.cpu_request for each in manager.containers() if each.pool != "exclusive")
+        fits = self._shared_cpus().bit_count() * 1000 >= resources.cpu_request + max(due, 1)
+        self.cases["exclusive, and must run"] += fits
+        return fits
+
+    def check_created(self, sandbox, container, ledger_before):
+        """A container that is not in a pool, on a claim or restarting has exclusive CPUs only if it earns them."""
+        entry, config = self.world.manager.container(container.id), self.world.manager.plan.config
+        if container.claim_tokens or entry.owner in ledger_before.containers or self._pools.is_member(entry):
+            return
+        request = container.resources.cpu_request
+        earns = rules.earns_exclusive(config, sandbox, container.name, request)
+        assert earns or not entry.own_cpus, "exclusive CPUs that it has not earned"
+        assert entry.own_cpus or not earns or request % 1000 or entry.allocation.degraded, "no CPUs, and no word of it"
 
     def _check_stability(self):
         ledger = self.world.manager.ledger
@@ -71,16 +135,17 @@ class Promises:
                     continue
                 new_cpus, new_mems = now.get(key, (0, 0))
                 assert not cpus & ~new_cpus, f"{key} lost CPUs"
-                # No cpuset shows which nodes an unbound container should use, so adoption chooses those again.
-                adopted = key in lasting and lasting[key].unbound and lasting[key].decision.rule.kind is Why.ADOPTED
-                assert adopted or not mems & ~new_mems, f"{key} lost memory nodes"
+                # No cpuset shows which nodes an unbound container should use, so only the store knows them.
+                is_forgotten = self._store_lost and key in lasting and lasting[key].unbound
+                assert is_forgotten or not mems & ~new_mems, f"{key} lost memory nodes"
+        self._store_lost = False
         self.pinned, self.may_move = now, set()
 
     def _check_shared_headroom(self):
         """A step that takes shared CPUs leaves enough of them for what the shared containers request."""
         manager = self.world.manager
         plan, requests = manager.plan, self._shared_requests()
-        shared = plan.ordinary & ~manager.ledger.exclusive
+        shared = self._shared_cpus()
         before, self._shared_before = self._shared_before, (shared, requests)
         if before is None:
             return
@@ -106,18 +171,19 @@ class Promises:
     def _shared_requests(self):
         """By container id: its millicores on the shared CPUs, whether it is entitled to CPUs of its own, and whether
         it may always use the reserved ones too."""
-        manager, found = self.world.manager, {}
+        manager, config, found = self.world.manager, self.world.manager.plan.config, {}
         for entry in manager.containers():
             request = entry.container.resources.cpu_request
             if entry.pool in ("shared", "mixed"):
-                entitled = eligibility(entry.sandbox, request, entry.options, manager.plan.config).pool == "exclusive"
-                entitled |= self._pools.is_member(entry)
+                entitled = rules.earns_exclusive(config, entry.sandbox, entry.container.name, request)
+                entitled = entitled or self._pools.is_member(entry)
                 rest = manager.ledger.containers[entry.owner].request % 1000 if entry.pool == "mixed" else request
                 rest = 0 if entry.allocation.instance else rest
                 if entry.allocation.decision.rule.kind in (Why.POD_REQUEST_USED, Why.AWAITS_POD_OBJECT):
                     rest = entry.allocation.member.request  # the runtime shows its pod's request, not its own
-                is_system = entry.allocation.member.preferred_pool is manager.node.pools.layout.system
-                assert not is_system or entry.sandbox.namespace == "kube-system"
+                is_system = entry.pool == "shared" and rules.is_system(config, entry.sandbox)
+                if is_system and rules.names_numa_nodes(config, entry.sandbox):  # the other pods decide if that binds
+                    is_system = entry.allocation.member.preferred_pool is manager.node.pools.layout.system
                 found[entry.container.id] = rest, entitled, is_system
         return found
 
@@ -165,9 +231,9 @@ class Promises:
 
     def excuse_what_only_the_store_knew(self):
         """Without the store, the evidence is a container whose cpuset is right and is no one else's."""
-        world = self.world
+        world, self._store_lost = self.world, True
         live = {Owner(each.pod.sandbox.uid, each.container.name): each for each in world.containers()}
-        reserved = make_plan(world.machine, world.store.config).reserved  # other than now only after a hotplug
+        reserved = rules.reserved_cpus(world.store.config, world.machine)  # other than now only after a hotplug
         recognisable = self._pools.recognisable(live)
         for owner, grant in world.manager.ledger.containers.items():
             if reserved != world.manager.plan.reserved and grant.cpus:
@@ -185,10 +251,10 @@ class Promises:
         is_applied = each.spec[:2] == entry.desired[:2]
         others = union(other.spec.cpus for other in self.world.containers() if other is not each)
         held = self.world.manager.ledger.containers[entry.owner].cpus
-        if entry.options.one_thread_per_core and self.world.machine.with_siblings(held) != held:
+        if rules.annotation(entry.sandbox, "one-thread-per-core") and self.world.machine.with_siblings(held) != held:
             return False  # no cpuset shows which idle siblings are its own
         is_announced = each.container.announced_cpus == entry.own_cpus
-        still_eligible = eligibility(entry.sandbox, request, entry.options, config).pool == "exclusive"
+        still_eligible = rules.earns_exclusive(config, entry.sandbox, entry.container.name, request)
         still_eligible &= not self.may_be_member(entry.sandbox, entry.container.name)
         return (
             is_applied
