@@ -24,7 +24,7 @@ TAG = "tag:yaml.org,2002:"
 _SEPARATORS = ",:-?[{"
 _WORDS = {"true": True, "false": False, **dict.fromkeys(("", "~", "null", "Null", "NULL"))}
 _NUMBER = re.compile(r"-?[0-9]{1,30}(\.[0-9]{1,30})?")
-_NOT_BLANK = re.compile(r"[^ \t\r\n]")
+_NEXT_OBJECT = re.compile(r"(?:(?<=}[\r\n])|(?<=}\r\n))(?={)")  # kubectl prints several JSON objects in a row
 
 
 def as_typed(text: str) -> Any:
@@ -117,31 +117,27 @@ def parse_documents(data: bytes, source: str, loader: Any = Loader) -> list[Any]
     text = data.decode(json.detect_encoding(data), errors="replace")
     if sum(map(text.count, _SEPARATORS)) > MOST_SEPARATORS:
         raise InputError(f"{source} has too many values: the limit is {MOST_SEPARATORS} of the signs {_SEPARATORS}")
-    documents, end = _leading_json(text)
+    parts = _NEXT_OBJECT.split(text)
+    with suppress(ValueError, RecursionError, ComposerError):  # PyYAML names the line, as JSON is YAML too
+        return [document for part in parts if (document := _read_json(part)) is not None]
     try:
-        documents += yaml.load_all("\n" * text.count("\n", 0, end) + text[end:], loader)
+        return [document for document in yaml.load_all("--- ".join(parts), loader) if document is not None]
     except ReaderError as error:
         line, cause = text.count("\n", 0, text.find(chr(error.character))), error.reason
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         cause = " ".join(filter(None, (error.problem, error.context)))
-    else:
-        return [document for document in documents if document is not None]
+    except Exception as error:  # PyYAML lets Python's own errors through, as for a tag that is not UTF-8
+        raise InputError(f"{source} is not valid YAML: {printable(str(error)[:200])}") from None
     written = "".join(text.splitlines()[line : line + 1]).strip(" ")
     raise InputError(f"{source}, line {line + 1}: {printable(cause[:200])}, in {quoted(written)}")
 
 
-def _leading_json(text: str) -> tuple[list[Any], int]:
-    """PyYAML reads neither JSON's escaped emoji nor objects in a row. It gets the rest, and names any fault's line."""
-    decoder = json.JSONDecoder(object_pairs_hook=_unique, parse_int=as_typed, parse_float=as_typed, parse_constant=str)
-    documents, end = [], 0
-    with suppress(ValueError, RecursionError, ComposerError):
-        while (start := _NOT_BLANK.search(text, end)) and start[0] in "{[":
-            document, after = decoder.raw_decode(text, start.start())
-            _check_json(document, 0)
-            documents.append(document)
-            end = after
-    return documents, end if start else len(text)
+def _read_json(text: str) -> Any:
+    """PyYAML cannot read JSON's escaped emoji, and takes 20 times as long."""
+    value = json.loads(text, object_pairs_hook=_unique, parse_int=as_typed, parse_float=as_typed, parse_constant=str)
+    _check_json(value, 0)
+    return value
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

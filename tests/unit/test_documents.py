@@ -1,7 +1,12 @@
+import json
+import random
+from contextlib import suppress
+
 import pytest
 
 from numapin.documents import DEEPEST_NESTING, LARGEST_FILE, parse_documents, read_documents
 from numapin.errors import InputError
+from numapin.host.go_yaml import parse_go_yaml
 
 YAML = "# caf\u00e9\nmode: observe\nweights:\n  cpu: 2\n"
 JSON = '{\n\t"mode": "observe",\n\t"weights": {"cpu": 2}\n}\n'
@@ -63,6 +68,9 @@ def test_empty_documents_are_left_out():
 
 def test_json_values_in_a_row_and_flow_yaml():
     assert parse('{"a": "\\ud83d\\ude00"}\n{"b": NaN}') == [{"a": "\U0001f600"}, {"b": "NaN"}]
+    texts = ["\U0001f600", r"\ud83d\ude00", "\\\U0001f600", "\x7f\x85\u2028\uffff/", "}\n{"]
+    for ensure_ascii in (True, False):
+        assert parse(json.dumps({"a": texts}, indent=4, ensure_ascii=ensure_ascii)) == [{"a": texts}]
     assert parse("{a: [1, 2]}") == [{"a": [1, 2]}]
     assert parse('{"a": 1}\n---\n{"b": 2} # both are YAML') == [{"a": 1}, {"b": 2}]
 
@@ -89,6 +97,8 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)
         ("a: 1\n---\n\ufeffb: 2\nc: 3", "line 4: did not find expected <document start>"),
         ("a: !!bool [x]", "line 1: expected a scalar node"),
         ("a: !!timestamp 2026-99-99", "line 1: could not determine a constructor for the tag"),
+        ("!!merge [a]: b", "f.yaml"),
+        ("!<%c0%80> a", "f.yaml is not valid YAML"),
         ("a: *b", "line 1: found undefined alias"),
         ("a: &a " + "[" * 60 + "]" * 60 + "\nb: " + "[" * 60 + "*a" + "]" * 60, "line 2: values may be nested at most"),
         (
@@ -135,3 +145,16 @@ def test_a_huge_or_missing_file_is_refused(tmp_path):
         read_documents(tmp_path / "huge")
     with pytest.raises(InputError, match=r"cannot read .*absent: No such file"):
         read_documents(tmp_path / "absent")
+
+
+def test_no_text_raises_another_error():
+    pieces = [*"[]{}:,-?|>'\"#%\\\n\r\t \0\x85\ufeff", ": ", "- ", "<<", "<<: ", "a", "1", "&a ", "*a ", "---\n", "\\U"]
+    pieces += ["! ", "!<%c0%80> ", "!<plain> ", "%TAG ! %ff\n", "%YAML 9.9\n", "\\ud83d", "\\ude00", '{"', "9" * 29]
+    pieces += [f"!!{tag} " for tag in ("merge", "value", "map", "seq", "str", "int", "null", "set", "binary")]
+    rng = random.Random(0)
+    for _ in range(4000):
+        data = "".join(rng.choices(pieces, k=rng.randint(1, 8))).encode()
+        with suppress(InputError):
+            assert isinstance(parse_documents(data, "f"), list)
+        with suppress(InputError):
+            assert isinstance(parse_go_yaml(data, "f", "kubectl", lambda _warning: None), list)

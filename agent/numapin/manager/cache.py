@@ -22,6 +22,7 @@ Locate = Callable[[str], int | None]
 Obstacles = Callable[[Options, int], Mapping[HostSetting, str]]
 """Given an online CPU: the host settings of these options that cannot be made, each with the cause."""
 
+_NO_OPTIONS = PodOptions()
 _STOPS_REMEMBERED = 1024
 _LARGEST_SHOWN_REQUEST = 256_000  # CPU shares go no higher
 
@@ -30,9 +31,13 @@ _LARGEST_SHOWN_REQUEST = 256_000  # CPU shares go no higher
 class PodEntry:
     sandbox: Sandbox
     """The current one."""
-    options: PodOptions
     cpu_request: int
     """As resizes have changed it; 0 when unknown."""
+    options: PodOptions = _NO_OPTIONS
+    is_read: bool = False
+    """Its annotations and labels have been read, into `options` and the node's rules."""
+    has_failed: bool = False
+    """An exception in its handling has been logged."""
     complaints: tuple[str, ...] = ()
     containers: dict[str, "ContainerEntry"] = field(default_factory=dict)
     """Those that have not stopped, by name."""
@@ -136,11 +141,10 @@ class Cache:
 
     def add_pod(self, sandbox: Sandbox) -> PodEntry:
         """A sandbox that is new for its pod becomes the current one."""
-        options = read_pod_options(self._state.node.plan, sandbox, on_crio=self.on_crio)
         if pod := self.pods.get(sandbox.uid):
-            pod.sandbox, pod.options, pod.cpu_request = sandbox, options, sandbox.cpu_request
+            pod.sandbox, pod.cpu_request, pod.is_read = sandbox, sandbox.cpu_request, False
         else:
-            pod = self.pods[sandbox.uid] = PodEntry(sandbox, options, sandbox.cpu_request)
+            pod = self.pods[sandbox.uid] = PodEntry(sandbox, sandbox.cpu_request)
         pod.sandbox_ids.add(sandbox.id)
         self.by_sandbox[sandbox.id] = pod
         return pod
@@ -150,18 +154,19 @@ class Cache:
         for sandbox_id in pod.sandbox_ids:
             del self.by_sandbox[sandbox_id]
 
-    def reread_annotations(self, pod: PodEntry) -> None:
-        """The names of pools in them mean something else under a new configuration."""
-        pod.complaints = tuple(each for each in pod.complaints if each not in pod.options.complaints)
-        pod.options = read_pod_options(self._state.node.plan, pod.sandbox, on_crio=self.on_crio)
-
-    def read_rules(self, pod: PodEntry) -> PodRules:
-        """They depend on the configuration and the machine. What cannot be read goes into the pod's complaints."""
-        sandbox, plan = pod.sandbox, self._state.node.plan
+    def read_pod(self, pod: PodEntry, *, pools_changed: bool = False) -> PodRules:
+        """Reads a pod's options, and returns its rules. What cannot be read goes into the pod's complaints."""
+        sandbox, plan, was_read = pod.sandbox, self._state.node.plan, pod.is_read
+        pod.is_read = False
+        if pools_changed:  # the names of pools in its annotations now mean something else
+            pod.complaints = tuple(each for each in pod.complaints if each not in pod.options.complaints)
+        if pools_changed or not was_read:
+            pod.options = read_pod_options(plan, sandbox, on_crio=self.on_crio)
         rules, complaints = read_rules(
             sandbox.namespace, sandbox.labels, sandbox.annotations, plan.config.rules, plan.machine.cpu_node_ids
         )
         pod.complaints = tuple(dict.fromkeys((*pod.complaints, *pod.options.complaints, *complaints)))
+        pod.is_read = True
         return rules
 
     def pod_object(self, pod: PodEntry) -> Pod | None:

@@ -28,13 +28,13 @@ from numapin.placement import NodeState, Refused, Trigger, Why, allocate, alloca
 from numapin.placement.allocate import is_outdated
 from numapin.placement.hints import EVERY_NODE
 from numapin.placement.moves import movable_from
-from numapin.placement.node import Measured, NewRules, UnassignAll
+from numapin.placement.node import Measured, NewRules, Unassign, UnassignAll
 from numapin.placement.process_settings import ProcessSettings, process_settings
 from numapin.placement.replanning import replan
 from numapin.placement.shared import present_decision
 from numapin.policy.affinity import Advice, PodRules
 from numapin.policy.config import Config
-from numapin.policy.ledger import ClaimGrant, ContainerGrant, Decision, Ledger
+from numapin.policy.ledger import ClaimGrant, ContainerGrant, Decision, Ledger, Owner
 from numapin.policy.options import HostSetting
 from numapin.policy.plan import Plan, make_plan
 from numapin.policy.workloads import Claim, Container, Pinning, Pod, Resources, Role, Sandbox
@@ -143,16 +143,41 @@ class ResourceManager:
             return Adjustment(entry.desired, allocation.own_cpus, settings)
         return Adjustment(entry.desired, allocation.own_cpus)
 
+    def creation_failed(self, sandbox: Sandbox, container: Container, error: Exception, *, starts: bool) -> Pinning:
+        """Clears up after an exception in `container_created`. A container that still `starts` gets the fallback."""
+        pod = self._cache.by_sandbox.get(sandbox.id) or self._cache.add_pod(sandbox)
+        if entry := pod.containers.get(container.name):
+            self._reconciler.remove(entry)
+        self._state.apply(Unassign(Owner(sandbox.uid, container.name)))
+        if not starts:
+            return Pinning()
+        entry = self._cache.new_entry(pod, container)
+        entry.unconfirmed_since = self._clock()
+        self._cache.add_container(entry)
+        self._updates.created(entry.delivery, Pinning(), answered=False)
+        self._reconciler.fall_back(entry, error)
+        if self.pinning_enabled:
+            self._updates.answer(container.id)
+        return entry.desired
+
+    def reply_lost(self) -> None:
+        """An exception has cut the handling of an event short, so its reply carries no updates."""
+        self._updates.reply_lost()
+        self._state.repin_all()
+        self.update_node_resources()
+
     def container_found(self, sandbox: Sandbox, container: Container) -> None:
         """A container that both Synchronize and its creation missed."""
-        pod = self._enter_sandbox(sandbox)
+        pod = self._cache.by_sandbox.get(sandbox.id) or self._cache.add_pod(sandbox)
         is_outdated = container.id in self._cache.stopped_ids or pod.sandbox.id != sandbox.id
         if container.name not in pod.containers and not is_outdated:
             entry = self._add_running(pod, container)
-            self._reconciler.adopt([request := self._cache.request(entry)])
-            self._reconciler.place(request)
-            if entry.pending:
-                self._events.placed(entry, EventKind.LATE)
+            with self._reconciler.handling(pod, entry):
+                self._enter_sandbox(sandbox)
+                self._reconciler.adopt([request := self._cache.request(entry)])
+                self._reconciler.place(request)
+                if entry.pending:
+                    self._events.placed(entry, EventKind.LATE)
         self.update_node_resources()
 
     def container_progressed(self, container_id: str, started: bool) -> bool:
@@ -212,7 +237,7 @@ class ResourceManager:
                     self._reconciler.remove(entry)
             if is_current:
                 self._cache.remove_pod(pod)
-                self._set_rules(pod, PodRules())
+                self._reconciler.set_rules(pod, PodRules())
                 self._reconciler.pod_ended(pod)
         self.update_node_resources()
 
@@ -229,10 +254,11 @@ class ResourceManager:
         # A pod's last sandbox to be added is its current one.
         for sandbox in sorted(sandboxes, key=lambda each: (each.id in busy, each.id in current, each.id in granted)):
             cache.add_pod(sandbox)
-        self._reconciler.read_rules()
+        self._reconciler.read_pods()
         for pod in cache.pods.values():
             if pod.sandbox.id not in known_sandboxes:
-                self._events.complain(pod)
+                with self._reconciler.handling(pod):
+                    self._events.complain(pod)
         for container in listed:
             if owner := cache.by_sandbox.get(container.sandbox_id):
                 entry = self._add_running(owner, container)
@@ -313,13 +339,13 @@ class ResourceManager:
 
     def reconfigure(self, config: Config) -> None:
         """Raises InputError for a configuration that does not suit the machine or would evict a grant."""
-        plan, ledger = replan(self.node, config, map(self._cache.request, self.containers()))
+        plan, ledger = replan(self.node, config, self._reconciler.requests()[0])
         present = self.plan.config
         with_new_rules = replace(self.plan, config=present.model_copy(update={"rules": config.rules}))
         if config.rules != present.rules and (plan, ledger) == (with_new_rules, self.ledger):
             # No CPU changes hands, so the containers can follow a few at a time while replies go on.
             self._state.apply(NewRules(plan), must_be_stored=True)
-            self._reconciler.read_rules()
+            self._reconciler.read_pods()
             self._reconciler.follow_rules()
             self._reconciler.catch_up()
             self.update_node_resources()
@@ -482,24 +508,19 @@ class ResourceManager:
         return self.node.advice(pod.sandbox.namespace, pod_uid) if pod else None
 
     def fallback_pinning(self) -> Pinning:
-        """The whole shared pool, for a container whose placement failed by a fault of numapin's."""
+        """Returns all shared CPUs, for when even `creation_failed` fails."""
         pools = self.node.pools
         return Pinning() if self.released else Pinning(pools.cpus(pools.layout.machine), self.plan.machine.memory_nodes)
 
     # Steps that the handlers share
 
     def _enter_sandbox(self, sandbox: Sandbox) -> PodEntry:
-        pod = self._cache.by_sandbox.get(sandbox.id)
-        if pod is None:
-            pod = self._cache.add_pod(sandbox)
-            self._set_rules(pod, self._cache.read_rules(pod))
+        pod = self._cache.by_sandbox.get(sandbox.id) or self._cache.add_pod(sandbox)
+        if not pod.is_read:
+            self._reconciler.read_pod(pod)
             self._events.complain(pod)
             self._events.check_container_names(pod)
         return pod
-
-    def _set_rules(self, pod: PodEntry, rules: PodRules) -> None:
-        if (book := self.node.rules.with_pod(pod.sandbox.namespace, pod.sandbox.uid, rules)) is not self.node.rules:
-            self._state.apply(book)
 
     def _add_running(self, pod: PodEntry, container: Container) -> ContainerEntry:
         if superseded := pod.containers.get(container.name):
@@ -507,7 +528,8 @@ class ResourceManager:
         entry = self._cache.new_entry(pod, container)
         self._cache.add_container(entry)
         self._updates.add(entry.delivery)
-        self.on_found(entry)
+        with self._reconciler.handling(pod):
+            self.on_found(entry)
         return entry
 
     def _remove_predecessors(self, pod: PodEntry, name: str) -> None:
@@ -523,7 +545,7 @@ class ResourceManager:
         if (resources, quota) == (entry.container.resources, entry.quota):
             return
         pod, growth = entry.pod, resources.cpu_request - entry.container.resources.cpu_request
-        request = self._cache.request(entry, Trigger.RESIZE)._replace(
+        request = self._reconciler.request(entry, Trigger.RESIZE)._replace(
             container=entry.container._replace(resources=resources),
             quota=quota,
             pod_cpu_request=pod.cpu_request and pod.cpu_request + growth,
@@ -539,19 +561,22 @@ class ResourceManager:
         cache = self._cache
         before, cache.pod_objects = cache.pod_objects or {}, pod_objects
         for pod in filter(None, (cache.pods.get(each.uid) for each in changed)):
-            uid = pod.sandbox.uid
-            self._reconciler.end_grants([grant for grant in self.ledger.of_pod(uid) if self._is_over(grant)])
-            if uid not in before:
-                self._events.check_container_names(pod)
-                entries = pod.containers.values()
-                corrected = [each for each in entries if is_outdated(self.node, each.allocation, cache.request(each))]
-                self._reconciler.retry([*corrected, *_degraded_in(pod)])
-            elif (now := pod_objects[uid]).own_resources and _sizes(now) != _sizes(before[uid]):
-                # The kubelet tells the runtime nothing when only a pod-level request is resized.
-                pod.cpu_request = now.request("cpu")
-                self._reconciler.retry(pod.containers.values())
-                self._reconciler.retry(self._reconciler.degraded())
+            with self._reconciler.handling(pod):
+                self._follow_pod_object(pod, before.get(pod.sandbox.uid), pod_objects[pod.sandbox.uid])
         self.update_node_resources()
+
+    def _follow_pod_object(self, pod: PodEntry, before: Pod | None, now: Pod) -> None:
+        self._reconciler.end_grants([grant for grant in self.ledger.of_pod(now.uid) if self._is_over(grant)])
+        entries, request = pod.containers.values(), self._cache.request
+        if before is None:
+            self._events.check_container_names(pod)
+            corrected = [each for each in entries if is_outdated(self.node, each.allocation, request(each))]
+            self._reconciler.retry([*corrected, *_degraded_in(pod)])
+        elif now.own_resources and _sizes(now) != _sizes(before):
+            # The kubelet tells the runtime nothing when only a pod-level request is resized.
+            pod.cpu_request = now.request("cpu")
+            self._reconciler.retry(entries)
+            self._reconciler.retry(self._reconciler.degraded())
 
     def _is_over(self, grant: ContainerGrant) -> bool:
         pod = self._cache.pods.get(grant.owner.pod_uid)
@@ -564,7 +589,7 @@ class ResourceManager:
         return pod_object.finished or (spec is not None and spec.finished)
 
     def _follow_plan(self) -> None:
-        self._reconciler.read_rules()
+        self._reconciler.read_pods()
         if self.synchronized:
             self._reconciler.reconcile()
         self.update_node_resources()

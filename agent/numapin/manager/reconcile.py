@@ -1,28 +1,33 @@
 """Brings running containers in line: after Synchronize, a new configuration or hotplug, on a retry, and after drift.
 
 A running container cannot be refused. One that cannot have what it is entitled to is degraded, and is placed again
-whenever CPUs may have become free.
+whenever CPUs may have become free. So is one that numapin has failed on: an exception costs only its own pod.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+import logging
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 
-from numapin.errors import StoreError
+from numapin.errors import Refusal, StoreError
 from numapin.manager.cache import Cache, ContainerEntry, PodEntry
 from numapin.manager.events import EventRecorder
 from numapin.manager.ports import EventKind
 from numapin.manager.state import State
 from numapin.manager.updates import Updates
-from numapin.placement import Allocation, ContainerRequest, NodeState, allocate, repair
+from numapin.placement import Allocation, ContainerRequest, NodeState, Trigger, allocate, repair
 from numapin.placement.adoption import adopt
 from numapin.placement.named_pools.spares import with_spares
 from numapin.placement.node import Unassign
 from numapin.placement.priority import Contender, allocate_by_priority, lacks_cpus
-from numapin.placement.reallocate import reallocate
-from numapin.policy.affinity import RuleBook
+from numapin.placement.reallocate import Faults, fall_back, reallocate
+from numapin.policy.affinity import PodRules, RuleBook
 from numapin.policy.ledger import ContainerGrant, Owner
+from numapin.policy.options import Options
 from numapin.policy.workloads import NO_QUOTA, Pinning
 from numapin.topology.cpuset import format_cpulist
+
+log = logging.getLogger(__name__)
 
 REPLACEMENT_SECONDS = 30
 """For so long after a pod ends, its CPUs are kept from waiting pods of lower priority, as a replacement may come."""
@@ -53,13 +58,52 @@ class Reconciler:
     def place(self, request: ContainerRequest) -> Allocation:
         """Decides, then applies. Raises Refusal, having changed nothing."""
         try:
-            self._state.apply(allocation := allocate_by_priority(self._state.node, request, self._contenders))
+            return self._assign(self._decide(request))
         except StoreError as error:
-            self._state.apply(allocation := allocate(self._state.node, request._replace(store_error=str(error))))
-        if allocation.degraded or self._degraded:
-            self._degraded.pop(request.container.id, None)
-            self._degraded |= {request.container.id: None} if allocation.degraded else {}
-        return allocation
+            return self._assign(allocate(self._state.node, request._replace(store_error=str(error))))
+
+    def fall_back(self, entry: ContainerEntry, error: Exception) -> None:
+        """Gives a container that numapin has failed on the next best thing, until a retry succeeds."""
+        self._assign(fall_back(self._state.node, _plain_request(entry), error))
+        self._events.placed(entry)
+
+    @contextmanager
+    def handling(self, pod: PodEntry, entry: ContainerEntry | None = None) -> Iterator[None]:
+        """An exception ends only this block. `entry` then gets the fallback, unless it has a place already."""
+        try:
+            yield
+        except Exception as error:
+            _log_fault(pod, error)
+            if entry and not self._state.node.allocation_of(entry.owner):
+                self.fall_back(entry, error)
+            elif entry:
+                self._degraded[entry.container.id] = None
+
+    def request(self, entry: ContainerEntry, trigger: Trigger = Trigger.RECONCILE) -> ContainerRequest:
+        if not entry.pod.is_read:
+            self.read_pod(entry.pod)
+        return self._cache.request(entry, trigger)
+
+    def requests(self) -> tuple[list[ContainerRequest], Faults]:
+        """Returns every container's request, and by id the exceptions that left some of them incomplete."""
+        requests, faults = [], Faults()
+        for entry in self._cache.containers.values():
+            try:
+                requests.append(self.request(entry))
+            except Exception as error:
+                faults[entry.container.id] = error
+                requests.append(_plain_request(entry))
+        return requests, faults
+
+    def read_pod(self, pod: PodEntry) -> None:
+        rules, pod.is_read = self._cache.read_pod(pod), False
+        self.set_rules(pod, rules)
+        pod.is_read = True
+
+    def set_rules(self, pod: PodEntry, rules: PodRules) -> None:
+        book = self._state.node.rules
+        if (changed := book.with_pod(pod.sandbox.namespace, pod.sandbox.uid, rules)) is not book:
+            self._state.apply(changed)
 
     def remove(self, entry: ContainerEntry) -> None:
         """The container has stopped. Its grant stays, for when it restarts."""
@@ -89,18 +133,19 @@ class Reconciler:
 
     def retry(self, entries: Iterable[ContainerEntry]) -> None:
         for entry in entries:
-            before = entry.own_cpus
-            after = self.place(self._cache.request(entry)).own_cpus
-            if after != before:
-                self._events.placed(entry, EventKind.LATE if after & ~before else EventKind.MOVED)
+            with self.handling(entry.pod, entry):
+                before = entry.own_cpus
+                after = self.place(self.request(entry)).own_cpus
+                if after != before:
+                    self._events.placed(entry, EventKind.LATE if after & ~before else EventKind.MOVED)
 
-    def read_rules(self) -> None:
-        pods = self._cache.pods.items()
-        if (pools := self._state.node.plan.config.pools) != self._pools:
-            self._pools = pools
-            for _, pod in pods:
-                self._cache.reread_annotations(pod)
-        self._state.apply(RuleBook.of((pod.sandbox.namespace, uid, self._cache.read_rules(pod)) for uid, pod in pods))
+    def read_pods(self) -> None:
+        pools, rules = self._state.node.plan.config.pools, []
+        pools_changed, self._pools = pools != self._pools, pools
+        for uid, pod in self._cache.pods.items():
+            with self.handling(pod):
+                rules.append((pod.sandbox.namespace, uid, self._cache.read_pod(pod, pools_changed=pools_changed)))
+        self._state.apply(RuleBook.of(rules))
 
     def adopt(self, requests: Sequence[ContainerRequest]) -> None:
         """Need not be stored: the containers have these CPUs either way, and would be adopted again."""
@@ -109,16 +154,20 @@ class Reconciler:
 
     def reconcile(self, *, newcomers: bool = False) -> None:
         """Places every container. `newcomers` come fresh from the runtime, which may have started some unpinned."""
-        before, requests = self._state.node, [self._cache.request(entry) for entry in self._cache.containers.values()]
+        requests, faults = self.requests()
+        before = self._state.node
         try:
-            self._state.apply(change := reallocate(before, requests))
+            self._state.apply(change := reallocate(before, requests, faults))
         except StoreError as error:
             requests = [request._replace(store_error=str(error)) for request in requests]
-            self._state.apply(change := reallocate(before, requests))
+            self._state.apply(change := reallocate(before, requests, faults))
+        for container_id, fault in faults.items():
+            _log_fault(self._cache.containers[container_id].pod, fault)
         self._degraded = {each.request.container.id: None for each in change.allocations if each.degraded}
         for allocation in change.allocations:
             if not allocation.request.is_agent:  # it always starts before there is an agent, which needs no Event
-                self._report(before, allocation, newcomers, change.adopted)
+                with self.handling(self._cache.pods[allocation.request.sandbox.uid]):
+                    self._report(before, allocation, newcomers, change.adopted)
 
     def follow_rules(self) -> None:
         self._outdated = dict.fromkeys(name for name, each in self._cache.containers.items() if each.allocation.member)
@@ -168,6 +217,23 @@ class Reconciler:
             message = f"someone else gave it {' and '.join(changes)}; putting that back"
             self._events.record(EventKind.DRIFT, entry, message)
 
+    def _decide(self, request: ContainerRequest) -> Allocation:
+        try:
+            return allocate_by_priority(self._state.node, request, self._contenders)
+        except Refusal:
+            raise
+        except Exception as error:
+            allocation = allocate(self._state.node, request)  # if this succeeds, a contender caused the exception
+            log.error("cannot leave CPUs for a pod of higher priority", exc_info=error)
+            return allocation
+
+    def _assign(self, allocation: Allocation) -> Allocation:
+        self._state.apply(allocation)
+        if allocation.degraded or self._degraded:
+            self._degraded.pop(container_id := allocation.request.container.id, None)
+            self._degraded |= {container_id: None} if allocation.degraded else {}
+        return allocation
+
     def _report(self, before: NodeState, allocation: Allocation, is_newcomer: bool, adopted: Collection[Owner]) -> None:
         request, own_cpus, kind = allocation.request, allocation.own_cpus, None
         if is_newcomer and not request.current.cpus:
@@ -205,3 +271,14 @@ class Reconciler:
             since = self._clock() - REPLACEMENT_SECONDS
             found += (each for when, each in self._ended.values() if when > since and each.pod.priority > priority)
         return sorted(found, key=lambda each: -each.pod.priority)[:_MOST_CONTENDERS]
+
+
+def _plain_request(entry: ContainerEntry) -> ContainerRequest:
+    return ContainerRequest(entry.sandbox, entry.container, Options(), current=entry.last_sent, quota=entry.quota)
+
+
+def _log_fault(pod: PodEntry, error: Exception) -> None:
+    """Logs only a pod's first exception, since each retry may repeat it."""
+    if not pod.has_failed:
+        pod.has_failed = True
+        log.error("cannot handle a pod", exc_info=error, extra={"pod": f"{pod.sandbox.namespace}/{pod.sandbox.name}"})

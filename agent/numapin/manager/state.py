@@ -14,7 +14,6 @@ from numapin.placement.model import Allocation
 from numapin.placement.node import Change, NodeState, Reallocation, WiderMemory
 from numapin.placement.pools import SharedPools
 from numapin.policy.config import Config
-from numapin.policy.ledger import Owner
 
 log = logging.getLogger(__name__)
 
@@ -51,17 +50,10 @@ class State:
     def apply(self, *changes: Change, must_be_stored: bool = False) -> None:
         """All of them or none. What must be stored raises StoreError if it cannot be; the rest is stored later."""
         before = after = self._node
-        repinned: list[Owner] = []
         for change in changes:
             after = after.after(change)
-            if isinstance(change, WiderMemory):
-                repinned.append(change.owner)
             for allocation in _allocations_in(change):
-                repinned.append(allocation.request.owner)
                 must_be_stored |= allocation.must_be_stored
-        if after.ledger is not before.ledger and after.ledger.instances:
-            for instance in after.ledger.instances_changed_since(before.ledger):
-                repinned += (member.owner for member in after.ledger.members_of(instance.id))
         if must_be_stored and after.ledger.exclusive & ~before.ledger.exclusive:
             self._tell_guard(after)  # first, since keeping others off CPUs that are then not granted does no harm
         try:
@@ -74,7 +66,17 @@ class State:
             if must_be_stored:
                 raise
         self._node = after
-        self._repin(before, repinned)
+        try:
+            self._repin(before, changes)
+        except Exception:
+            log.exception("cannot tell which containers a change affects; looking at all of them")
+            self.repin_all()
+
+    def repin_all(self) -> None:
+        """Tells `Updates` what every container should have, for when an exception has cut a change short."""
+        for of_pod in self._node.allocations.values():
+            for allocation in of_pod.values():
+                self._updates.desire([allocation.request.container.id], self._node.pinning_of(allocation))
 
     def store_all(self) -> None:
         try:
@@ -84,7 +86,7 @@ class State:
         except StoreError as error:
             self._note_failure(error)
 
-    def _repin(self, before: NodeState, owners: Sequence[Owner]) -> None:
+    def _repin(self, before: NodeState, changes: Sequence[Change]) -> None:
         """Tells `Updates` what the changed containers should have now."""
         node, pools = self._node, self._node.pools
         is_resized = node.ledger.exclusive != before.ledger.exclusive or pools.overflows != before.pools.overflows
@@ -95,6 +97,11 @@ class State:
             for member in pools.moved_since(before.pools):
                 self._updates.desire([member.id], pools.pinning_of(member))
             self._on_resize(before.pools)
+        owners = [each.request.owner for change in changes for each in _allocations_in(change)]
+        owners += (change.owner for change in changes if isinstance(change, WiderMemory))
+        if node.ledger is not before.ledger and node.ledger.instances:
+            for instance in node.ledger.instances_changed_since(before.ledger):
+                owners += (member.owner for member in node.ledger.members_of(instance.id))
         for allocation in filter(None, map(node.allocation_of, owners)):
             self._updates.desire([allocation.request.container.id], node.pinning_of(allocation))
 

@@ -20,6 +20,7 @@ partition     It is to become a partition, or end one    Urgent, and all its upd
 has_partition It is found to be a partition              All its updates name that type
 take          A reply or an unsolicited update goes out  Clean and in flight, and `last_sent` is `desired`
 landed        The runtime has acted on either            No longer in flight
+reply_lost    An exception keeps a reply from going out  Its updates are resent
 settle        An unsolicited update is answered          Resent if that failed, or if a reply overtook it
 confirm       Its creation has succeeded                 The updates that the answer carried have arrived
 start         It has started                             Resent if updated before: containerd then changed only its spec
@@ -262,6 +263,10 @@ class Updates:
         else:
             self._in_reply = []
 
+    def reply_lost(self) -> None:
+        batch, self._in_reply = self._in_reply, []
+        self.settle(batch, applied=False)
+
     def settle(self, batch: Iterable[tuple[str, Pinning]], applied: bool) -> None:
         for container_id, pinning in batch:
             delivery = self._containers.get(container_id)
@@ -291,7 +296,7 @@ class Updates:
         self.overwritten(delivery, _NOTHING)
 
     def remove(self, delivery: Delivery) -> None:
-        del self._containers[delivery.id]
+        self._containers.pop(delivery.id, None)
         self._urgent.pop(delivery.id, None)
         self._starting.pop(delivery.id, None)
         self.partitioned.pop(delivery.id, None)

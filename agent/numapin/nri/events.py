@@ -91,9 +91,9 @@ class Events:
             return self._after_fault(name, event, fault)
 
     def synchronize(self, pods: Sequence[wire.PodSandbox], containers: Sequence[wire.Container]) -> bytes:
-        sandboxes = {pod.id: reading.read_sandbox(pod) for pod in pods}
+        sandboxes = {pod.id: _read_sandbox(pod) for pod in pods}
         found = [
-            reading.read_container(container, sandboxes[container.pod_sandbox_id].qos, self._devices)
+            self._read_container(container, sandboxes[container.pod_sandbox_id])
             for container in containers
             if container.pod_sandbox_id in sandboxes and container.state != wire.CONTAINER_STOPPED
         ]
@@ -109,9 +109,14 @@ class Events:
     def _checked(self, sandboxes: Mapping[str, Sandbox], containers: list[Container]) -> list[Container]:
         if self._cgroup_root is None:
             return containers
-        cgroups = Cgroups(self._cgroup_root)
-        listed = (Listed(self._manager, sandboxes[each.sandbox_id], each, cgroups) for each in containers)
-        return [each.checked(forgets_updates=self._on_crio) for each in listed]
+        cgroups, checked = Cgroups(self._cgroup_root), list(containers)
+        for index, each in enumerate(containers):
+            try:
+                listed = Listed(self._manager, sandboxes[each.sandbox_id], each, cgroups)
+                checked[index] = listed.checked(forgets_updates=self._on_crio)
+            except Exception:
+                log.exception("cannot check what the runtime lists", extra={"container": each.id})
+        return checked
 
     def _label_keys(self) -> set[str]:
         selectors = [rule.selector for rule in self._manager.plan.config.rules]
@@ -125,7 +130,9 @@ class Events:
         self._manager.sandbox_stopped(event.pod.id)
 
     def _create(self, event: EventMessage) -> bytes:
-        adjustment = self._manager.container_created(*self._read(event))
+        sandbox = self._manager.sandbox(event.pod.id) or reading.read_sandbox(event.pod)
+        container = reading.read_container(event.container, sandbox.qos, self._devices)
+        adjustment = self._manager.container_created(sandbox, container)
         if not self._manager.pinning_enabled:
             return b""
         partition = self._manager.updates.answer(event.container.id)
@@ -195,11 +202,18 @@ class Events:
             self._manager.container_found(*self._read(event))
 
     def _sandbox(self, event: EventMessage) -> Sandbox:
-        return self._manager.sandbox(event.pod.id) or reading.read_sandbox(event.pod)
+        return self._manager.sandbox(event.pod.id) or _read_sandbox(event.pod)
 
     def _read(self, event: EventMessage) -> tuple[Sandbox, Container]:
         sandbox = self._sandbox(event)
-        return sandbox, reading.read_container(event.container, sandbox.qos, self._devices)
+        return sandbox, self._read_container(event.container, sandbox)
+
+    def _read_container(self, container: wire.Container, sandbox: Sandbox) -> Container:
+        try:
+            return reading.read_container(container, sandbox.qos, self._devices)
+        except Exception:
+            log.exception("cannot read a container's environment or devices", extra={"container": container.id})
+            return reading.bare_container(container, sandbox.qos)
 
     def _updates(self, field: int, created: str = "", *, hurried: bool = False) -> bytes:
         if not self._manager.has_pending:
@@ -209,9 +223,26 @@ class Events:
 
     def _after_fault(self, name: str, event: EventMessage, fault: Exception) -> bytes:
         """Only a container that may be counting on CPUs of its own is held back. Any other gets the shared pool."""
-        if name not in ("CreateContainer", "UpdateContainer") or not self._manager.pinning_enabled:
-            return b""
-        is_system = is_listed(event.pod.namespace, self._manager.plan.config.reserved_namespaces)
-        if not is_system and may_want_own_cpus(event.pod, event.container):
+        manager, pinning = self._manager, None
+        is_system = is_listed(event.pod.namespace, manager.plan.config.reserved_namespaces)
+        is_asked = name in ("CreateContainer", "UpdateContainer") and manager.pinning_enabled
+        is_refused = is_asked and not is_system and may_want_own_cpus(event.pod, event.container)
+        try:
+            if name == "CreateContainer":
+                pinning = manager.creation_failed(*self._read(event), fault, starts=not is_refused)
+            manager.reply_lost()
+        except Exception:
+            log.exception("cannot recover from the last error")
+        if is_refused:
             raise CallFailed(f"numapin could not place the container: {fault}. The agent's log has the details")
-        return replies.adjustment(self._manager.fallback_pinning()) if name == "CreateContainer" else b""
+        if not is_asked or name == "UpdateContainer":
+            return b""
+        return replies.adjustment(pinning or manager.fallback_pinning()) + marks.answered(event.container.id)
+
+
+def _read_sandbox(pod: wire.PodSandbox) -> Sandbox:
+    try:
+        return reading.read_sandbox(pod)
+    except Exception:
+        log.exception("cannot read a pod's labels or annotations", extra={"pod": f"{pod.namespace}/{pod.name}"})
+        return reading.bare_sandbox(pod)

@@ -40,6 +40,7 @@ WANTED = Wanted(
     rule_annotations=RULE_ANNOTATIONS,
 )
 
+_STARTED = (wire.CONTAINER_RUNNING, wire.CONTAINER_PAUSED)
 _LONGEST_TOKEN = 64
 _LONGEST_VARIABLE = 2048  # room for every second CPU of 1,000
 _PAGE_SIZE = re.compile(r"([0-9]{1,10})([KMG]?)i?B?")
@@ -79,7 +80,7 @@ def read_container(container: wire.Container, qos: Qos, locator: DeviceLocator) 
         name=container.name,
         resources=read_demand(resources, qos),
         current=current,
-        started=container.state in (wire.CONTAINER_RUNNING, wire.CONTAINER_PAUSED),
+        started=container.state in _STARTED,
         claim_tokens=tokens,
         announced_cpus=announced,
         has_devices=bool(devices),
@@ -88,6 +89,21 @@ def read_container(container: wire.Container, qos: Qos, locator: DeviceLocator) 
         guarded=has_guards_cpuset(container),
         period=resources.cpu.period.value or DEFAULT_PERIOD,
         created_with=created_with(container),
+    )
+
+
+def bare_sandbox(pod: wire.PodSandbox) -> Sandbox:
+    """Reads only what the kubelet wrote, for when `read_sandbox` has failed."""
+    parent = pod.linux.cgroup_parent
+    return Sandbox(pod.id, pod.uid or pod.id, pod.namespace, pod.name, qos_of(parent), cgroup_parent=parent)
+
+
+def bare_container(container: wire.Container, qos: Qos) -> Container:
+    """Reads only what the kubelet wrote, for when `read_container` has failed."""
+    resources, started = container.linux.resources, container.state in _STARTED
+    names = container.id, container.pod_sandbox_id, container.name
+    return Container(
+        *names, read_demand(resources, qos), read_pinning(resources), started, cgroups_path=container.linux.cgroups_path
     )
 
 

@@ -1,22 +1,32 @@
-"""Places every running container again: after Synchronize, a new configuration or hotplug."""
+"""Places every running container again: after Synchronize, a new configuration or hotplug.
 
-from collections.abc import Sequence
+An exception that one container causes costs only that container, which gets the fallback.
+"""
+
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from enum import IntEnum, auto
+from functools import partial
+from typing import TypeVar
 
 from numapin.placement import repair
 from numapin.placement.adoption import adopt
-from numapin.placement.allocate import allocate, eligible
+from numapin.placement.allocate import allocate, eligible, refuse
 from numapin.placement.claims import claims_of
 from numapin.placement.eligibility import Pool
-from numapin.placement.model import Allocation, ContainerRequest
+from numapin.placement.model import Allocation, ContainerRequest, Trigger
 from numapin.placement.named_pools.members import is_settled
 from numapin.placement.named_pools.selection import with_named_pool
 from numapin.placement.named_pools.spares import with_spares, without_leftovers
 from numapin.placement.node import NodeState, Reallocation
-from numapin.placement.shared import allocate_anywhere, allocate_shared
-from numapin.policy.ledger import Decision, Ledger
+from numapin.placement.shared import allocate_anywhere, allocate_shared, unpinned
+from numapin.policy.ledger import Decision, Ledger, Owner
+from numapin.policy.options import Options
 from numapin.policy.reasons import Refused, Why
+from numapin.text import printable
+
+_T = TypeVar("_T")
 
 
 class _Turn(IntEnum):
@@ -31,35 +41,83 @@ class _Turn(IntEnum):
     UNGRANTED = auto()
 
 
-def reallocate(node: NodeState, requests: Sequence[ContainerRequest]) -> Reallocation:
-    """The whole is one change, so it costs one write of the store and one update for each container."""
+class Faults(dict[str, Exception]):
+    """The exceptions that containers have caused, by container id. Later steps leave those containers out."""
+
+    def each(self, step: Callable[[ContainerRequest], _T], requests: Sequence[ContainerRequest]) -> list[_T]:
+        """Takes a step for one container at a time."""
+        results = []
+        for request in self._others(requests):
+            try:
+                results.append(step(request))
+            except Exception as error:
+                self[request.container.id] = error
+        return results
+
+    def together(self, step: Callable[[Sequence[ContainerRequest]], _T], requests: Sequence[ContainerRequest]) -> _T:
+        """Takes a step for all containers at once. If that fails, it leaves out those for which it fails alone."""
+        with suppress(Exception):
+            return step(self._others(requests))
+        self.each(lambda request: step([request]), requests)
+        return step(self._others(requests))
+
+    def _others(self, requests: Sequence[ContainerRequest]) -> Sequence[ContainerRequest]:
+        return [each for each in requests if each.container.id not in self] if self else requests
+
+
+def reallocate(node: NodeState, requests: Sequence[ContainerRequest], faults: Faults | None = None) -> Reallocation:
+    """The whole is one change, so it costs one write of the store and one update for each container.
+
+    The containers in `faults` get the fallback, and those that raise an exception here are added to it.
+    """
+    faults = Faults() if faults is None else faults
+    cpusets = [(each.container.id, each.current.cpus) for each in requests]
+    placed: dict[Owner, Allocation] = {}
+
+    def assign(decide: Callable[[NodeState, ContainerRequest], Allocation], request: ContainerRequest) -> None:
+        nonlocal node
+        placed[request.owner] = allocation = decide(node, request)
+        node = node.after(allocation)
+
     if node.offering and not node.ledger.has_pinned:
         node = node.after(Ledger(has_pinned=True).changed(add=node.ledger))
     node = node.after(repair.for_machine(node))
     node = node.after(without_leftovers(node))
-    requests = [with_named_pool(node, each) for each in requests]  # the plan and the grants may both have changed
+    pooled = faults.each(partial(with_named_pool, node), requests)  # the plan and the grants may both have changed
     known = node.ledger.containers
-    node = node.after(adopt(node, requests, ((each.container.id, each.current.cpus) for each in requests)))
+    node = faults.together(lambda these: node.after(adopt(node, these, cpusets)), pooled)
     adopted = node.ledger.containers.keys() - known.keys()
-    node = node.after(repair.with_memory_in_use(node, requests))
+    node = faults.together(lambda these: node.after(repair.with_memory_in_use(node, these)), pooled)
     node = node.after(repair.with_split_cores_noted(node))
     by_turn: dict[_Turn, list[ContainerRequest]] = {turn: [] for turn in _Turn}
-    for request in requests:
-        by_turn[_turn(node, request)].append(request)
-    allocations: list[Allocation] = []
+    faults.each(lambda request: by_turn[_turn(node, request)].append(request), pooled)
+    by_id = {each.container.id: each for each in requests}
     for turn, its_requests in by_turn.items():
         if turn is _Turn.GROWING:
-            node = _with_those_that_shared(node, by_turn[_Turn.GROWING] + by_turn[_Turn.UNGRANTED])
+            entitled = by_turn[_Turn.GROWING] + by_turn[_Turn.UNGRANTED]
+            node = faults.together(partial(_with_those_that_shared, node), entitled)
             node = node.after(repair.regrown(node))
         if turn >= _Turn.GROWING:
             its_requests.sort(key=lambda each: -each.pod_object.priority if each.pod_object else 0)
-        for request in its_requests:
-            allocations.append(allocate(node, request))
-            node = node.after(allocations[-1])
+        faults.each(partial(assign, allocate), its_requests)
+        for container_id, error in faults.items():
+            if request := by_id.pop(container_id, None):
+                assign(partial(fall_back, error=error), request)
     node = node.after(with_spares(node))
     if node.ledger.instances:  # a later member may have resized the instance of an earlier one
-        allocations = [node.allocation_of(each.request.owner) or each for each in allocations]
-    return Reallocation(node, allocations, adopted)
+        placed = {owner: node.allocations[owner.pod_uid][owner.container] for owner in placed}
+    return Reallocation(node, list(placed.values()), adopted)
+
+
+def fall_back(node: NodeState, request: ContainerRequest, error: Exception) -> Allocation:
+    """Gives a container that numapin has failed on its grant, or else all shared CPUs. It reads none of its options."""
+    sandbox = replace(request.sandbox, labels={}, annotations={})
+    plain = ContainerRequest(
+        sandbox, request.container, Options(), Trigger.RECONCILE, current=request.current, quota=request.quota
+    )
+    if node.mode.released:
+        return unpinned(node.without(plain.owner), plain, node.held_by(plain.owner), Why.RELEASED())
+    return refuse(node, plain, Why.STORED(text=f"numapin failed on this pod ({printable(repr(error))})"))
 
 
 def _with_those_that_shared(node: NodeState, entitled: Sequence[ContainerRequest]) -> NodeState:

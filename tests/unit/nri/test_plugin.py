@@ -72,7 +72,7 @@ def test_a_fault_holds_back_a_container_that_counts_on_its_own_cpus(manager, run
 
 def test_a_fault_holds_back_none_of_the_clusters_own_pods(manager, runtime):
     manager.container_created = manager.container_found = BUG
-    assert runtime.run("etcd", cpu=2, namespace="kube-system").cpus == POOL
+    assert runtime.run("etcd", cpu=2, namespace="kube-system").cpus == POOL | manager.plan.reserved
 
 
 def test_no_fault_in_any_step_blocks_a_shared_container(manager, runtime):
