@@ -1,12 +1,12 @@
 """The agent's NRI handlers, manager and isolation in this process, on a made-up kernel. Nothing runs by itself."""
 
+from contextlib import ExitStack
+
 from numapin.errors import StoreError
 from numapin.host.devices import DeviceLocator
 from numapin.manager import ResourceManager
-from numapin.manager.updates import SMALL_BATCH
-from numapin.nri import replies
 from numapin.nri.connection import CallFailed
-from numapin.nri.events import Events, take_updates
+from numapin.nri.events import Events
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.nri.wire.ttrpc_pb2 import Status
 from numapin.policy.config_file import read_config
@@ -94,17 +94,15 @@ class IsolatedNode(MemoryStore):
     def send(self):
         """An unsolicited update, which the runtime has yet to apply."""
         if not self.in_flight and self.manager.has_pending:
-            deferred = 0 if self.manager.updates.has_urgent else SMALL_BATCH
-            self.in_flight = take_updates(
-                self.manager, replies.IN_OTHERS, deferred, unsolicited=True, cgroup_root=self.kernel.root
-            )
+            self.in_flight = call = ExitStack()
+            payload = call.enter_context(self.events.unsolicited())
+            self.sent = wire.ContainerUpdates.FromString(payload).update
+            call.callback(self.runtime._apply, self.sent)
 
     def land(self):
-        if self.in_flight:
-            (batch, payload), self.in_flight = self.in_flight, None
-            self.runtime._apply(wire.ContainerUpdates.FromString(payload).update)
-            self.manager.updates.landed(unsolicited=True)
-            self.manager.updates_settled(batch, applied=True)
+        if call := self.in_flight:
+            self.in_flight = None
+            call.close()
 
     def push(self):
         self.land()

@@ -1,7 +1,9 @@
 """Pod and container events: each one is told to the manager, and answered with what the manager decides."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -9,17 +11,17 @@ from numapin.errors import Refusal
 from numapin.host.cgroups import Cgroups
 from numapin.host.devices import DeviceLocator
 from numapin.manager.manager import ResourceManager
-from numapin.manager.updates import Batch
+from numapin.manager.updates import SMALL_BATCH, Batch
 from numapin.nri import marks, process_settings, reading, replies, ttrpc
 from numapin.nri.connection import CallFailed
 from numapin.nri.estimates import may_want_own_cpus
 from numapin.nri.listing import Listed
-from numapin.nri.quotas import Quota, quota_to_send
+from numapin.nri.quotas import Quotas
 from numapin.nri.session import EventMessage
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.placement.eligibility import is_listed
 from numapin.placement.process_settings import CPU_IDLE
-from numapin.policy.workloads import Container, Pinning, Sandbox
+from numapin.policy.workloads import Container, Sandbox
 
 log = logging.getLogger(__name__)
 
@@ -27,35 +29,12 @@ _ROOM_FOR_UPDATES = ttrpc.LARGEST_SENT - 128 * 1024  # the rest is for the adjus
 _SAMPLE = 16  # containers whose cgroups are looked at
 
 
-def take_updates(
-    manager: ResourceManager,
-    field: int,
-    deferred: int | None,
-    created: str = "",
-    *,
-    unsolicited: bool = False,
-    cgroup_root: Path | None = None,
-) -> tuple[Batch, bytes]:
-    """The pending updates that fit into one message, and their bytes. Any others stay pending."""
-
-    def quota_of(container_id: str, pinning: Pinning) -> Quota:
-        entry = manager.container(container_id)
-        assert entry, "a container that is removed has no update"
-        return quota_to_send(entry, pinning, cgroup_root)
-
-    batch = manager.take_updates(created, deferred, unsolicited=unsolicited)
-    while len(encoded := replies.updates(field, batch, manager.updates.partitioned, quota_of)) > _ROOM_FOR_UPDATES:
-        half = len(batch) // 2
-        manager.updates_settled(batch[half:], applied=False)
-        batch = batch[:half]
-    return batch, encoded
-
-
 class Events:
     def __init__(self, manager: ResourceManager, devices: DeviceLocator, cgroup_root: Path | None = None) -> None:
         self._cgroup_root = cgroup_root
         self._manager = manager
         self._devices = devices
+        self._quotas = Quotas(cgroup_root, manager.container)
         self._on_crio = self._lacks_cpu_idle = False
         self.wanted = reading.WANTED._replace(label_keys=self._label_keys)
         # Each event holds up the node's runtime, so those that tell nothing new are not asked for.
@@ -67,6 +46,7 @@ class Events:
             "PostCreateContainer": self._created,
             "PostStartContainer": self._started,
             "UpdateContainer": self._update,
+            "PostUpdateContainer": self._updated,
             "StopContainer": self._stop,
             "RemoveContainer": self._removed,
         }
@@ -82,6 +62,7 @@ class Events:
         """The reply. Raises CallFailed to make the runtime refuse the container or its resize."""
         self._manager.updates.landed()  # the runtime applies a reply before it sends the next event
         try:
+            self._quotas.lift_sent()
             return self.handlers[name](event) or b""
         except Refusal as refusal:
             raise CallFailed(f"numapin: {refusal}") from refusal
@@ -93,7 +74,7 @@ class Events:
     def synchronize(self, pods: Sequence[wire.PodSandbox], containers: Sequence[wire.Container]) -> bytes:
         sandboxes = {pod.id: _read_sandbox(pod) for pod in pods}
         found = [
-            self._read_container(container, sandboxes[container.pod_sandbox_id])
+            self._read_listed(container, sandboxes[container.pod_sandbox_id])
             for container in containers
             if container.pod_sandbox_id in sandboxes and container.state != wire.CONTAINER_STOPPED
         ]
@@ -105,6 +86,26 @@ class Events:
             self._manager.updates.outdated(outdated)
             self._manager.update_node_resources()
         return self._updates(replies.IN_OTHERS)
+
+    @contextmanager
+    def unsolicited(self) -> Iterator[bytes]:
+        """Yields the urgent updates, or else a batch of deferred ones. An exception means that they failed."""
+        deferred = 0 if self._manager.updates.has_urgent else SMALL_BATCH
+        batch, payload = self._take(replies.IN_OTHERS, deferred, unsolicited=True)
+        applied = False
+        try:
+            yield payload
+            applied = True
+        finally:
+            self._manager.updates.landed(unsolicited=True)
+            self._manager.updates_settled(batch, applied)
+            for container_id, _ in batch:
+                self._quotas.lift(container_id)
+
+    def _read_listed(self, listed: wire.Container, sandbox: Sandbox) -> Container:
+        container = self._read_container(listed, sandbox)
+        is_granted = container.announced_cpus or (sandbox.uid, container.name) in self._manager.ledger.containers
+        return self._quotas.as_in_cgroups(container) if is_granted else container
 
     def _checked(self, sandboxes: Mapping[str, Sandbox], containers: list[Container]) -> list[Container]:
         if self._cgroup_root is None:
@@ -177,16 +178,24 @@ class Events:
                     raise Refusal("a background container runs with cpu.idle, which allows no CPU request; restart it")
                 own = process_settings.without_weight(event.container.id)
             self._manager.container_resized(event.container.id, demand, reading.read_pinning(requested))
+            self._quotas.note_resize(event.container.id)
         self._manager.updates.rewritten(event.container.id)
         # A prompt is answered with a batch in any case, since it is made for that.
         updates = self._manager.updates
-        reply = own + self._updates(replies.IN_OTHERS, hurried=not is_prompt and updates.start_under_way)
+        reply = own + self._updates(
+            replies.IN_OTHERS,
+            hurried=not is_prompt and updates.start_under_way,
+            resizing="" if is_prompt else event.container.id,
+        )
         entry = self._manager.container(event.container.id)
         if self._on_crio and entry and not is_prompt and event.container.id in updates.partitioned:
             # CRI-O drops the partition's type from a resized container's own update, so another has to follow.
             updates.force_resend(entry.delivery)
             self._manager.update_node_resources()
         return reply
+
+    def _updated(self, event: EventMessage) -> None:
+        self._quotas.lift(event.container.id)
 
     def _stop(self, event: EventMessage) -> bytes:
         self._manager.container_stopped(event.container.id)
@@ -215,11 +224,23 @@ class Events:
             log.exception("cannot read a container's environment or devices", extra={"container": container.id})
             return reading.bare_container(container, sandbox.qos)
 
-    def _updates(self, field: int, created: str = "", *, hurried: bool = False) -> bytes:
+    def _updates(self, field: int, created: str = "", *, hurried: bool = False, resizing: str = "") -> bytes:
         if not self._manager.has_pending:
             return b""
         room = self._manager.updates.room_in_reply(hurried=hurried)
-        return take_updates(self._manager, field, room, created, cgroup_root=self._cgroup_root)[1]
+        return self._take(field, room, created, resizing)[1]
+
+    def _take(
+        self, field: int, deferred: int | None, created: str = "", resizing: str = "", *, unsolicited: bool = False
+    ) -> tuple[Batch, bytes]:
+        """Returns the pending updates that fit into one message, and their bytes. Any others stay pending."""
+        manager, quota_of = self._manager, partial(self._quotas.to_send, resizing=resizing)
+        batch = manager.take_updates(created, deferred, unsolicited=unsolicited)
+        while len(encoded := replies.updates(field, batch, manager.updates.partitioned, quota_of)) > _ROOM_FOR_UPDATES:
+            half = len(batch) // 2
+            manager.updates_settled(batch[half:], applied=False)
+            batch = batch[:half]
+        return batch, encoded
 
     def _after_fault(self, name: str, event: EventMessage, fault: Exception) -> bytes:
         """Only a container that may be counting on CPUs of its own is held back. Any other gets the shared pool."""

@@ -81,7 +81,7 @@ class NriPlugin:
             await asyncio.sleep(backoff.delay())
 
     async def _serve(self, session: Session, connection: Connection) -> str:
-        pusher = Pusher(self._manager, connection, session.runtime, self._paths)
+        pusher = Pusher(self._manager, self._events, connection, session.runtime, self._paths)
         self._manager.on_pending = pusher.wake
         self._active, self.trouble = (session, pusher), None
         told = session.runtime

@@ -14,11 +14,9 @@ from enum import StrEnum
 from numapin.backoff import Backoff
 from numapin.host.paths import HostPaths
 from numapin.manager.manager import ResourceManager
-from numapin.manager.updates import SMALL_BATCH
-from numapin.nri import replies
 from numapin.nri.connection import CallFailed, Connection
 from numapin.nri.cri import Cri, usual_socket
-from numapin.nri.events import take_updates
+from numapin.nri.events import Events
 from numapin.nri.wire import nri_pb2 as wire
 
 log = logging.getLogger(__name__)
@@ -44,13 +42,18 @@ def takes_unsolicited_updates(nri_version: str) -> bool:
 
 class Pusher:
     def __init__(
-        self, manager: ResourceManager, connection: Connection, runtime: wire.ConfigureRequest, paths: HostPaths
+        self,
+        manager: ResourceManager,
+        events: Events,
+        connection: Connection,
+        runtime: wire.ConfigureRequest,
+        paths: HostPaths,
     ) -> None:
         self._manager = manager
         self._connection = connection
         self._unsolicited = takes_unsolicited_updates(runtime.nri_version)
         self._runtime = runtime
-        self._paths = paths
+        self._events = events
         self._cri = Cri(paths)
         self._has_socket = bool(self._cri.sockets())
         self._failure = ""
@@ -122,19 +125,9 @@ class Pusher:
         return self._held_since + _LONGEST_HOLD_SECONDS - now
 
     async def _send(self) -> None:
-        deferred = 0 if self._manager.updates.has_urgent else SMALL_BATCH
-        batch, payload = take_updates(
-            self._manager, replies.IN_OTHERS, deferred, unsolicited=True, cgroup_root=self._paths.cgroups
-        )
-        if not batch:
-            return
-        applied = False
-        try:
-            await self._connection.call("UpdateContainers", payload)
-            applied = True
-        finally:
-            self._manager.updates.landed(unsolicited=True)
-            self._manager.updates_settled(batch, applied)
+        with self._events.unsolicited() as payload:
+            if payload:
+                await self._connection.call("UpdateContainers", payload)
 
     async def _prompt(self) -> None:
         batches = self._manager.updates.batches

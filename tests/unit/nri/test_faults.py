@@ -11,9 +11,8 @@ import pytest
 import numapin
 from numapin.host.devices import DeviceLocator
 from numapin.manager import ResourceManager
-from numapin.nri import replies
 from numapin.nri.connection import CallFailed
-from numapin.nri.events import Events, take_updates
+from numapin.nri.events import Events
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.nri.wire.ttrpc_pb2 import Status
 from numapin.placement import allocate
@@ -81,8 +80,9 @@ class Node:
             raise Refused(Status(code=2, message=str(error))) from None
 
     def push(self):
-        payload = take_updates(self.manager, replies.IN_OTHERS, None)[1]
-        self.runtime._apply(wire.ContainerUpdates.FromString(payload).update)
+        while self.manager.has_pending:
+            with self.events.unsolicited() as payload:
+                self.runtime._apply(wire.ContainerUpdates.FromString(payload).update)
 
     def create_victim(self, kind, annotations=WISHES):
         self.pod = self.pod or self.runtime.run_pod("victim", uid="victim", annotations=annotations, **KINDS[kind])

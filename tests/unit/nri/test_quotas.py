@@ -1,7 +1,9 @@
 """Exclusive CPUs are throttled at no level of the cgroup, whichever runtimes apply numapin's answers."""
 
+import errno
 import math
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 
@@ -48,6 +50,48 @@ async def test_a_container_that_is_created_pinned_has_no_quota_even_after_resize
         node.runtime.resize(db, cpu)
         assert (node.runtime.runs_on(db).bit_count(), node.runtime.limit(db)) == (cpu, math.inf)
     assert await drift(node) == []
+
+
+def limit_in_status(container, before):
+    """As the kubelet works it out from the runtime's record, in CPUs."""
+    cpu = container.spec.linux.resources.cpu
+    return cpu.quota.value * 1000 // cpu.period.value / 1000 if cpu.quota.value > 0 else before
+
+
+@pytest.fixture
+def read_only(monkeypatch):
+    monkeypatch.setattr("numapin.host.cgroups.write_file", Mock(side_effect=OSError(errno.EROFS, "read-only")))
+
+
+@pytest.mark.parametrize("partitions", ["off", "auto"])
+@pytest.mark.parametrize("is_late", [False, True])
+async def test_a_resize_shows_its_limit_in_the_pods_status_and_is_not_throttled(node, is_late, partitions):
+    node.config = node.read_config(partitions)
+    node.restart()
+    db, shown = pinned_late(node) if is_late else node.runtime.run("db", cpu=2), 2
+    node.settle()
+
+    for cpu in (3, 1, 4):
+        node.runtime.resize(db, cpu)
+        assert node.runtime.limit(db) == math.inf
+        node.settle()
+        assert (shown := limit_in_status(db, shown), node.runtime.limit(db)) == (cpu, math.inf)
+
+    node.restart()
+    assert await drift(node) == []
+    node.kernel.set_quota(path_of(db), 400_000)  # as a reload of systemd does
+    await drift(node)
+    assert (limit_in_status(db, shown), node.runtime.limit(db)) == (4, math.inf)
+
+    node.manager.release()
+    node.settle()
+    assert node.runtime.limit(db) == 4
+
+
+def test_a_resize_is_not_throttled_where_cgroups_are_read_only(node, read_only):
+    db = node.runtime.run("db", cpu=2)
+    node.runtime.resize(db, 3)
+    assert node.runtime.limit(db) == math.inf
 
 
 async def test_a_container_that_is_pinned_late_cannot_reach_its_quota(node):
@@ -117,7 +161,7 @@ async def test_a_quota_on_the_scope_alone_is_found_and_lifted(node, quota):
 @pytest.mark.parametrize(
     ("child", "pod_quota", "sent"), [("", 400_000, -1), ("/container", 400_000, 400_000), ("/container", -1, 800_001)]
 )
-def test_cgroup_v1_gets_no_quota_above_the_pods(tmp_path, monkeypatch, child, pod_quota, sent):
+def test_cgroup_v1_gets_no_quota_above_the_pods(tmp_path, monkeypatch, read_only, child, pod_quota, sent):
     node = IsolatedNode(tmp_path, monkeypatch, runtime=lambda root, _kernel: FakeRuntime(root), partitions="off")
     db, tree = node.runtime.run("db", cpu=2), CgroupTree(tmp_path, version=1)
     (tree.root / "cgroup.controllers").unlink()

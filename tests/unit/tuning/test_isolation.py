@@ -263,7 +263,7 @@ def test_an_update_in_flight_does_not_undo_a_narrowing(build):
     node.push()
     node.runtime.delete(first)
     node.send()
-    widened = {container_id for container_id, _ in node.in_flight[0]}
+    widened = {update.container_id for update in node.sent}
     node.runtime.batches.clear()
     db = node.runtime.run("db", cpu=2)
     assert node.runtime.batches == [len(widened)]
