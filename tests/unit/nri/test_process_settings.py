@@ -4,7 +4,9 @@ from functools import partial
 
 import pytest
 
-from numapin.app.monitor.policies import ENOUGH_MEMORY, PolicyWatch
+from numapin.app.monitor import Monitor
+from numapin.app.monitor.policies import ENOUGH_MEMORY
+from numapin.app.monitor.sample import Sample
 from numapin.errors import InputError
 from numapin.guard.answers import Answers
 from numapin.guard.publishing import TableWriter
@@ -53,6 +55,11 @@ def memory_policy(container):
 def scheduler(container):
     linux = container.adjustment.linux
     return (linux.scheduler.policy, linux.scheduler.priority) if linux.HasField("scheduler") else None
+
+
+async def check_policies(node):
+    monitor = Monitor(node.manager, node.runtime.paths, node.notices.append)
+    await monitor.policies.check(Sample(node.manager, node.runtime.paths))
 
 
 def compromises(node):
@@ -269,7 +276,7 @@ async def test_a_background_container_is_idle_and_still_takes_updates(build, run
 
     db = node.runtime.run("db", cpu=2)
     node.settle()
-    await PolicyWatch(node.manager, node.runtime.paths, node.notices.append).check()
+    await check_policies(node)
 
     assert node.kernel.cgroup(path_of(batch)).cpus == web.cpus == parse_cpulist("1-7,9-15") & ~db.cpus
     assert (batch.spec.linux.resources.cpu.shares.value, compromises(node)) == (0, "")
@@ -291,7 +298,7 @@ async def test_under_crun_a_background_container_starts_without_cpu_idle_and_say
     node.runtime.run("web", BURSTABLE, cpu=0.1)
 
     batch = node.runtime.run("batch", BEST_EFFORT)
-    await PolicyWatch(node.manager, node.runtime.paths, node.notices.append).check()
+    await check_policies(node)
 
     assert not batch.adjustment.linux.resources.unified
     assert "cpu.idle is not applied: it needs runc" in compromises(node)
@@ -311,7 +318,7 @@ async def test_a_kernel_without_cpu_idle_is_not_asked_for_it(build):
     node.restart()
 
     batch = node.runtime.run("batch", BEST_EFFORT)
-    await PolicyWatch(node.manager, node.runtime.paths, node.notices.append).check()
+    await check_policies(node)
 
     assert not batch.adjustment.linux.resources.unified
     assert "cpu.idle is not applied" in compromises(node)
@@ -323,10 +330,10 @@ async def test_a_kernel_without_cpu_idle_is_not_asked_for_it(build):
 async def test_an_interleave_that_the_oci_runtime_dropped_shows_in_the_pages(build, on_second_node, told):
     node = build()
     db = node.runtime.run("db", cpu=4, annotations=INTERLEAVE)
-    watch = PolicyWatch(node.manager, node.runtime.paths, node.notices.append)
+    watch = Monitor(node.manager, node.runtime.paths, node.notices.append).policies
     for by_node in ({0: 1 << 20}, {0: ENOUGH_MEMORY, 1: on_second_node}, {0: GIB}):
         node.kernel.set_memory(path_of(db), by_node)
-        await watch.check()
+        await watch.check(Sample(node.manager, node.runtime.paths))
 
     assert compromises(node) == watch.not_applied.get(db.id, "")
     assert told in compromises(node) if told else not compromises(node)
@@ -340,6 +347,6 @@ async def test_the_policies_of_a_process_that_can_be_seen_are_read_back(build, m
     write_file(proc / "77/stat", f"77 (a) b) S {'9 ' * 36}{50 * policy} {policy} 9 9")
     write_file(proc / "77/numa_maps", f"00400000 {mapping} file=/bin/ran mapped=9 N0=9")
 
-    await PolicyWatch(node.manager, node.runtime.paths, node.notices.append).check()
+    await check_policies(node)
 
     assert compromises(node).count("is not applied") == missing

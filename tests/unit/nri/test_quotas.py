@@ -7,7 +7,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from numapin.app.monitor.drift import CHECKS_FOR_AN_UPDATE, DriftWatch
+from numapin.app.monitor import Monitor
+from numapin.app.monitor.drift import CHECKS_FOR_AN_UPDATE
+from numapin.app.monitor.sample import Sample
 from numapin.manager.ports import EventKind
 from numapin.policy.ledger import Ledger
 from numapin.policy.workloads import unreachable_quota
@@ -35,9 +37,9 @@ def pinned_late(node, cpu=2):
 
 
 async def drift(node):
-    watch = DriftWatch(node.manager, node.runtime.paths)
+    watch = Monitor(node.manager, node.runtime.paths).drift
     for _ in range(CHECKS_FOR_AN_UPDATE + 2):
-        await watch.check()
+        await watch.check(Sample(node.manager, node.runtime.paths))
     node.settle()
     return [each.message for each in node.notices if each.kind is EventKind.DRIFT]
 

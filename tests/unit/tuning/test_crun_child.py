@@ -4,8 +4,10 @@ from functools import partial
 
 import pytest
 
-from numapin.app.monitor.drift import CHECKS_FOR_AN_UPDATE, DriftWatch
+from numapin.app.monitor import Monitor
+from numapin.app.monitor.drift import CHECKS_FOR_AN_UPDATE
 from numapin.app.monitor.noise import NoiseWatch
+from numapin.app.monitor.sample import Sample
 from numapin.manager.ports import EventKind
 from numapin.topology.cpuset import parse_cpulist
 from numapin.tuning.partitions import PartitionState
@@ -26,13 +28,13 @@ def build(tmp_path, monkeypatch):
 
 
 def watch_of(node):
-    return DriftWatch(node.manager, node.runtime.paths, node.notices.append)
+    return Monitor(node.manager, node.runtime.paths, node.notices.append).drift
 
 
 async def drift(node, watch):
     node.notices.clear()
     for _ in range(2 * CHECKS_FOR_AN_UPDATE + 2):
-        await watch.check()
+        await watch.check(Sample(node.manager, node.runtime.paths))
         node.settle()
     return [(each.name, each.message) for each in node.notices if each.kind is EventKind.DRIFT]
 

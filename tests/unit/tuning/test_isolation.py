@@ -7,7 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from numapin.app.monitor.drift import CHECKS_FOR_AN_UPDATE, DriftWatch
+from numapin.app.monitor import Monitor
+from numapin.app.monitor.drift import CHECKS_FOR_AN_UPDATE
+from numapin.app.monitor.sample import Sample
 from numapin.manager.ports import EventKind
 from numapin.manager.updates import OVERDUE_SECONDS, Delivery, Updates
 from numapin.policy.ledger import Ledger
@@ -58,9 +60,9 @@ def about_to_run(node, cpu=2):
 
 
 async def drift_events(node):
-    watch = DriftWatch(node.manager, node.runtime.paths)
+    watch = Monitor(node.manager, node.runtime.paths).drift
     for _ in range(CHECKS_FOR_AN_UPDATE + 2):
-        await watch.check()
+        await watch.check(Sample(node.manager, node.runtime.paths))
     return [each.message for each in node.notices if each.kind is EventKind.DRIFT]
 
 
