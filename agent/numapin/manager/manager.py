@@ -52,6 +52,7 @@ class Adjustment(NamedTuple):
 
     pinning: Pinning
     own_cpus: int
+    own_mems: int
     settings: ProcessSettings | None = None
 
 
@@ -140,8 +141,8 @@ class ResourceManager:
         if self.pinning_enabled and (allocation.request.options.asks_for_tuning or allocation.background):
             settings = process_settings(self.node, allocation)
             entry.container = entry.container._replace(created_with=settings.names)
-            return Adjustment(entry.desired, allocation.own_cpus, settings)
-        return Adjustment(entry.desired, allocation.own_cpus)
+            return Adjustment(entry.desired, allocation.own_cpus, allocation.own_mems, settings)
+        return Adjustment(entry.desired, allocation.own_cpus, allocation.own_mems)
 
     def creation_failed(self, sandbox: Sandbox, container: Container, error: Exception, *, starts: bool) -> Pinning:
         """Clears up after an exception in `container_created`. A container that still `starts` gets the fallback."""

@@ -137,9 +137,8 @@ class Events:
         if not self._manager.pinning_enabled:
             return b""
         partition = self._manager.updates.answer(event.container.id)
-        own = replies.adjustment(adjustment.pinning, adjustment.own_cpus, partition) + marks.answered(
-            event.container.id
-        )
+        own = replies.adjustment(adjustment.pinning, adjustment.own_cpus, adjustment.own_mems, partition)
+        own += marks.answered(event.container.id)
         if settings := adjustment.settings:
             own += process_settings.encoded(settings._replace(idle=settings.idle and self._can_be_idle(event.pod)))
         return own + self._updates(replies.IN_CREATE_REPLY, event.container.id, hurried=True)

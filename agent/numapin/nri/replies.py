@@ -25,7 +25,7 @@ _ID, _PINNING = itemgetter(0), itemgetter(1)
 
 
 @lru_cache(maxsize=256)
-def adjustment(pinning: Pinning, announced_cpus: int = 0, partition: str = "") -> bytes:
+def adjustment(pinning: Pinning, announced_cpus: int = 0, announced_mems: int = 0, partition: str = "") -> bytes:
     """The start of a CreateContainer reply. Updates may be appended to it."""
     reply = wire.CreateContainerResponse()
     if any(pinning):
@@ -38,8 +38,8 @@ def adjustment(pinning: Pinning, announced_cpus: int = 0, partition: str = "") -
         reply.adjust.linux.resources.unified[PARTITION] = partition
     if announced_cpus:
         reply.adjust.env.add(key=CPUS_VARIABLE, value=format_cpulist(announced_cpus))
-        if pinning.mems:
-            reply.adjust.env.add(key=MEMS_VARIABLE, value=format_cpulist(pinning.mems))
+    if announced_mems:
+        reply.adjust.env.add(key=MEMS_VARIABLE, value=format_cpulist(announced_mems))
     return reply.SerializeToString()
 
 

@@ -23,8 +23,7 @@ from numapin.placement.node import NodeState, Reallocation
 from numapin.placement.shared import allocate_anywhere, allocate_shared, unpinned
 from numapin.policy.ledger import Decision, Ledger, Owner
 from numapin.policy.options import Options
-from numapin.policy.reasons import Refused, Why
-from numapin.text import printable
+from numapin.policy.reasons import Refused, Why, fault
 
 _T = TypeVar("_T")
 
@@ -117,7 +116,7 @@ def fall_back(node: NodeState, request: ContainerRequest, error: Exception) -> A
     )
     if node.mode.released:
         return unpinned(node.without(plain.owner), plain, node.held_by(plain.owner), Why.RELEASED())
-    return refuse(node, plain, Why.STORED(text=f"numapin failed on this pod ({printable(repr(error))})"))
+    return refuse(node, plain, fault(error))
 
 
 def _with_those_that_shared(node: NodeState, entitled: Sequence[ContainerRequest]) -> NodeState:

@@ -33,7 +33,9 @@ def test_joined_updates_are_what_protobuf_would_encode(field, message, batch):
 
 
 def test_an_adjustment_announces_the_containers_own_cpus():
-    adjust = wire.CreateContainerResponse.FromString(replies.adjustment(Pinning(0b1110, 0b10, NO_QUOTA), 0b110)).adjust
+    adjust = wire.CreateContainerResponse.FromString(
+        replies.adjustment(Pinning(0b1110, 0b10, NO_QUOTA), 0b110, 0b10)
+    ).adjust
     cpu = adjust.linux.resources.cpu
     assert (cpu.cpus, cpu.mems, cpu.quota.value) == ("1-3", "1", 0)
     assert cpu.HasField("quota")
