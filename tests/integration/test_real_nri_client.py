@@ -57,7 +57,7 @@ def test_an_exclusive_container_takes_its_cpus_from_hundreds_of_shared_ones(driv
     exclusive = parse_cpulist(seen["cpus"])
     assert exclusive.bit_count() == 2
     assert seen["quota"] == 0  # in place of the kubelet's
-    assert seen["env"] == [f"NUMAPIN_CPUS={seen['cpus']}", "NUMAPIN_MEMS=0"]
+    assert seen["env"] == [f"NUMAPIN_CPUS={seen['cpus']}", f"NUMAPIN_MEMS={seen['mems']}"]
     assert cpus_of(driver, *shared) == {SHARED_POOL & ~exclusive}
     assert "deprecated" not in driver.log_file.read_text().lower()
 

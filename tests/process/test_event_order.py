@@ -43,7 +43,7 @@ def web(runtime):
 
 
 def test_shared_containers_leave_before_an_exclusive_one_exists(runtime, web):
-    dpdk = runtime.create_container(runtime.run_pod("dpdk", GUARANTEED, 2), cpu=2)
+    dpdk = runtime.create_container(runtime.run_pod("dpdk", GUARANTEED, 2), cpu=2, memory=1 << 30)
     assert dpdk.cpus.bit_count() == 2
     assert web.cpus == POOL & ~dpdk.cpus
     assert parse_cpulist(dpdk.env["NUMAPIN_CPUS"]) == dpdk.cpus

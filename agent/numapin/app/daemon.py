@@ -31,6 +31,7 @@ from numapin.dra.driver import DraDriver
 from numapin.guard.installing import Installer
 from numapin.guard.publishing import TableWriter
 from numapin.guard.table import boot_id
+from numapin.host.cgroups import Cgroups
 from numapin.host.devices import DeviceLocator
 from numapin.host.kubelet_launch import LaunchFinder
 from numapin.host.paths import HostPaths
@@ -143,6 +144,7 @@ class _Daemon:
         machine = self._topology.layout()
         ledger = _recovered(self._settings.paths) if stored.ledger is None else stored.ledger
         plan = make_plan(machine, stored.config or await configs.first(machine), ledger.exclusive)
+        cgroups = Cgroups(self._settings.paths.cgroups)
         manager = ResourceManager(
             plan,
             ledger,
@@ -151,6 +153,7 @@ class _Daemon:
             self._notify,
             own_pod_uid=os.environ.get("NUMAPIN_POD_UID", ""),
             locate=self._devices.named,
+            resident=lambda container: cgroups.mapped_memory(container.cgroups_path) or {},
             tell_guard=self._table.save,
         )
         self._table.is_pending = lambda container_id: bool((entry := manager.container(container_id)) and entry.pending)

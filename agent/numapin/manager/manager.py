@@ -15,13 +15,14 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
+from operator import attrgetter
 from typing import NamedTuple
 
 from numapin.errors import Refusal, StoreError
 from numapin.manager.cache import Cache, ContainerEntry, Locate, Obstacles, PodEntry
 from numapin.manager.events import EventRecorder
 from numapin.manager.ports import Event, EventKind, Publisher, Snapshot, Store
-from numapin.manager.reconcile import Reconciler
+from numapin.manager.reconcile import Reconciler, Resident
 from numapin.manager.state import State
 from numapin.manager.updates import Batch, Updates
 from numapin.placement import NodeState, Refused, Trigger, Why, allocate, allocate_claim
@@ -67,6 +68,7 @@ class ResourceManager:
         own_pod_uid: str = "",
         clock: Callable[[], float] = time.monotonic,
         locate: Locate = lambda _name: None,
+        resident: Resident = attrgetter("resident"),
         tell_guard: Callable[[NodeState], None] = lambda _node: None,
     ) -> None:
         self._updates = Updates(clock)
@@ -76,7 +78,7 @@ class ResourceManager:
         )
         self._cache = Cache(self._state, own_pod_uid, locate)
         self._events: EventRecorder = EventRecorder(self._state, self._cache, notify)
-        self._reconciler = Reconciler(self._state, self._cache, self._updates, self._events, clock)
+        self._reconciler = Reconciler(self._state, self._cache, self._updates, self._events, resident, clock)
         self._publisher = publisher
         self._clock = clock
         self._refresh_failed = False
@@ -340,7 +342,7 @@ class ResourceManager:
 
     def reconfigure(self, config: Config) -> None:
         """Raises InputError for a configuration that does not suit the machine or would evict a grant."""
-        plan, ledger = replan(self.node, config, self._reconciler.requests()[0])
+        plan, ledger = replan(self.node, config, self._reconciler.requests(dry_run=True)[0])
         present = self.plan.config
         with_new_rules = replace(self.plan, config=present.model_copy(update={"rules": config.rules}))
         if config.rules != present.rules and (plan, ledger) == (with_new_rules, self.ledger):

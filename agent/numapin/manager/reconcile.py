@@ -5,7 +5,7 @@ whenever CPUs may have become free. So is one that numapin has failed on: an exc
 """
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
 
@@ -17,6 +17,7 @@ from numapin.manager.state import State
 from numapin.manager.updates import Updates
 from numapin.placement import Allocation, ContainerRequest, NodeState, Trigger, allocate, repair
 from numapin.placement.adoption import adopt
+from numapin.placement.allocate import needs_resident
 from numapin.placement.named_pools.spares import with_spares
 from numapin.placement.node import Unassign
 from numapin.placement.priority import Contender, allocate_by_priority, lacks_cpus
@@ -24,10 +25,13 @@ from numapin.placement.reallocate import Faults, fall_back, reallocate
 from numapin.policy.affinity import PodRules, RuleBook
 from numapin.policy.ledger import ContainerGrant, Owner
 from numapin.policy.options import Options
-from numapin.policy.workloads import NO_QUOTA, Pinning
+from numapin.policy.workloads import NO_QUOTA, Container, Pinning
 from numapin.topology.cpuset import format_cpulist
 
 log = logging.getLogger(__name__)
+
+Resident = Callable[[Container], Mapping[int, int]]
+"""Returns the bytes that a running container has on each NUMA node."""
 
 REPLACEMENT_SECONDS = 30
 """For so long after a pod ends, its CPUs are kept from waiting pods of lower priority, as a replacement may come."""
@@ -37,12 +41,19 @@ _PLACED_AT_ONCE = 100
 
 class Reconciler:
     def __init__(
-        self, state: State, cache: Cache, updates: Updates, events: EventRecorder, clock: Callable[[], float]
+        self,
+        state: State,
+        cache: Cache,
+        updates: Updates,
+        events: EventRecorder,
+        resident: Resident,
+        clock: Callable[[], float],
     ) -> None:
         self._state = state
         self._cache = cache
         self._updates = updates
         self._events = events
+        self._resident = resident
         self._clock = clock
         self._degraded: dict[str, None] = {}
         """Container ids, in the order in which they have waited."""
@@ -57,6 +68,8 @@ class Reconciler:
 
     def place(self, request: ContainerRequest) -> Allocation:
         """Decides, then applies. Raises Refusal, having changed nothing."""
+        if request.trigger is not Trigger.CREATION:
+            request = self._with_resident(request)
         try:
             return self._assign(self._decide(request))
         except StoreError as error:
@@ -84,12 +97,13 @@ class Reconciler:
             self.read_pod(entry.pod)
         return self._cache.request(entry, trigger)
 
-    def requests(self) -> tuple[list[ContainerRequest], Faults]:
+    def requests(self, *, dry_run: bool = False) -> tuple[list[ContainerRequest], Faults]:
         """Returns every container's request, and by id the exceptions that left some of them incomplete."""
         requests, faults = [], Faults()
         for entry in self._cache.containers.values():
             try:
-                requests.append(self.request(entry))
+                request = self.request(entry)
+                requests.append(request if dry_run else self._with_resident(request))
             except Exception as error:
                 faults[entry.container.id] = error
                 requests.append(_plain_request(entry))
@@ -216,6 +230,12 @@ class Reconciler:
             self._updates.force_resend(entry.delivery)
             message = f"someone else gave it {' and '.join(changes)}; putting that back"
             self._events.record(EventKind.DRIFT, entry, message)
+
+    def _with_resident(self, request: ContainerRequest) -> ContainerRequest:
+        """Reads where a running container's pages are, if its placement depends on that."""
+        if not needs_resident(self._state.node, request):
+            return request
+        return request._replace(container=request.container._replace(resident=self._resident(request.container)))
 
     def _decide(self, request: ContainerRequest) -> Allocation:
         try:

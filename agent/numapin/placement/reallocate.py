@@ -97,7 +97,7 @@ def reallocate(node: NodeState, requests: Sequence[ContainerRequest], faults: Fa
             node = faults.together(partial(_with_those_that_shared, node), entitled)
             node = node.after(repair.regrown(node))
         if turn >= _Turn.GROWING:
-            its_requests.sort(key=lambda each: -each.pod_object.priority if each.pod_object else 0)
+            its_requests.sort(key=_precedence, reverse=True)
         faults.each(partial(assign, allocate), its_requests)
         for container_id, error in faults.items():
             if request := by_id.pop(container_id, None):
@@ -136,6 +136,11 @@ def _with_those_that_shared(node: NodeState, entitled: Sequence[ContainerRequest
                     waiting = allocate_shared(others, request, held, decision)
             node = node.after(waiting._replace(grant=held.grant))
     return node
+
+
+def _precedence(request: ContainerRequest) -> tuple[int, int]:
+    """Among pods of one priority, the container with the most memory picks its NUMA node first."""
+    return request.pod_object.priority if request.pod_object else 0, sum(request.container.resident.values())
 
 
 def _turn(node: NodeState, request: ContainerRequest) -> _Turn:

@@ -259,9 +259,8 @@ def test_the_guard_restarts_a_container_with_its_policies(build):
     TableWriter(node.runtime.paths).save(node.manager.node)
     again = {"id": "again", "name": "app", "linux": {"resources": cgroup_values.resources(2, 2)}}
 
-    reply = Answers(node.runtime.paths, refuse=True).handle(
-        "CreateContainer", wire.EventRequest(pod=ran.pod, container=again)
-    )
+    event = wire.EventRequest(pod=ran.pod, container=again)
+    reply = Answers(node.runtime.paths, refuse=True).create(event.pod, event.container)
 
     assert wire.CreateContainerResponse.FromString(reply).adjust.linux == ran.adjustment.linux
     assert (scheduler(ran), memory_policy(ran)) == ((2, 50), ("MPOL_INTERLEAVE", "0-1"))

@@ -62,7 +62,7 @@ def limit_in_status(container, before):
 
 @pytest.fixture
 def read_only(monkeypatch):
-    monkeypatch.setattr("numapin.host.cgroups.write_file", Mock(side_effect=OSError(errno.EROFS, "read-only")))
+    monkeypatch.setattr("numapin.host.cgroups.write_value", Mock(side_effect=OSError(errno.EROFS, "read-only")))
 
 
 @pytest.mark.parametrize("partitions", ["off", "auto"])
