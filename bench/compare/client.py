@@ -8,7 +8,7 @@ import sys
 import time
 from statistics import quantiles
 
-RATE = 100
+RATE = 50
 
 host, port, seconds = sys.argv[1:]
 with socket.create_connection((host, int(port)), timeout=30) as server:

@@ -2,6 +2,7 @@
 
 import re
 import time
+from contextlib import contextmanager
 from datetime import datetime
 from statistics import median
 from typing import NamedTuple
@@ -22,7 +23,7 @@ class Row(NamedTuple):
 
 CROWD = 40
 ROWS = {
-    "p99": Row("An exclusive server's p99 beside busy host daemons, in ms", 1),
+    "p99": Row("A half-busy exclusive server's p99 beside busy host daemons, in ms"),
     "cpu-time": Row("CPUs that the worst-off of three crowded services got, of its limit of 2", 2, more_is_better=True),
     "kills": Row("Processes killed when a NUMA node's memory fills"),
     "throttled": Row("Periods in which a spinning exclusive pod was throttled, in 10 s"),
@@ -32,17 +33,19 @@ ROWS = {
 }
 
 _SAMPLES = 3
-_STARTS = 5
+_STARTS = 4
 _RECONCILE_SECONDS = 10  # the kubelet's period for moving shared containers
 _PORT = 7001
 _SERVER = f"""
-import socket
+import socket, time
 listener = socket.create_server(("", {_PORT}))
 while True:
     client, _ = listener.accept()
     client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     while client.recv(1):
-        sum(range(4000))
+        done = time.thread_time() + 0.01  # far above the emulator's own delays, which reach several milliseconds
+        while time.thread_time() < done:
+            pass
         client.send(b"!")
 """
 
@@ -147,27 +150,45 @@ def _start_seconds(cluster, container):
 
 
 def busy_daemons(cluster, pods):
-    """Only CPU 0 and the server's stay online, one for each real core. Four daemons spin wherever they may."""
-    pods.start(pod("server", {"limits": {"cpu": 1, "memory": "96Mi"}}, image=AGENT, command=["python3", "-c", _SERVER]))
-    spare = set(range(1, 16)) - pods.cgroup("server").cpus
+    """The node has two CPUs, one for each real core. The server gets one, and four daemons spin wherever they may."""
 
     def p99(seconds):
         return float(cluster.python("-m", "bench.compare.client", NODE_ADDRESS, _PORT, seconds))
 
-    def set_online(value):
-        cluster.node.sh("; ".join(f"echo {value} >/sys/devices/system/cpu/cpu{cpu}/online" for cpu in spare))
-
-    set_online(0)
-    try:
-        time.sleep(2 * _RECONCILE_SECONDS)  # whoever pins has then dealt with the missing CPUs
+    with _two_cpus(cluster):
+        limits = {"limits": {"cpu": 1, "memory": "96Mi"}}
+        pods.start(pod("server", limits, image=AGENT, command=["python3", "-c", _SERVER]))
+        assert pods.cgroup("server").cpus == {2}
+        for attempt in eventually():
+            with attempt:
+                p99(1)  # the emulator translates the server's code
         spin = "for _ in 1 2 3 4; do while :; do :; done & done; wait"
         cluster.node.sh(f"systemd-run --unit=busy --slice=daemons.slice sh -c '{spin}'")
-        p99(2)  # the emulator translates the server's code
-        for _ in range(_SAMPLES):
-            yield "p99", p99(10)
+        try:
+            for _ in range(_SAMPLES):
+                yield "p99", p99(8)
+        finally:
+            cluster.node.sh("systemctl stop daemons.slice")
+            pods.delete_all()
+
+
+@contextmanager
+def _two_cpus(cluster):
+    """The kubelet is restarted, since the weight that it gives pods against daemons follows the number of CPUs."""
+
+    def restart_with_others(online, **settings):
+        others = sorted(set(range(16)) - {0, 2})
+        cluster.node.sh("; ".join(f"echo {online} >/sys/devices/system/cpu/cpu{cpu}/online" for cpu in others))
+        cluster.switch_cpu_manager(cluster.cpu_manager_policy(), **settings)
+        for attempt in eventually():
+            with attempt:
+                assert cluster.get("node", node.NAME)["status"]["capacity"]["cpu"] == ("16" if online else "2")
+
+    restart_with_others(0, reservedSystemCPUs="", kubeReserved={"cpu": "500m"})
+    try:
+        yield
     finally:
-        cluster.node.sh("systemctl stop daemons.slice")
-        set_online(1)
+        restart_with_others(1)
 
 
 def reboot(cluster, pods):

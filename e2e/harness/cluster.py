@@ -86,8 +86,11 @@ class Cluster:
         self.restart_kubelet(cpuManagerPolicy=policy, **settings)
         for attempt in eventually():
             with attempt:
-                in_force = json.loads(self.kubectl("get", f"--raw=/api/v1/nodes/{node.NAME}/proxy/configz"))
-                assert in_force["kubeletconfig"]["cpuManagerPolicy"] == policy
+                assert self.cpu_manager_policy() == policy
+
+    def cpu_manager_policy(self):
+        in_force = json.loads(self.kubectl("get", f"--raw=/api/v1/nodes/{node.NAME}/proxy/configz"))
+        return in_force["kubeletconfig"]["cpuManagerPolicy"]
 
     def set_gates(self, **gates):
         """Restart everything that knows of feature gates."""
