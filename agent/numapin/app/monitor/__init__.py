@@ -36,7 +36,7 @@ class Monitor:
         self._last_run: dict[str, float] = {}
         self._load = LoadWatch(manager)
         self.drift = DriftWatch(manager, paths, notify)
-        self.policies = PolicyWatch(manager, paths, notify)
+        self.policies = PolicyWatch(manager, notify)
         self.noise = NoiseWatch(manager, paths)
         self.failures: dict[str, str] = {}
         """The checks whose last run raised an error."""

@@ -10,7 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from numapin.app.monitor.sample import Sample
-from numapin.host.paths import HostPaths
 from numapin.manager.cache import ContainerEntry
 from numapin.manager.manager import ResourceManager
 from numapin.manager.ports import Event, EventKind
@@ -27,9 +26,8 @@ _OLD_FOR_MEMORY = "is the OCI runtime older than runc 1.4 or crun 1.24?"
 
 
 class PolicyWatch:
-    def __init__(self, manager: ResourceManager, paths: HostPaths, notify: Callable[[Event], None]) -> None:
+    def __init__(self, manager: ResourceManager, notify: Callable[[Event], None]) -> None:
         self._manager = manager
-        self._paths = paths
         self._notify = notify
         self._verdicts: dict[str, str] = {}
         """By container id; empty where all is well. A container is judged once, as it may set its own policies."""
@@ -38,8 +36,7 @@ class PolicyWatch:
     def not_applied(self) -> Mapping[str, str]:
         return {container_id: verdict for container_id, verdict in self._verdicts.items() if verdict}
 
-    async def check(self, sample: Sample | None = None) -> None:
-        sample = sample or Sample(self._manager, self._paths)
+    async def check(self, sample: Sample) -> None:
         manager = self._manager
         self._verdicts = {name: verdict for name, verdict in self._verdicts.items() if manager.container(name)}
         waiting = (each for each in sample.running if each.container.id not in self._verdicts)
