@@ -80,7 +80,7 @@ async def test_each_request_shows_its_cpus_again_after_the_status_was_taken_back
     monkeypatch.setattr(status, "_RECHECK_SECONDS", (0.1, 0.2))
     node, manager = bare_nodes[0], Node().manager
     manager.claim_allocated(read_claim(node.claim("db", {"a:numa-0": 2, "b:numa-1": 1}), manager.plan))
-    writer = asyncio.create_task(status.StatusWriter(manager, node.client, node.name).run())
+    writer = asyncio.create_task(status.StatusWriter(manager.snapshot, node.client, node.name).run())
     try:
         await asyncio.to_thread(eventually, lambda: shown() == ["1,9", "4"])
         (first, second) = node.stored_claim("db")["status"]["devices"]

@@ -112,6 +112,10 @@ class Node:
         self.now = 0.0
         self.restart()
 
+    def ports(self):
+        """More of the manager's, for subclasses."""
+        return {}
+
     def restart(self, lose_store=False):
         if lose_store:  # claims come back from their CDI files
             self.store.ledger = Ledger().changed(add=self.store.ledger.claims.values())
@@ -125,6 +129,7 @@ class Node:
             own_pod_uid="uid-numapin-agent",
             clock=lambda: self.now,
             locate=self.devices.get,
+            **self.ports(),
         )
         if self.expects_pods:
             self.manager.expect_pods()

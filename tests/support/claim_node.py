@@ -47,7 +47,7 @@ class ClaimNode(Node):
         return self.burstable(claim_tokens=self.tokens(device_ids(self.prepare(claim), request)), **details)
 
     def _call(self, method):
-        service = ClaimService(self.manager, self, self.cdi, "node1", lambda: None, lambda: asyncio.sleep(0))
+        service = ClaimService(self.manager, self, self.cdi, "node1", lambda: asyncio.sleep(0))
         answer = asyncio.run(method(service))
         self.deliver()
         return answer

@@ -4,13 +4,11 @@ import shutil
 import socket
 import threading
 from contextlib import suppress
-from functools import partial
 
 from numapin.host.paths import HostPaths
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
-from numapin.tuning.drivers import drivers
-from numapin.tuning.obstacles import obstacles
-from numapin.tuning.reconciler import Reconciler
+from numapin.tuning.reconciler import Tuner
+from numapin.tuning.settings import HostSettings
 from tests.support.builders import Node
 
 
@@ -136,12 +134,15 @@ class TunedNode(Node):
         self.kept = kept or OriginalsInMemory()
         super().__init__(isolation={"interrupts": interrupts, "namespaces": ["default"]})
 
+    def ports(self):
+        return {"obstacles": self.settings.obstacles}
+
     def restart(self):
+        self.settings = HostSettings(HostPaths.under(self.root))
         super().restart()
-        self.manager.check_host_with(partial(obstacles, HostPaths.under(self.root)))
         names = ("interrupts", "irqbalance", "resumeLatency", "governor", "workqueues")
-        ours = [driver for driver in drivers(HostPaths.under(self.root)) if driver.name in names]
-        self.tuning = Reconciler(ours, self.kept, self.notices.append)
+        ours = [driver for driver in self.settings.drivers if driver.name in names]
+        self.tuning = Tuner(ours, self.kept, self.notices.append)
 
     async def tune(self):
         self.tuning.publish(self.snapshots[-1])

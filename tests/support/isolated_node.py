@@ -14,8 +14,9 @@ from numapin.policy.guarantees import Constraints
 from numapin.policy.plan import make_plan
 from numapin.policy.workloads import CLAIM_VARIABLE, Claim, ClaimPart
 from numapin.topology.example import two_socket
-from numapin.tuning.isolation import Isolation
-from numapin.tuning.reconciler import Reconciler
+from numapin.tuning.cpusets import HostCpusets
+from numapin.tuning.reconciler import Tuner
+from numapin.tuning.settings import HostSettings
 from tests.support.builders import MemoryStore, Snapshots
 from tests.support.cpuset_kernel import CpusetKernel, KernelRuntime
 from tests.support.plugin_socket import PluginGone, Refused
@@ -28,6 +29,8 @@ class Killed(BaseException):
 class IsolatedNode(MemoryStore):
     """It is also the agent's store, and the runtime's connection to the agent."""
 
+    checks_host = False
+
     def __init__(self, root, monkeypatch, topology=None, has_partitions=True, runtime=KernelRuntime, **config):
         super().__init__()
         self.machine = (topology or two_socket()).layout()
@@ -36,7 +39,7 @@ class IsolatedNode(MemoryStore):
         self.runtime = runtime(root, self.kernel)
         self.config = self.read_config(**config)
         self.originals, self.notices, self.now, self.pushes = {}, [], 0.0, True
-        monkeypatch.setattr("numapin.host.cpusets.write_file", self.write_file)
+        monkeypatch.setattr("numapin.host.cpusets.write_value", self.write_file)
         self.restart()
 
     def read_config(self, partitions="auto", namespaces=(), **more):
@@ -57,9 +60,11 @@ class IsolatedNode(MemoryStore):
     def restart(self):
         self.config = self.config or self.read_config()
         plan, notify = make_plan(self.machine, self.config, self.ledger.exclusive), self.notices.append
-        self.manager = ResourceManager(plan, self.load(), self, Snapshots(), notify, clock=lambda: self.now)
-        tuning = Reconciler([], self, notify)
-        self.isolation = Isolation(self.manager, self.kernel.root, tuning, notify, lambda: self.now)
+        ports = {"cpusets": HostCpusets(self.kernel.root, Tuner([], self, notify))}
+        if self.checks_host:
+            ports["obstacles"] = HostSettings(self.runtime.paths).obstacles
+        self.manager = ResourceManager(plan, self.load(), self, Snapshots(), notify, clock=lambda: self.now, **ports)
+        self.isolation = self.manager.isolation
         self.events = Events(self.manager, DeviceLocator(self.runtime.paths.sys), self.kernel.root)
         self.reconnect()
 
@@ -71,7 +76,7 @@ class IsolatedNode(MemoryStore):
                 self.runtime._activate(self)
         except PluginGone:
             return
-        self.manager.updates.set_pushed(self.pushes)
+        self.manager.pushing_works(self.pushes)
 
     def call(self, method, payload, *_timeouts):
         try:
@@ -115,7 +120,7 @@ class IsolatedNode(MemoryStore):
         self.now += seconds
         for _ in range(3):
             self.push()
-            self.isolation.check()
+            self.manager.check_isolation()
 
     def claim(self, name, count, **constraints):
         """Gives the environment that lets a container use it."""

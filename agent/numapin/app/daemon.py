@@ -9,9 +9,9 @@ import logging
 import os
 import signal
 import sys
+import time
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -44,6 +44,7 @@ from numapin.manager import ResourceManager
 from numapin.manager.ports import Event, EventKind, Publisher, Snapshot
 from numapin.nri.late_starts import LateStarts
 from numapin.nri.plugin import NriPlugin
+from numapin.periodic import periodic
 from numapin.policy.ledger import Ledger
 from numapin.policy.plan import make_plan
 from numapin.reporting.events import EventSender
@@ -52,13 +53,13 @@ from numapin.store.lock import locked
 from numapin.store.sqlite import SqliteStore, Stored
 from numapin.topology import Topology
 from numapin.topology.cpuset import format_cpulist
-from numapin.tuning.drivers import drivers
-from numapin.tuning.isolation import Isolation
-from numapin.tuning.obstacles import obstacles
-from numapin.tuning.reconciler import Reconciler
+from numapin.tuning.cpusets import HostCpusets
+from numapin.tuning.reconciler import Tuner
+from numapin.tuning.settings import HostSettings
 
 log = logging.getLogger(__name__)
 
+_BUSY_SECONDS, _CHECK_SECONDS = 0.1, 2.0
 _SWITCH_SECONDS = 0.0001  # by default a watch's thread could keep an NRI reply waiting for 5 ms
 
 
@@ -79,13 +80,48 @@ class _Runner(Protocol):
     async def run(self) -> None: ...
 
 
-class _Publishers:
-    def __init__(self, *publishers: Publisher | None) -> None:
-        self._publishers = [publisher for publisher in publishers if publisher]
+class _Publishers(list[Publisher]):
+    """All that read the manager's snapshots, in the order in which they get them."""
 
     def publish(self, snapshot: Snapshot) -> None:
-        for publisher in self._publishers:
+        for publisher in self:
             publisher.publish(snapshot)
+
+
+class _DeviceRefresher:
+    """Asks the kubelet for a new pod's devices."""
+
+    def __init__(self, pod_resources: PodResources) -> None:
+        self._pod_resources = pod_resources
+        self._sandboxes = 0
+
+    def publish(self, snapshot: Snapshot) -> None:
+        if snapshot.sandboxes_started != self._sandboxes:
+            self._sandboxes = snapshot.sandboxes_started
+            self._pod_resources.poke()
+
+
+class _IsolationChecks:
+    """Has the manager check the partitions: often while one is requested, and all of them every few seconds."""
+
+    def __init__(self, manager: ResourceManager) -> None:
+        self._manager, self._isolation = manager, manager.isolation
+        self._checked_all = 0.0
+        self._woken = asyncio.Event()
+
+    def publish(self, snapshot: Snapshot) -> None:
+        if self._isolation.needs_check:
+            self._woken.set()
+
+    async def run(self) -> None:
+        await periodic(
+            self._check, lambda: _BUSY_SECONDS if self._isolation.awaits_runtime else _CHECK_SECONDS, self._woken
+        )
+
+    def _check(self) -> None:
+        if everything := time.monotonic() - self._checked_all >= _CHECK_SECONDS:
+            self._checked_all = time.monotonic()
+        self._manager.check_isolation(everything=everything)
 
 
 def run(settings: Settings) -> None:
@@ -119,6 +155,8 @@ class _Daemon:
         self._events = EventSender(client, settings.node_name) if client else None
         self._devices = DeviceLocator(settings.paths.sys)
         self._table = TableWriter(settings.paths, refuse=settings.guard_refuses)
+        self._host_settings = HostSettings(settings.paths)
+        self._publishers = _Publishers()
         self._pod_resources = PodResourcesServer(
             settings.paths.own_pod_resources, settings.paths.kubelet_pod_resources, standalone=client is None
         )
@@ -129,18 +167,18 @@ class _Daemon:
         configs = ConfigSource(settings.config, settings.paths.kubelet_dir, self._client, settings.node_name, launch)
         reporter = Reporter(self._client, settings.node_name, settings.paths.kubelet_dir) if self._client else None
         stored = self._store.load()
-        tuning = Reconciler(drivers(settings.paths), self._store, self._notify)
+        tuning = Tuner(self._host_settings.drivers, self._store, self._notify)
         async with asyncio.TaskGroup() as tasks:
             if configs.watch:
                 tasks.create_task(configs.watch.run())
-            publishers = _Publishers(self._table, tuning, reporter, self._pod_resources)
-            manager = await self._manager(stored, configs, publishers)
+            manager = await self._manager(stored, configs, tuning)
             for runner in self._runners(manager, stored, configs, reporter, tuning):
                 tasks.create_task(runner.run())
+            tasks.create_task(self._table.run(manager.snapshot))
             gc.freeze()  # later collections, some during a reply, need not walk the imported modules
             gc.enable()
 
-    async def _manager(self, stored: Stored, configs: ConfigSource, publisher: Publisher) -> ResourceManager:
+    async def _manager(self, stored: Stored, configs: ConfigSource, tuning: Tuner) -> ResourceManager:
         machine = self._topology.layout()
         ledger = _recovered(self._settings.paths) if stored.ledger is None else stored.ledger
         plan = make_plan(machine, stored.config or await configs.first(machine), ledger.exclusive)
@@ -149,16 +187,15 @@ class _Daemon:
             plan,
             ledger,
             self._store,
-            publisher,
+            self._publishers,
             self._notify,
             own_pod_uid=os.environ.get("NUMAPIN_POD_UID", ""),
             locate=self._devices.named,
             resident=lambda container: cgroups.mapped_memory(container.cgroups_path) or {},
-            tell_guard=self._table.save,
+            obstacles=self._host_settings.obstacles,
+            guard=self._table,
+            cpusets=HostCpusets(self._settings.paths.cgroups, tuning),
         )
-        self._table.is_pending = lambda container_id: bool((entry := manager.container(container_id)) and entry.pending)
-        self._table.partitions = manager.updates.partitioned
-        manager.check_host_with(partial(obstacles, self._settings.paths))
         manager.store_all()
         if stored.config is None:  # a release deletes it too
             manager.note_first_install()
@@ -166,7 +203,7 @@ class _Daemon:
             manager.expect_pods()
         configs.apply(manager)
         if not manager.pinning_enabled:
-            self._table.publish(Snapshot(manager.version, manager.node, None))  # without waiting for the runtime
+            self._table.publish(manager.snapshot())  # without waiting for the runtime
         reserved = format_cpulist(manager.plan.reserved)
         log.info("starting", extra={"version": __version__, "mode": manager.plan.config.mode, "reserved": reserved})
         if configs.kubelet.conflict:
@@ -179,13 +216,12 @@ class _Daemon:
         stored: Stored,
         configs: ConfigSource,
         reporter: Reporter | None,
-        tuning: Reconciler,
+        tuning: Tuner,
     ) -> list[_Runner]:
         settings, client, replies = self._settings, self._client, ReplyTimes()
         node_name, paths = settings.node_name, settings.paths
         housekeeping = Housekeeping(manager, configs, paths, self._topology)
         pod_resources = PodResources(paths.kubelet_pod_resources, manager.devices_located)
-        manager.on_sandbox = pod_resources.poke
         nri = NriPlugin(manager, paths, self._devices, replies.observe)
         late_starts = LateStarts(
             manager,
@@ -211,7 +247,7 @@ class _Daemon:
             confined=lambda: monitor.drift.confined,
             not_applied=lambda: monitor.policies.not_applied,
             tuning=tuning,
-            isolation=Isolation(manager, paths.cgroups, tuning, self._notify),
+            isolation=manager.isolation,
             guard_installer=Installer(paths, lambda: self._table.content, enabled=settings.install_guard),
             journal=self._journal,
             replies=replies,
@@ -227,6 +263,10 @@ class _Daemon:
             reservation_trouble=lambda: configs.reservation_trouble,
             pod_resources_trouble=lambda: self._pod_resources.trouble,
         )
+        isolation_checks = _IsolationChecks(manager)
+        # The first five only take a note, so a fault in one of the others cannot keep a snapshot from them.
+        self._publishers += late_starts, nri, parts.dra, isolation_checks, _DeviceRefresher(pod_resources)
+        self._publishers += self._table, tuning, *([reporter] if reporter else ()), self._pod_resources
         runners: list[_Runner | None] = [
             parts.nri,
             ProbeServer(parts, *settings.http),
@@ -234,9 +274,8 @@ class _Daemon:
             parts.dra,
             parts.monitor,
             tuning,
-            parts.isolation,
+            isolation_checks,
             housekeeping,
-            self._table,
             parts.guard_installer,
             late_starts,
             pod_resources,

@@ -12,12 +12,11 @@ from numapin.app.describing import deferred_updates, mode_of, named_pools_of, pe
 from numapin.app.parts import Parts
 from numapin.app.problems import KINDS, problems_of
 from numapin.app.views import Mode
-from numapin.manager.ports import EventKind
+from numapin.manager.isolation import Way
+from numapin.manager.ports import EventKind, PartitionState
 from numapin.placement.eligibility import Pool
 from numapin.policy.capacity import kept_shared, spare_cpus
 from numapin.topology.cpuset import members
-from numapin.tuning.isolation import Way
-from numapin.tuning.partitions import PartitionState
 
 _PREFIX = "numapin_"
 _NOTICE_COUNTERS = {

@@ -12,12 +12,12 @@ from numapin.guard.installing import Installer
 from numapin.host.kubelet import KubeletSettings
 from numapin.host.paths import HostPaths
 from numapin.kube.pods import PodWatch
+from numapin.manager.isolation import Isolation
 from numapin.manager.manager import ResourceManager
 from numapin.nri.plugin import NriPlugin
 from numapin.reporting.reporter import Reporter
 from numapin.topology import Topology
-from numapin.tuning.isolation import Isolation
-from numapin.tuning.reconciler import Reconciler
+from numapin.tuning.reconciler import Tuner
 
 
 class Check(NamedTuple):
@@ -37,7 +37,7 @@ class Parts:
     reporter: Reporter | None
     pod_watch: PodWatch | None
     monitor: Monitor
-    tuning: Reconciler
+    tuning: Tuner
     isolation: Isolation
     journal: Journal
     replies: ReplyTimes

@@ -14,14 +14,13 @@ from numapin.app.parts import Parts
 from numapin.app.views import Problem, Severity
 from numapin.host.kubelet import UNKNOWN_RESERVATION_FIX
 from numapin.manager.cache import ContainerEntry
+from numapin.manager.isolation import Way
 from numapin.manager.manager import ResourceManager
-from numapin.manager.ports import EventKind
+from numapin.manager.ports import EventKind, PartitionState
 from numapin.placement.eligibility import Pool
 from numapin.policy.capacity import headroom
-from numapin.tuning.isolation import Way
-from numapin.tuning.partitions import PartitionState
+from numapin.tuning.driver import ProblemKind
 from numapin.tuning.pod_quotas import PodQuotas
-from numapin.tuning.problems import ProblemKind
 
 RECENT_SECONDS = 300
 """How long an event that leaves no state behind counts as a problem. The kubelet retries more often than this."""

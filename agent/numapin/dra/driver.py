@@ -12,6 +12,8 @@ from numapin.dra.status import StatusWriter
 from numapin.host.paths import HostPaths
 from numapin.kube.client import KubeClient
 from numapin.manager.manager import ResourceManager
+from numapin.manager.ports import Snapshot
+from numapin.periodic import periodic
 from numapin.policy.devices import DRIVER, DRIVERS, drivers, held_devices
 
 log = logging.getLogger(__name__)
@@ -31,13 +33,14 @@ class DraDriver:
         shapes: Callable[[], Mapping[str, bool]] = dict,
     ) -> None:
         """`synced` returns once the stored claims are on the disk. `shapes` is as for `HealthService`."""
-        self._manager = manager
+        self._snapshot = manager.snapshot
         self._cdi = CdiDirectory(paths.cdi_dir)
-        self._status = StatusWriter(manager, client, node_name) if client else None
-        service = self._service = ClaimService(manager, client, self._cdi, node_name, self._show_status, synced)
-        health = HealthService(manager, node_name, shapes)
+        self._status = StatusWriter(manager.snapshot, client, node_name) if client else None
+        service = self._service = ClaimService(manager, client, self._cdi, node_name, synced)
+        health = HealthService(manager.snapshot, node_name, shapes)
         self._endpoints = {driver: Endpoint(driver, service, health, paths) for driver in DRIVERS}
         self._faults: list[str] = []
+        self._synchronized = False
 
     @property
     def registered(self) -> bool:
@@ -48,32 +51,30 @@ class DraDriver:
         rejections = (endpoint.rejection for endpoint in self._endpoints.values())
         return "; ".join(filter(None, [*self._faults, *rejections])) or None
 
+    def publish(self, snapshot: Snapshot) -> None:
+        if self._status:
+            self._status.publish(snapshot)
+
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
                 if self._status:
                     tasks.create_task(self._status.run())
-                    tasks.create_task(self._free_leaked())
-                while True:
-                    await self._put_right()
-                    await asyncio.sleep(_CHECK_SECONDS)
+                    tasks.create_task(periodic(self._service.free_leaked, self._seconds_to_leak_check))
+                await periodic(self._repair, _CHECK_SECONDS)
         finally:
             await asyncio.gather(*(endpoint.close() for endpoint in self._endpoints.values()))
 
-    async def _free_leaked(self) -> None:
-        while not self._manager.synchronized:
-            await asyncio.sleep(_CHECK_SECONDS)
-        while True:
-            try:
-                await self._service.free_leaked()
-            except Exception:
-                log.exception("cannot look for leaked claims; trying again")
-            await asyncio.sleep(_LEAK_CHECK_SECONDS)
+    def _seconds_to_leak_check(self) -> float:
+        """Returns a short pause until a check has run after Synchronize, since an earlier one finds nothing."""
+        was_synchronized, self._synchronized = self._synchronized, self._snapshot().node.mode.synchronized
+        return _LEAK_CHECK_SECONDS if was_synchronized else _CHECK_SECONDS
 
-    async def _put_right(self) -> None:
+    async def _repair(self) -> None:
+        """Puts back the CDI files and the sockets, which a reboot or a restart of the kubelet removes."""
         faults = []
         try:
-            self._cdi.match(self._manager.ledger.claims)
+            self._cdi.match(self._snapshot().ledger.claims)
         except CdiError as error:
             faults.append(str(error))
         try:
@@ -84,18 +85,13 @@ class DraDriver:
         for fault in set(faults) - set(self._faults):
             log.error("claims cannot be served", extra={"error": fault})
         self._faults = faults
-        self._show_status()
 
     def _serves(self, driver: str) -> bool:
         """Registering dra.cpu takes the name from dra-driver-cpu, so observe mode does not.
 
         A held claim needs unpreparing.
         """
-        manager = self._manager
-        if driver == DRIVER or (driver in drivers(manager.plan.config) and manager.pinning_enabled):
+        snapshot = self._snapshot()
+        if driver == DRIVER or (driver in drivers(snapshot.plan.config) and not snapshot.node.observing):
             return True
-        return bool(held_devices(manager.ledger, driver))
-
-    def _show_status(self) -> None:
-        if self._status:
-            self._status.wake()
+        return bool(held_devices(snapshot.ledger, driver))

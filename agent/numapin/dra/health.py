@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
 
 from numapin.dra.wire import dra_health_pb2 as wire
-from numapin.manager.manager import ResourceManager
+from numapin.manager.ports import Snapshot
 from numapin.policy.devices import ANY_DRIVER, devices, devices_by_name, driver_of
 from numapin.policy.ledger import Ledger
 from numapin.policy.plan import Plan
@@ -17,9 +17,11 @@ _REPEAT_SECONDS = 10.0  # the kubelet takes a device for unknown after 30 s
 
 
 class HealthService:
-    def __init__(self, manager: ResourceManager, node_name: str, shapes: Callable[[], Mapping[str, bool]]) -> None:
+    def __init__(
+        self, snapshot: Callable[[], Snapshot], node_name: str, shapes: Callable[[], Mapping[str, bool]]
+    ) -> None:
         """`shapes` tells, by driver, whether the published devices are divisible."""
-        self._manager = manager
+        self._snapshot = snapshot
         self._node_name = node_name
         self._shapes = shapes
 
@@ -27,7 +29,8 @@ class HealthService:
         seen: object = None
         sent, due = None, 0.0
         while not closing.is_set():
-            plan, ledger, divisible = self._manager.plan, self._manager.ledger, self._shapes().get(driver)
+            snapshot = self._snapshot()
+            plan, ledger, divisible = snapshot.plan, snapshot.ledger, self._shapes().get(driver)
             if (state := (plan, ledger.claims, divisible)) != seen or time.monotonic() >= due:
                 seen, faults = state, device_faults(plan, ledger, driver, divisible)
                 if faults != sent or time.monotonic() >= due:

@@ -40,14 +40,12 @@ class ClaimService:
         client: KubeClient | None,
         cdi: CdiDirectory,
         node_name: str,
-        on_prepared: Callable[[], None],
         synced: Callable[[], Awaitable[None]],
     ) -> None:
         self._manager = manager
         self._client = client
         self._cdi = cdi
         self._node_name = node_name
-        self._on_prepared = on_prepared
         self._synced = synced
         self._prepares = 0
 
@@ -82,7 +80,6 @@ class ClaimService:
             grant = await self._durable_grant(driver, claim, document) if reserves else None
         except Exception as error:
             return wire.Prepared(error=_explained("prepare", claim, error))
-        self._on_prepared()
         return wire.Prepared(devices=[_device(each, grant) for each in allocated])
 
     async def _answer_unprepare(self, claim: wire.ClaimReference) -> wire.Unprepared:

@@ -10,7 +10,7 @@ import json
 import logging
 import random
 import time
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from functools import partial
 from http import HTTPStatus
 
@@ -20,7 +20,8 @@ from numapin.dra.wire import dra_claim_pb2 as wire
 from numapin.kube.client import ApiError, Json, KubeClient
 from numapin.kube.fields import section, sections
 from numapin.kube.threads import in_thread
-from numapin.manager.manager import ResourceManager
+from numapin.manager.ports import Snapshot
+from numapin.periodic import periodic
 from numapin.policy.devices import DRIVERS
 from numapin.policy.ledger import ClaimGrant
 from numapin.topology.cpuset import format_cpulist
@@ -34,42 +35,45 @@ _MAGIC = b"k8s\0"
 
 
 class StatusWriter:
-    def __init__(self, manager: ResourceManager, client: KubeClient, node_name: str) -> None:
-        self._manager = manager
+    def __init__(self, snapshot: Callable[[], Snapshot], client: KubeClient, node_name: str) -> None:
+        self._snapshot = snapshot
         self._client = client
         self._node_name = node_name
         self._shown: dict[str, ClaimGrant] = {}
         self._refused: set[str] = set()
+        self._claims: Mapping[str, ClaimGrant] = {}
+        self._backoff = Backoff(0.2, 10.0)
+        self._recheck_at = 0.0
         self._woken = asyncio.Event()
 
-    def wake(self) -> None:
-        self._woken.set()
+    def publish(self, snapshot: Snapshot) -> None:
+        if snapshot.ledger.claims is not self._claims:
+            self._claims = snapshot.ledger.claims
+            self._woken.set()
 
     async def run(self) -> None:
-        backoff, recheck = Backoff(0.2, 10.0), 0.0
-        while True:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._woken.wait(), recheck - time.monotonic())
-            await asyncio.sleep(_HEAD_START_SECONDS)
-            self._woken.clear()
-            if time.monotonic() >= recheck:
-                self._shown, recheck = {}, time.monotonic() + random.uniform(*_RECHECK_SECONDS)
-            claims = self._manager.ledger.claims
-            self._shown = {uid: grant for uid, grant in self._shown.items() if claims.get(uid) is grant}
-            self._refused &= claims.keys()
-            for grant in [grant for uid, grant in claims.items() if uid not in self._shown]:
-                try:
-                    await in_thread(partial(show, self._client, grant, self._node_name))
-                except Exception as error:
-                    if isinstance(error, ApiError) and error.status not in _REFUSED:
-                        await asyncio.sleep(error.retry_after + backoff.delay())
-                        self.wake()
-                        continue
-                    if grant.uid not in self._refused:
-                        log.warning("cannot show a claim's CPUs in its status", extra={"error": repr(error)})
-                    self._refused.add(grant.uid)
-                backoff.reset()
-                self._shown[grant.uid] = grant
+        await periodic(self._show_all, lambda: self._recheck_at - time.monotonic(), self._woken)
+
+    async def _show_all(self) -> None:
+        if time.monotonic() >= self._recheck_at:
+            self._shown, self._recheck_at = {}, time.monotonic() + random.uniform(*_RECHECK_SECONDS)
+        await asyncio.sleep(_HEAD_START_SECONDS)
+        claims = self._snapshot().ledger.claims
+        self._shown = {uid: grant for uid, grant in self._shown.items() if claims.get(uid) is grant}
+        self._refused &= claims.keys()
+        for grant in [grant for uid, grant in claims.items() if uid not in self._shown]:
+            try:
+                await in_thread(partial(show, self._client, grant, self._node_name))
+            except Exception as error:
+                if isinstance(error, ApiError) and error.status not in _REFUSED:
+                    await asyncio.sleep(error.retry_after + self._backoff.delay())
+                    self._woken.set()
+                    continue
+                if grant.uid not in self._refused:
+                    log.warning("cannot show a claim's CPUs in its status", extra={"error": repr(error)})
+                self._refused.add(grant.uid)
+            self._backoff.reset()
+            self._shown[grant.uid] = grant
 
 
 def show(client: KubeClient, grant: ClaimGrant, node_name: str) -> None:

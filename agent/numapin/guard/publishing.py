@@ -4,7 +4,6 @@ A CPU leaves the table's fallback before the reply that grants it, and returns o
 been told to leave it. The table is written only when its content changes, which a shared container never causes.
 """
 
-import errno
 import logging
 import os
 from collections.abc import Callable, Mapping
@@ -13,10 +12,10 @@ from typing import NamedTuple
 
 from numapin.errors import StoreError
 from numapin.guard.table import Row, boot_id, encode, encode_owner, owner_key, table_path
-from numapin.host.cpusets import MEMBER, PARTITION
+from numapin.host.cpusets import PARTITION
 from numapin.host.paths import HostPaths
-from numapin.manager.ports import Snapshot
-from numapin.nri.process_settings import encoded
+from numapin.manager.ports import MEMBER, Snapshot
+from numapin.nri import replies
 from numapin.nri.reading import CPUS_VARIABLE, MEMS_VARIABLE
 from numapin.periodic import periodic
 from numapin.placement import Allocation, NodeState
@@ -51,12 +50,7 @@ class TableWriter:
         self._leaving: dict[str, int] = {}
         """By container id: CPUs that it no longer owns, but may still run on."""
         self._written: bytes | None = None
-        self._has_no_guard = False
-        self.is_pending: Callable[[str], bool] = lambda _container_id: False
-        """Whether a container has yet to be sent its pinning."""
-        self.partitions: Mapping[str, str] = {}
-        """A live view of the type of each container's cpuset partition, by its id."""
-        self._saved_partitions: Mapping[str, str] = {}
+        self._partitions: Mapping[str, str] = {}
         self.trouble: str | None = None
 
     def save(self, node: NodeState) -> None:
@@ -72,7 +66,6 @@ class TableWriter:
         unlisted = [owner for owner in node.ledger.containers if owner not in entries]
         self._write(self._content(node, entries, unlisted, union(leaving.values())) if node.offering else b"")
         self._node, self._entries, self._leaving, self._unlisted = node, entries, leaving, unlisted
-        self._saved_partitions = dict(self.partitions)
 
     @property
     def content(self) -> bytes | None:
@@ -82,16 +75,19 @@ class TableWriter:
     def publish(self, snapshot: Snapshot) -> None:
         node, last = snapshot.node, self._node
         is_same = last and node.ledger is last.ledger and node.plan is last.plan and node.mode == last.mode
-        if not is_same or self.partitions != self._saved_partitions or any(map(node.allocation_of, self._unlisted)):
+        before, self._partitions = self._partitions, snapshot.partitions
+        if not is_same or self._partitions is not before or any(map(node.allocation_of, self._unlisted)):
             self._save_or_withdraw(node)
 
-    async def run(self) -> None:
-        await periodic(self.check, _CHECK_SECONDS)
+    async def run(self, snapshot: Callable[[], Snapshot]) -> None:
+        await periodic(lambda: self.check(snapshot()), _CHECK_SECONDS)
 
-    def check(self) -> None:
+    def check(self, snapshot: Snapshot) -> None:
         """Gives back the CPUs that their owners have left, and replaces a table that is missing."""
         before = self._leaving
-        self._leaving = {container_id: cpus for container_id, cpus in before.items() if self.is_pending(container_id)}
+        self._leaving = {
+            container_id: cpus for container_id, cpus in before.items() if container_id in snapshot.pending
+        }
         try:
             if self._written:
                 os.utime(self._path)  # the guard that the runtime started stands down without this sign of life
@@ -114,7 +110,7 @@ class TableWriter:
         for owner, grant in ledger.containers.items():
             old = self._entries.get(owner)
             if allocation := node.allocation_of(owner):
-                partition = self.partitions.get(allocation.request.container.id, MEMBER)
+                partition = self._partitions.get(allocation.request.container.id, MEMBER)
                 if old and old.allocation is allocation and old.partition == partition and not allocation.member:
                     entries[owner] = old
                 elif allocation.own_cpus:
@@ -140,12 +136,14 @@ class TableWriter:
 
     def _write(self, content: bytes) -> None:
         """Empty content deletes the table."""
-        if content == self._written or self._has_no_guard:
+        if content == self._written:
             return
         try:
             if not content:
                 self._path.unlink(missing_ok=True)
-            elif self._written or self._make_directory():
+            else:
+                if not self._written:
+                    self._path.parent.mkdir(parents=True, exist_ok=True)
                 self._draft.write_bytes(content)
                 self._draft.replace(self._path)
         except OSError as error:
@@ -157,24 +155,17 @@ class TableWriter:
             raise StoreError(trouble) from error
         self._written, self.trouble = content, None
 
-    def _make_directory(self) -> bool:
-        """A pod from a manifest that has no guard does not mount the directory, and must go on granting CPUs."""
-        try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            if error.errno not in (errno.EROFS, errno.EACCES):
-                raise
-            log.warning("no guard can stand in for this agent: %s is not mounted", self._path.parent)
-            self._has_no_guard = True
-        return not self._has_no_guard
-
 
 def _entry(node: NodeState, allocation: Allocation, pinning: Pinning, request: int, partition: str = MEMBER) -> _Entry:
     mems = format_cpulist(pinning.mems)
     announced = {CPUS_VARIABLE: allocation.own_cpus, MEMS_VARIABLE: allocation.own_mems}
     env = {name: format_cpulist(mask) for name, mask in announced.items() if mask}
     unified = None if partition == MEMBER else {PARTITION: partition}
-    policies = encoded(process_settings(node, allocation)) if allocation.request.options.asks_for_tuning else b""
+    policies = (
+        replies.process_settings(process_settings(node, allocation))
+        if allocation.request.options.asks_for_tuning
+        else b""
+    )
     # A reboot undoes host settings, and ends the instances of pools. Only the agent makes those again.
     needs_agent = unified or allocation.request.options.asks_for_tuning or allocation.instance or allocation.claims
     is_bound = pinning.mems not in (0, node.plan.machine.memory_nodes)

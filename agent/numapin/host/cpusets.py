@@ -5,12 +5,11 @@ import os
 from pathlib import Path
 
 from numapin.host.cgroups import Cgroups, cgroup_directory
-from numapin.host.kernel_files import read_cpulist
-from numapin.host.kernel_files import write_value as write_file
+from numapin.host.kernel_files import read_cpulist, write_value
+from numapin.manager.ports import MEMBER
 from numapin.topology.cpuset import format_cpulist
 
 PARTITION = "cpuset.cpus.partition"
-MEMBER, ROOT, ISOLATED = "member", "root", "isolated"
 
 _EXCLUSIVE = "cpuset.cpus.exclusive"
 _EFFECTIVE = "cpuset.cpus.effective"
@@ -40,7 +39,7 @@ class Cpusets(Cgroups):
     def set_cpus(self, path: str, cpus: int) -> None:
         """Raises OSError."""
         for level in self.levels(path):
-            write_file(self._path(level, "cpuset.cpus"), format_cpulist(cpus))
+            write_value(self._path(level, "cpuset.cpus"), format_cpulist(cpus))
 
     def exclusive(self, path: str) -> int | None:
         """None if the cgroup is gone. Raises OSError."""
@@ -53,7 +52,7 @@ class Cpusets(Cgroups):
 
     def set_exclusive(self, path: str, cpus: int) -> None:
         """Raises OSError."""
-        write_file(self._path(path, _EXCLUSIVE), format_cpulist(cpus))
+        write_value(self._path(path, _EXCLUSIVE), format_cpulist(cpus))
 
     def partition(self, path: str) -> str | None:
         """Its type, followed by "invalid" and the kernel's reason if it is."""
@@ -62,7 +61,7 @@ class Cpusets(Cgroups):
     def end_partition(self, path: str) -> None:
         """Unlike making one, this needs no capability. Raises OSError."""
         if self.partition(path) not in (None, MEMBER):
-            write_file(self._path(path, PARTITION), MEMBER)
+            write_value(self._path(path, PARTITION), MEMBER)
 
     def effective(self, path: str) -> int | None:
         return self._cpuset(path, _EFFECTIVE)

@@ -117,11 +117,11 @@ class ContainerEntry:
 
 
 class Cache:
-    def __init__(self, state: State, own_pod_uid: str, locate: Locate) -> None:
+    def __init__(self, state: State, own_pod_uid: str, locate: Locate, obstacles: Obstacles) -> None:
         self._state = state
         self._locate = locate
+        self._obstacles = obstacles
         self.own_pod_uid = own_pod_uid
-        self.obstacles: Obstacles = lambda _options, _cpu: {}
         self.dropped_by_runtime: Mapping[HostSetting, str] = {}
         self.on_crio = False
         self.expects_pod_objects = False
@@ -225,7 +225,7 @@ class Cache:
         return spec.resources.cpu_limit * QUOTA_PER_MILLICORE if spec else 0
 
     def _host_obstacles(self, options: Options) -> tuple[tuple[HostSetting, str], ...]:
-        of_host = self.obstacles(options, lowest(self._state.node.plan.machine.online))
+        of_host = self._obstacles(options, lowest(self._state.node.plan.machine.online))
         return tuple({**of_host, **self.dropped_by_runtime}.items())
 
     def _devices(self, entry: ContainerEntry, options: Options) -> Devices:
@@ -237,7 +237,7 @@ class Cache:
         return Devices(own, of_pod, self._locate(options.device) if options.device else None)
 
     def _recall_what_the_quota_said(self, entry: ContainerEntry) -> None:
-        """Lifting the quota lost its value, which was also the only sign of a very large request."""
+        """Restores the quota and a very large request from the grant, as the runtime forgets a lifted quota."""
         container, grant = entry.container, self._state.node.ledger.containers.get(entry.owner)
         if container.resources.cpu_request == _LARGEST_SHOWN_REQUEST:
             known = grant.request if grant else (container.announced_cpus & container.current.cpus).bit_count() * 1000

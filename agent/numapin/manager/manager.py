@@ -21,10 +21,11 @@ from typing import NamedTuple
 from numapin.errors import Refusal, StoreError
 from numapin.manager.cache import Cache, ContainerEntry, Locate, Obstacles, PodEntry
 from numapin.manager.events import EventRecorder
-from numapin.manager.ports import Event, EventKind, Publisher, Snapshot, Store
+from numapin.manager.isolation import Isolation
+from numapin.manager.ports import Cpusets, Event, EventKind, GuardTable, Publisher, Snapshot, Store
 from numapin.manager.reconcile import Reconciler, Resident
 from numapin.manager.state import State
-from numapin.manager.updates import Batch, Updates
+from numapin.manager.updates import Batch, Updates, UpdatesView
 from numapin.placement import NodeState, Refused, Trigger, Why, allocate, allocate_claim
 from numapin.placement.allocate import is_outdated
 from numapin.placement.hints import EVERY_NODE
@@ -54,7 +55,9 @@ class Adjustment(NamedTuple):
     pinning: Pinning
     own_cpus: int
     own_mems: int
-    settings: ProcessSettings | None = None
+    partition: str
+    """The type of cpuset partition that it is to be, if any."""
+    settings: ProcessSettings | None
 
 
 class ResourceManager:
@@ -69,49 +72,52 @@ class ResourceManager:
         clock: Callable[[], float] = time.monotonic,
         locate: Locate = lambda _name: None,
         resident: Resident = attrgetter("resident"),
-        tell_guard: Callable[[NodeState], None] = lambda _node: None,
+        obstacles: Obstacles = lambda _options, _cpu: {},
+        guard: GuardTable | None = None,
+        cpusets: Cpusets | None = None,
     ) -> None:
+        """Without `cpusets`, only the runtime's updates keep containers off exclusive CPUs."""
         self._updates = Updates(clock)
         node = NodeState.of(plan, ledger)
-        self._state: State = State(
-            node, store, self._updates, lambda before: self._events.pools_resized(before), tell_guard
-        )
-        self._cache = Cache(self._state, own_pod_uid, locate)
+        self._state: State = State(node, store, guard, self._updates, lambda before: self._events.pools_resized(before))
+        self._cache = Cache(self._state, own_pod_uid, locate, obstacles)
         self._events: EventRecorder = EventRecorder(self._state, self._cache, notify)
         self._reconciler = Reconciler(self._state, self._cache, self._updates, self._events, resident, clock)
+        self._isolation = cpusets and Isolation(self._state, self._cache, self._updates, self._events, cpusets, clock)
         self._publisher = publisher
         self._clock = clock
         self._refresh_failed = False
+        self._found: list[Container] = []
+        self._sandboxes_started = 0
         self.version = 0
-        self.on_pending: Callable[[], None] = lambda: None
-        """Called when updates wait for a reply to carry them."""
-        self.on_sandbox: Callable[[], None] = lambda: None
-        self.on_found: Callable[[ContainerEntry], None] = lambda _entry: None
-        """Called for a container that exists already when the runtime reports it, before it is placed."""
-        self.on_change: Callable[[], None] = lambda: self._updates.sort(self.ledger.exclusive)
-        """Called after each change and before its updates are delivered. It has to sort them."""
-        self.on_starting: Callable[[str], None] = lambda _container_id: None
-        """Called when a container's cgroup has been built, and its workload is about to run."""
 
     def update_node_resources(self) -> None:
-        """Ends every change: has all that the node publishes refreshed, and the pending updates delivered."""
+        """Ends every change. Makes the cgroup writes that a reply must wait for, and publishes a snapshot.
+
+        All else follows from that snapshot: the guard's table, host settings, reports, and the pushing of updates.
+        """
         node = self.node
         if not (node.mode.synchronized or node.mode.released):
             return
         self.version += 1
-        self.on_change()
+        if self._isolation:
+            self._isolation.follow()
+        else:
+            self._updates.sort(node.ledger.exclusive)
+        snapshot, self._found = self.snapshot(), []
         try:
-            self._publisher.publish(Snapshot(self.version, node, self._cache.pod_objects))
+            self._publisher.publish(snapshot)
             self._refresh_failed = False
         except Exception:
             log.exception("cannot queue the node's reports; trying again")
             self._refresh_failed = True
-        if self.has_pending:
-            self.on_pending()
 
-    def check_host_with(self, obstacles: Obstacles) -> None:
-        """Until then, the host is taken to have every setting that a container can ask for."""
-        self._cache.obstacles = obstacles
+    def snapshot(self) -> Snapshot:
+        """Returns the node as it is now. Unlike those that are published, this is there before Synchronize too."""
+        node, updates = self._state.node, self._updates
+        pending = () if node.observing else updates.pending
+        pods, found = self._cache.pod_objects, tuple(self._found)
+        return Snapshot(self.version, node, pods, updates.partitions, pending, found, self._sandboxes_started)
 
     # The runtime
 
@@ -140,11 +146,14 @@ class ResourceManager:
         self._updates.created(entry.delivery, self.node.pinning_of(allocation), answered=self.pinning_enabled)
         self._events.placed(entry)
         self.update_node_resources()
-        if self.pinning_enabled and (allocation.request.options.asks_for_tuning or allocation.background):
-            settings = process_settings(self.node, allocation)
-            entry.container = entry.container._replace(created_with=settings.names)
-            return Adjustment(entry.desired, allocation.own_cpus, allocation.own_mems, settings)
-        return Adjustment(entry.desired, allocation.own_cpus, allocation.own_mems)
+        settings = None
+        if self.pinning_enabled:
+            self._updates.answer(entry.delivery)
+            if allocation.request.options.asks_for_tuning or allocation.background:
+                settings = process_settings(self.node, allocation)
+                entry.container = entry.container._replace(created_with=settings.names)
+        partition = self._updates.partitions.get(container.id, "")
+        return Adjustment(entry.desired, allocation.own_cpus, allocation.own_mems, partition, settings)
 
     def creation_failed(self, sandbox: Sandbox, container: Container, error: Exception, *, starts: bool) -> Pinning:
         """Clears up after an exception in `container_created`. A container that still `starts` gets the fallback."""
@@ -160,14 +169,8 @@ class ResourceManager:
         self._updates.created(entry.delivery, Pinning(), answered=False)
         self._reconciler.fall_back(entry, error)
         if self.pinning_enabled:
-            self._updates.answer(container.id)
+            self._updates.answer(entry.delivery)
         return entry.desired
-
-    def reply_lost(self) -> None:
-        """An exception has cut the handling of an event short, so its reply carries no updates."""
-        self._updates.reply_lost()
-        self._state.repin_all()
-        self.update_node_resources()
 
     def container_found(self, sandbox: Sandbox, container: Container) -> None:
         """A container that both Synchronize and its creation missed."""
@@ -195,6 +198,12 @@ class ResourceManager:
         self.update_node_resources()
         return True
 
+    def container_starting(self, container_id: str) -> None:
+        """The runtime has built the cgroup, and the workload waits for the reply. Raises Refusal."""
+        if self._isolation and (missing := self._isolation.missing_at_start(container_id)):
+            self.update_node_resources()
+            self._isolation.refuse_if_required(missing)
+
     def container_resized(self, container_id: str, resources: Resources, requested: Pinning) -> None:
         """The runtime is about to apply `requested`, unless the reply has an update for this container."""
         entry = self._cache.containers.get(container_id)
@@ -209,7 +218,7 @@ class ResourceManager:
             self._events.record(EventKind.DRIFT, entry, message)
         self._updates.overwritten(entry.delivery, entry.last_sent.updated(requested))
         if entry.own_cpus and self.pinning_enabled:
-            self._updates.force_resend(entry.delivery)  # an earlier resize may have failed after its answer
+            self._updates.resend(entry.delivery)  # an earlier resize may have failed after its answer
         if (entry.own_cpus, entry.desired.mems) != before:
             self._events.placed(entry)
             self._reconciler.retry(other for other in self._reconciler.degraded() if other is not entry)
@@ -229,7 +238,7 @@ class ResourceManager:
 
     def sandbox_started(self, sandbox: Sandbox) -> None:
         self._enter_sandbox(sandbox)
-        self.on_sandbox()
+        self._sandboxes_started += 1
         self.update_node_resources()
 
     def sandbox_stopped(self, sandbox_id: str) -> None:
@@ -253,6 +262,8 @@ class ResourceManager:
         granted = {grant.sandbox_id for grant in self.ledger.containers.values()}
         cache.clear()
         self._updates.clear()
+        if self._isolation:
+            self._isolation.runtime_listed()
         self._state.apply(UnassignAll(), self.node.mode._replace(synchronized=True))
         # A pod's last sandbox to be added is its current one.
         for sandbox in sorted(sandboxes, key=lambda each: (each.id in busy, each.id in current, each.id in granted)):
@@ -273,12 +284,49 @@ class ResourceManager:
         self._reconciler.is_first_install = False
         self.update_node_resources()
 
+    # The delivery of updates
+
     def take_updates(self, created: str = "", deferred: int | None = None, *, unsolicited: bool = False) -> Batch:
-        """From now on they count as sent. See `Updates.take`."""
+        """Returns updates that count as sent from now on. See `Updates.take`."""
         return self._updates.take(created, deferred, unsolicited=unsolicited) if self.has_pending else []
 
     def updates_settled(self, batch: Batch, applied: bool) -> None:
         self._updates.settle(batch, applied)
+
+    def reply_applied(self) -> None:
+        self._updates.reply_ended(applied=True)
+
+    def reply_lost(self) -> None:
+        """An exception has cut the handling of an event short, so its reply carries no updates."""
+        self._updates.reply_ended(applied=False)
+        self._state.repin_all()
+        self.update_node_resources()
+
+    def pushing_works(self, works: bool) -> None:
+        self._updates.can_push = works
+
+    def spec_reapplied(self, container_id: str) -> None:
+        """The runtime is about to apply a container's whole spec, which undoes a direct write."""
+        if (entry := self._cache.containers.get(container_id)) and entry.delivery.cgroup_is_ahead:
+            self._updates.resend(entry.delivery)
+
+    def update_dropped(self, container_id: str) -> None:
+        """The runtime will apply only a part of a container's last update."""
+        self._updates.resend(self._cache.containers[container_id].delivery)
+        self.update_node_resources()
+
+    def cgroups_differ(self, cpusets: Mapping[str, int]) -> None:
+        """These containers' cgroups have CPUs that the runtime has not been told of, by container id."""
+        found = ((self._cache.containers.get(container_id), cpus) for container_id, cpus in cpusets.items())
+        self._updates.written((entry.delivery, cpus) for entry, cpus in found if entry and entry.desired.cpus)
+        self.update_node_resources()
+
+    def check_isolation(self, *, everything: bool = True) -> None:
+        """Reads back the partitions, tries failed ones again, and restores their ancestors."""
+        if self._isolation and (self.synchronized or self.released):
+            if self._isolation.read_back(everything):
+                self.update_node_resources()
+            self._isolation.catch_up(everything)
 
     # The kubelet
 
@@ -473,9 +521,13 @@ class ResourceManager:
         return not self.node.observing
 
     @property
-    def updates(self) -> Updates:
-        """For those who deliver them."""
+    def updates(self) -> UpdatesView:
         return self._updates
+
+    @property
+    def isolation(self) -> Isolation:
+        assert self._isolation, "this manager has no port to cpusets"
+        return self._isolation
 
     @property
     def has_pending(self) -> bool:
@@ -496,7 +548,7 @@ class ResourceManager:
         return self._cache.pods.values()
 
     def idle_pods(self) -> list[Sandbox]:
-        """Those with no container that has not stopped."""
+        """Returns the sandboxes that have no running container."""
         return [pod.sandbox for pod in self.pod_entries() if not pod.containers]
 
     def sandbox(self, sandbox_id: str) -> Sandbox | None:
@@ -531,8 +583,7 @@ class ResourceManager:
         entry = self._cache.new_entry(pod, container)
         self._cache.add_container(entry)
         self._updates.add(entry.delivery)
-        with self._reconciler.handling(pod):
-            self.on_found(entry)
+        self._found.append(container)
         return entry
 
     def _remove_predecessors(self, pod: PodEntry, name: str) -> None:

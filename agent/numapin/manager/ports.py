@@ -1,7 +1,8 @@
 """What the manager needs from outside, and what it hands out. `app` supplies the implementations."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import StrEnum
+from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
 from numapin.placement import NodeState
@@ -32,6 +33,13 @@ class Snapshot(NamedTuple):
     node: NodeState
     pods: Mapping[str, Pod] | None
     """By uid; None until the API server has listed them."""
+    partitions: Mapping[str, str] = MappingProxyType({})
+    """The type of each container's cpuset partition, by its id."""
+    pending: Collection[str] = ()
+    """The ids of the containers whose updates have yet to be sent."""
+    found: Sequence[Container] = ()
+    """The containers that this change has found, and whose creation the agent did not see."""
+    sandboxes_started: int = 0
 
     @property
     def plan(self) -> Plan:
@@ -90,12 +98,68 @@ class Event(NamedTuple):
     """Or "ResourceClaim"."""
 
 
+MEMBER, ROOT, ISOLATED = "member", "root", "isolated"
+"""The kernel's types of cpuset partition. A member is none."""
+
+
+class PartitionState(StrEnum):
+    REQUESTED = "requested"
+    VALID = "valid"
+    FAILED = "failed"
+    IMPOSSIBLE = "impossible"
+
+
+class Partition(NamedTuple):
+    state: PartitionState
+    kind: str
+    cpus: int
+    cause: str = ""
+    """Why there is none, or what it leaves out."""
+
+
 class Store(Protocol):
     def save(self, ledger: Ledger) -> None:
         """Make this the stored ledger, wholly or not at all. Raises StoreError."""
 
     def save_config(self, config: Config | None) -> None:
         """Keep this as the last good configuration, or forget it. Raises StoreError."""
+
+
+class GuardTable(Protocol):
+    def save(self, node: NodeState) -> None:
+        """Record a new grant before it takes effect. Raises StoreError to refuse it."""
+
+
+class Cpusets(Protocol):
+    """The cpusets of containers' cgroups, by the paths that the runtime gives."""
+
+    def probe(self) -> tuple[str, str]:
+        """Return why cgroups cannot be written, and why there can be no partitions. Each is empty if they can."""
+
+    def leaf(self, path: str) -> str:
+        """Return the cgroup that holds a container's processes."""
+
+    def cpus(self, path: str) -> int | None: ...
+
+    def set_cpus(self, path: str, cpus: int) -> None:
+        """Raises OSError."""
+
+    def partition(self, path: str) -> Partition | None:
+        """Return the partition that a cgroup claims to be, as only requested."""
+
+    def read_back(self, path: str, wanted: Partition) -> Partition | None:
+        """Return it as valid, failed, or still only requested; None if the cgroup is not there."""
+
+    def end_partition(self, path: str) -> None:
+        """Raises OSError."""
+
+    def write_ancestors(self, node: NodeState, partitions: Sequence[tuple[str, int]]) -> tuple[bool, list[str]]:
+        """List just these cgroups' CPUs in their ancestors. Return whether a write failed, and what is not restored."""
+
+    def why_not_in_ancestors(self, path: str, cpus: int) -> str: ...
+
+    @property
+    def has_changed_ancestors(self) -> bool: ...
 
 
 class Publisher(Protocol):

@@ -227,7 +227,7 @@ class Reconciler:
         if desired.quota == NO_QUOTA and actual.quota > 0:
             changes.append("a CFS quota")
         if changes:
-            self._updates.force_resend(entry.delivery)
+            self._updates.resend(entry.delivery)
             message = f"someone else gave it {' and '.join(changes)}; putting that back"
             self._events.record(EventKind.DRIFT, entry, message)
 

@@ -8,7 +8,7 @@ import logging
 from collections.abc import Callable, Sequence
 
 from numapin.errors import StoreError
-from numapin.manager.ports import Store
+from numapin.manager.ports import GuardTable, Store
 from numapin.manager.updates import Updates
 from numapin.placement.model import Allocation
 from numapin.placement.node import Change, NodeState, Reallocation, WiderMemory
@@ -23,15 +23,12 @@ class State:
         self,
         node: NodeState,
         store: Store,
+        guard: GuardTable | None,
         updates: Updates,
         on_resize: Callable[[SharedPools], None],
-        tell_guard: Callable[[NodeState], None],
     ) -> None:
-        """`on_resize` hears that grants have changed the shared pools, and is given the pools as they were.
-
-        `tell_guard` is given the node with a new grant before that takes effect, and raises StoreError to refuse it.
-        """
-        self._tell_guard = tell_guard
+        """`on_resize` hears that grants have changed the shared pools, and is given the pools as they were."""
+        self._guard = guard
         self._node = node
         self._store = store
         self._updates = updates
@@ -54,8 +51,8 @@ class State:
             after = after.after(change)
             for allocation in _allocations_in(change):
                 must_be_stored |= allocation.must_be_stored
-        if must_be_stored and after.ledger.exclusive & ~before.ledger.exclusive:
-            self._tell_guard(after)  # first, since keeping others off CPUs that are then not granted does no harm
+        if self._guard and must_be_stored and after.ledger.exclusive & ~before.ledger.exclusive:
+            self._guard.save(after)  # first, since keeping others off CPUs that are then not granted does no harm
         try:
             if _config_to_store(after) is not _config_to_store(before):
                 self._store.save_config(_config_to_store(after))

@@ -1,38 +1,14 @@
-"""Delivery of pinnings to containers. All that affects it is in this file.
+"""Delivers pinnings to containers. Only the manager calls the methods that change anything here.
 
 Each container has the pinning that it should have (`desired`), and what its cgroup was last given (`last_sent`). A
-runtime applies updates one after another and does nothing else meanwhile, so a container whose two differ is one of:
-
-- urgent: the next reply carries its update, however many there are;
-- deferred: only its CPUs differ, and it is on nobody else's. It waits for a small batch;
-- fenced: it only lists CPUs that a cpuset partition keeps it off anyway. It gets no update.
-
-Transition    When                                       Effect
-------------  -----------------------------------------  ---------------------------------------------------------------
-add           The runtime lists it, or it is found       `last_sent` is what the runtime reports
-created       Its creation is decided                    `last_sent` is the answer, so it is clean
-answer        That answer goes out, with its partition   Clean
-desire        Its allocation or its pool changes         Urgent, unless it has that already
-sort          A change of the node is complete           Urgent, deferred or fenced, as above
-written       Its cgroup's CPUs are set directly         `last_sent` follows; at least deferred, to tell the runtime
-outdated      The runtime lists what it had earlier      At least deferred, to tell the runtime
-partition     It is to become a partition, or end one    Urgent, and all its updates name the partition's type
-has_partition It is found to be a partition              All its updates name that type
-take          A reply or an unsolicited update goes out  Clean and in flight, and `last_sent` is `desired`
-landed        The runtime has acted on either            No longer in flight
-reply_lost    An exception keeps a reply from going out  Its updates are resent
-settle        An unsolicited update is answered          Resent if that failed, or if a reply overtook it
-confirm       Its creation has succeeded                 The updates that the answer carried have arrived
-start         It has started                             Resent if updated before: containerd then changed only its spec
-rewritten     The runtime applies its spec again         Resent if its cgroup was ahead of that spec
-overwritten   Someone else sets its resources            `last_sent` follows; urgent if that undoes `desired`
-force_resend  What it has is in doubt                    Urgent, and `last_sent` is empty
-remove        It has stopped                             Unless confirmed, the updates in its answer are resent
+runtime applies updates one after another and does nothing else meanwhile, so not every difference is sent at once.
 """
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import IntEnum
 from itertools import chain, islice
+from typing import Protocol
 
 from numapin.policy.workloads import Container, Pinning
 
@@ -48,45 +24,81 @@ _LANDING_SECONDS = 30  # a reply has been applied by then, even if no event has 
 _NOTHING = Pinning()
 
 
-class Delivery:
-    """Of one container. Others may read it, but only `Updates` changes it."""
+class DeliveryState(IntEnum):
+    SENT = 0
+    URGENT = 1
+    """The next reply carries its update, however many there are."""
+    DEFERRED = 2
+    """Only its CPUs differ, and it is on nobody else's. It waits for a small batch."""
+    FENCED = 3
+    """It only lists CPUs that a cpuset partition keeps it off anyway. It gets no update."""
+    STOPPED = 4
 
-    __slots__ = (
-        "_carried",
-        "_sent_before_start",
-        "deferred",
-        "desired",
-        "fenced",
-        "id",
-        "last_sent",
-        "started",
-        "untold",
-    )
+
+SENT, URGENT, DEFERRED, FENCED, STOPPED = DeliveryState
+
+TRANSITIONS: Mapping[tuple[DeliveryState, DeliveryState], str] = {
+    (SENT, URGENT): "its pinning changes, someone else changes its cgroup, or its update may be lost",
+    (URGENT, SENT): "a message carries its update, or the change is reversed",
+    (URGENT, DEFERRED): "the node's change is complete, and leaves it on nobody's exclusive CPUs",
+    (URGENT, FENCED): "the node's change is complete, and partitions take all the CPUs that it has to leave",
+    (DEFERRED, SENT): "a batch carries its update, or the change is reversed",
+    (DEFERRED, URGENT): "its pinning or the exclusive CPUs change, so it has to be sorted again",
+    (FENCED, SENT): "the CPUs that it lists are its own again",
+    (FENCED, URGENT): "its pinning or the partitions change, so it has to be sorted again",
+    **{(state, STOPPED): "it has stopped" for state in (SENT, URGENT, DEFERRED, FENCED)},
+}
+_SOURCES = [frozenset(before for before, after in TRANSITIONS if after is state) for state in DeliveryState]
+
+
+class Delivery:
+    """One container's pinning on its way to the cgroup. Others may read it, but only `Updates` changes it."""
+
+    __slots__ = ("_carried", "_sent_before_start", "cgroup_is_ahead", "desired", "id", "last_sent", "started", "state")
 
     def __init__(self, container: Container) -> None:
         self.id = container.id
+        self.state = SENT
         self.desired = _NOTHING
         self.last_sent = container.current
         self.started = container.started
-        self.deferred = self.fenced = False
-        self.untold = False
+        self.cgroup_is_ahead = False
         """Its cgroup has CPUs that the runtime has not been told of."""
         self._sent_before_start = False
         self._carried: Sequence[tuple[str, Pinning]] = ()
+        """Others' updates in the reply to its creation, which are lost if that fails."""
 
     @property
     def pending(self) -> bool:
-        return self.untold or not (self.fenced or self.desired.is_met_by(self.last_sent))
+        return self.state is URGENT or self.state is DEFERRED
+
+    @property
+    def deferred(self) -> bool:
+        return self.state is DEFERRED
 
     @property
     def effective(self) -> Pinning:
         """What it runs with: `last_sent`, less the CPUs of others' partitions."""
-        return self.last_sent._replace(cpus=self.desired.cpus) if self.fenced else self.last_sent
+        return self.last_sent._replace(cpus=self.desired.cpus) if self.state is FENCED else self.last_sent
 
     @property
     def differs_only_in_cpus(self) -> bool:
         (cpus, mems, quota), sent = self.desired, self.last_sent
         return bool(cpus and sent.cpus) and mems in (0, sent.mems) and quota in (0, sent.quota)
+
+
+class UpdatesView(Protocol):
+    """What the senders of updates may see of `Updates`."""
+
+    @property
+    def has_urgent(self) -> bool: ...
+    @property
+    def start_under_way(self) -> bool: ...
+    @property
+    def batches(self) -> int: ...
+    @property
+    def partitions(self) -> Mapping[str, str]: ...
+    def room_in_reply(self, *, hurried: bool = False) -> int | None: ...
 
 
 class Updates:
@@ -96,17 +108,17 @@ class Updates:
         self._urgent: dict[str, Delivery] = {}  # ordered, so that a pool's containers encode as one run
         self._deferred: dict[str, Delivery] = {}
         self._fenced: dict[str, Delivery] = {}
+        self._queues = None, self._urgent, self._deferred, self._fenced, None  # by state
         self._starting: dict[str, float] = {}
         self._sorted_for = (0, 0)
         self._deferred_since = 0.0
         self._in_reply: Batch = []
         self._replied_at = 0.0
         self._unsolicited: Batch = []
-        self._pushed = False
-        self.partitioned: dict[str, str] = {}
-        """What the updates of these containers write to `cpuset.cpus.partition`."""
-        self.listings = 0
-        """How often the runtime has listed its containers."""
+        self.can_push = False
+        """The runtime can be made to take updates, so deferred ones need not wait for an event."""
+        self.partitions: Mapping[str, str] = {}
+        """What these containers' updates write to `cpuset.cpus.partition`. It is replaced, never changed."""
         self.batches = 0
         """How many have been taken."""
 
@@ -114,13 +126,12 @@ class Updates:
         return bool(self._urgent or self._deferred)
 
     @property
-    def has_urgent(self) -> bool:
-        return bool(self._urgent)
+    def pending(self) -> tuple[str, ...]:
+        return (*self._urgent, *self._deferred)
 
     @property
-    def pushed(self) -> bool:
-        """The runtime can be made to take updates, so deferred ones need not wait for an event."""
-        return self._pushed
+    def has_urgent(self) -> bool:
+        return bool(self._urgent)
 
     @property
     def start_under_way(self) -> bool:
@@ -129,13 +140,13 @@ class Updates:
         return newest is not None and self._clock() - newest < LONGEST_START_SECONDS
 
     def room_in_reply(self, *, hurried: bool = False) -> int | None:
-        """How many deferred updates a reply should carry; None for all. A `hurried` one holds up a workload."""
-        if self._pushed:
+        """Returns how many deferred updates a reply should carry; None for all. A `hurried` one holds up a workload."""
+        if self.can_push:
             return 0 if hurried else SMALL_BATCH
         return None if self._clock() - self._deferred_since > OVERDUE_SECONDS else SMALL_BATCH
 
     def writable(self, *, deferred: bool = False) -> list[Delivery]:
-        """The urgent or the deferred ones for which a write to the cgroup's CPUs would do.
+        """Returns the urgent or the deferred containers for which a write to the cgroup's CPUs would do.
 
         An update in flight could land after that write, and undo it.
         """
@@ -148,19 +159,14 @@ class Updates:
             if each.started
             and each.differs_only_in_cpus
             and each.id not in in_flight
-            and each.id not in self.partitioned
+            and each.id not in self.partitions
             if not each.desired.cpus & ~each.last_sent.cpus & exclusive and each.desired.cpus != each.last_sent.cpus
         ]
-
-    def set_pushed(self, pushed: bool) -> None:
-        self._pushed = pushed
 
     def clear(self) -> None:
         for containers in (self._containers, self._urgent, self._deferred, self._fenced, self._starting):
             containers.clear()
-        self.partitioned.clear()
-        self._in_reply, self._unsolicited, self._pushed = [], [], False
-        self.listings += 1
+        self.partitions, self._in_reply, self._unsolicited, self.can_push = {}, [], [], False
 
     def add(self, delivery: Delivery) -> None:
         self._containers[delivery.id] = delivery
@@ -173,37 +179,39 @@ class Updates:
         if answered:
             delivery.last_sent = desired
 
-    def answer(self, container_id: str) -> str:
-        """Gives the type of partition that the container is to be created as, if any."""
-        delivery = self._containers[container_id]
+    def answer(self, delivery: Delivery) -> None:
+        """The reply to the container's creation carries its pinning."""
         delivery.last_sent = delivery.desired
-        self._urgent.pop(container_id, None)
-        return self.partitioned.get(container_id, "")
+        self._move([delivery], SENT)
 
     def desire(self, container_ids: Iterable[str], pinning: Pinning) -> None:
-        """A container that is being created is not known yet. Its pinning goes into the answer."""
-        urgent, cpus = self._urgent, pinning.cpus
+        """Skips a container that is being created, which is not known yet. Its pinning goes into the answer."""
+        cpus, outdated = pinning.cpus, []
         for delivery in filter(None, map(self._containers.get, container_ids)):
             delivery.desired = pinning
-            if delivery.deferred or delivery.fenced:
-                self._stop_waiting(delivery)
-            # The first test nearly always decides, and is several times quicker than the second.
-            if 0 != cpus != delivery.last_sent.cpus or delivery.pending:
-                urgent[delivery.id] = delivery
+            # The first test nearly always decides, and is several times quicker than the last.
+            if (
+                0 != cpus != delivery.last_sent.cpus
+                or delivery.cgroup_is_ahead
+                or not pinning.is_met_by(delivery.last_sent)
+            ):
+                outdated.append(delivery)
             else:
-                urgent.pop(delivery.id, None)
+                self._move([delivery], SENT)
+        self._move(outdated, URGENT)
 
     def sort(self, exclusive: int, fenced: int = 0) -> None:
-        """`fenced` are the exclusive CPUs that no container has to be told to leave."""
+        """Defers the updates that can wait. No container has to be told to leave the exclusive CPUs in `fenced`."""
         open_cpus, none_waited = exclusive & ~fenced, not self._deferred
         if (exclusive, fenced) != self._sorted_for:
             self._sorted_for = exclusive, fenced
-            for delivery in [*self._deferred.values(), *self._fenced.values()]:
-                self._stop_waiting(delivery)
-                self._urgent[delivery.id] = delivery
+            self._move([*self._deferred.values(), *self._fenced.values()], URGENT)
+        if not self._urgent:
+            return
         desired = sent = None
         can_wait = is_fenced = False
-        for delivery in list(self._urgent.values()):
+        to_defer, to_fence = list[Delivery](), list[Delivery]()
+        for delivery in self._urgent.values():
             # The containers of a pool come in a run with the same two pinnings, which is judged once.
             if delivery.desired is not desired or delivery.last_sent is not sent:
                 desired, sent = delivery.desired, delivery.last_sent
@@ -211,43 +219,33 @@ class Updates:
                 can_wait = delivery.differs_only_in_cpus and not (leaves & open_cpus or gains & exclusive)
                 can_wait &= bool(sent.cpus & ~fenced)  # with no CPU left, a cgroup gets all of its parent's
                 is_fenced = desired.cpus == sent.cpus & ~fenced
-            if not can_wait:
-                continue
-            del self._urgent[delivery.id]
-            if is_fenced and not delivery.untold:
-                delivery.fenced, self._fenced[delivery.id] = True, delivery
-            else:
-                delivery.deferred, self._deferred[delivery.id] = True, delivery
+            if can_wait:
+                (to_fence if is_fenced and not delivery.cgroup_is_ahead else to_defer).append(delivery)
+        self._move(to_defer, DEFERRED)
+        self._move(to_fence, FENCED)
         if none_waited and self._deferred:
             self._deferred_since = self._clock()
 
     def written(self, cpusets: Iterable[tuple[Delivery, int]]) -> None:
+        """These cgroups have CPUs that the runtime does not know, so their updates are at least deferred."""
         for delivery, cpus in cpusets:
-            delivery.untold = True
+            delivery.cgroup_is_ahead = True
             self.overwritten(delivery, delivery.last_sent._replace(cpus=cpus))
         self.sort(*self._sorted_for)
 
-    def outdated(self, container_ids: Iterable[str]) -> None:
-        deliveries = filter(None, map(self._containers.get, container_ids))
-        self.written((each, each.last_sent.cpus) for each in deliveries if each.desired.cpus)
-
-    def partition(self, delivery: Delivery, kind: str) -> None:
-        self.partitioned[delivery.id] = kind
-        self.force_resend(delivery)
-
-    def has_partition(self, delivery: Delivery, kind: str) -> None:
-        self.partitioned[delivery.id] = kind
+    def set_partition(self, delivery: Delivery, kind: str, *, resend: bool = True) -> None:
+        self.partitions = {**self.partitions, delivery.id: kind}
+        if resend:
+            self.resend(delivery)
 
     def take(self, created: str = "", deferred: int | None = None, *, unsolicited: bool = False) -> Batch:
-        """All that are urgent, and so many that are `deferred`. The reply to the creation of `created` carries them."""
-        batch, waited = [], list(islice(self._deferred.values(), deferred))
-        for delivery in waited:
-            self._stop_waiting(delivery)
-        for delivery in chain(self._urgent.values(), waited):
+        """Returns all urgent updates, and so many `deferred` ones. The reply to the creation of `created` has them."""
+        batch, taken = [], [*self._urgent.values(), *islice(self._deferred.values(), deferred)]
+        self._move(taken, SENT)
+        for delivery in taken:
             delivery.last_sent = pinning = delivery.desired
-            delivery._sent_before_start, delivery.untold = not delivery.started, False
+            delivery._sent_before_start, delivery.cgroup_is_ahead = not delivery.started, False
             batch.append((delivery.id, pinning))
-        self._urgent.clear()
         self.batches += 1
         if created:
             self._containers[created]._carried = batch
@@ -257,53 +255,56 @@ class Updates:
             self._in_reply, self._replied_at = batch, self._clock()
         return batch
 
-    def landed(self, *, unsolicited: bool = False) -> None:
-        if unsolicited:
-            self._unsolicited = []
-        else:
-            self._in_reply = []
-
-    def reply_lost(self) -> None:
+    def reply_ended(self, applied: bool) -> None:
         batch, self._in_reply = self._in_reply, []
-        self.settle(batch, applied=False)
+        if not applied:
+            self.settle(batch, applied=False)
 
     def settle(self, batch: Iterable[tuple[str, Pinning]], applied: bool) -> None:
+        """Resends the updates of a batch if it has failed, or if a reply has overtaken it."""
+        if batch is self._unsolicited:
+            self._unsolicited = []
         for container_id, pinning in batch:
             delivery = self._containers.get(container_id)
             if delivery and (not applied or delivery.last_sent is not pinning):
-                self.force_resend(delivery)
+                self.resend(delivery)
 
     def confirm(self, delivery: Delivery) -> None:
         delivery._carried = ()
 
     def start(self, delivery: Delivery) -> None:
+        """Resends an update that came before the start, since containerd then changed only the container's spec."""
         delivery.started = True
         self._starting.pop(delivery.id, None)
         if delivery._sent_before_start:
             delivery._sent_before_start = False
-            self.force_resend(delivery)
-
-    def rewritten(self, container_id: str) -> None:
-        delivery = self._containers.get(container_id)
-        if delivery and delivery.untold:
-            self.force_resend(delivery)
+            self.resend(delivery)
 
     def overwritten(self, delivery: Delivery, now: Pinning) -> None:
         delivery.last_sent = now
         self.desire([delivery.id], delivery.desired)
 
-    def force_resend(self, delivery: Delivery) -> None:
+    def resend(self, delivery: Delivery) -> None:
         self.overwritten(delivery, _NOTHING)
 
     def remove(self, delivery: Delivery) -> None:
+        self._move([delivery], STOPPED)
         self._containers.pop(delivery.id, None)
-        self._urgent.pop(delivery.id, None)
         self._starting.pop(delivery.id, None)
-        self.partitioned.pop(delivery.id, None)
-        self._stop_waiting(delivery)
+        if delivery.id in self.partitions:
+            self.partitions = {other: kind for other, kind in self.partitions.items() if other != delivery.id}
         self.settle(delivery._carried, applied=False)
 
-    def _stop_waiting(self, delivery: Delivery) -> None:
-        delivery.deferred = delivery.fenced = False
-        self._deferred.pop(delivery.id, None)
-        self._fenced.pop(delivery.id, None)
+    def _move(self, deliveries: Iterable[Delivery], state: DeliveryState) -> None:
+        """Is the only writer of a delivery's state. Raises for a transition that is not in the table."""
+        sources, queues, queue = _SOURCES[state], self._queues, self._queues[state]
+        for delivery in deliveries:
+            if (before := delivery.state) not in sources:
+                if before is state:
+                    continue
+                raise RuntimeError(f"the delivery to {delivery.id} cannot go from {before.name} to {state.name}")
+            delivery.state = state
+            if left := queues[before]:
+                del left[delivery.id]
+            if queue is not None:
+                queue[delivery.id] = delivery

@@ -12,18 +12,19 @@ from numapin.host.cgroups import Cgroups
 from numapin.host.devices import DeviceLocator
 from numapin.manager.manager import ResourceManager
 from numapin.manager.updates import SMALL_BATCH, Batch
-from numapin.nri import marks, process_settings, reading, replies, ttrpc
+from numapin.nri import marks, reading, replies, ttrpc
 from numapin.nri.connection import CallFailed
 from numapin.nri.estimates import may_want_own_cpus
 from numapin.nri.listing import Listed
 from numapin.nri.quotas import Quotas
-from numapin.nri.session import EventMessage
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.placement.eligibility import is_listed
 from numapin.placement.process_settings import CPU_IDLE
 from numapin.policy.workloads import Container, Sandbox
 
 log = logging.getLogger(__name__)
+
+EventMessage = wire.EventRequest | wire.StateChangeRequest
 
 _ROOM_FOR_UPDATES = ttrpc.LARGEST_SENT - 128 * 1024  # the rest is for the adjustment
 _SAMPLE = 16  # containers whose cgroups are looked at
@@ -55,12 +56,12 @@ class Events:
 
     def runtime_connected(self, runtime: wire.ConfigureRequest) -> None:
         self._on_crio = runtime.runtime_name.lower() == "cri-o"
-        self._manager.runtime_connected(runtime.runtime_name, process_settings.dropped_by(runtime))
+        self._manager.runtime_connected(runtime.runtime_name, replies.dropped_by(runtime))
         self._lacks_cpu_idle = bool(self._cgroup_root and Cgroups(self._cgroup_root).lacks_cpu_idle)
 
     def handle(self, name: str, event: EventMessage) -> bytes:
         """The reply. Raises CallFailed to make the runtime refuse the container or its resize."""
-        self._manager.updates.landed()  # the runtime applies a reply before it sends the next event
+        self._manager.reply_applied()  # the runtime applies a reply before it sends the next event
         try:
             self._quotas.lift_sent()
             return self.handlers[name](event) or b""
@@ -80,11 +81,14 @@ class Events:
         ]
         checked = self._checked(sandboxes, found)
         self._manager.synchronize(list(sandboxes.values()), checked)
-        outdated = [now.id for listed, now in zip(found, checked, strict=True) if listed.current != now.current]
+        outdated = {
+            now.id: now.current.cpus
+            for listed, now in zip(found, checked, strict=True)
+            if listed.current != now.current
+        }
         if outdated and self._on_crio and self._manager.pinning_enabled:
             # The agent may have written those cgroups itself, and systemd would undo that at its next reload.
-            self._manager.updates.outdated(outdated)
-            self._manager.update_node_resources()
+            self._manager.cgroups_differ(outdated)
         return self._updates(replies.IN_OTHERS)
 
     @contextmanager
@@ -97,7 +101,6 @@ class Events:
             yield payload
             applied = True
         finally:
-            self._manager.updates.landed(unsolicited=True)
             self._manager.updates_settled(batch, applied)
             for container_id, _ in batch:
                 self._quotas.lift(container_id)
@@ -136,11 +139,10 @@ class Events:
         adjustment = self._manager.container_created(sandbox, container)
         if not self._manager.pinning_enabled:
             return b""
-        partition = self._manager.updates.answer(event.container.id)
-        own = replies.adjustment(adjustment.pinning, adjustment.own_cpus, adjustment.own_mems, partition)
+        own = replies.adjustment(adjustment.pinning, adjustment.own_cpus, adjustment.own_mems, adjustment.partition)
         own += marks.answered(event.container.id)
         if settings := adjustment.settings:
-            own += process_settings.encoded(settings._replace(idle=settings.idle and self._can_be_idle(event.pod)))
+            own += replies.process_settings(settings._replace(idle=settings.idle and self._can_be_idle(event.pod)))
         return own + self._updates(replies.IN_CREATE_REPLY, event.container.id, hurried=True)
 
     def _can_be_idle(self, pod: wire.PodSandbox) -> bool:
@@ -160,7 +162,7 @@ class Events:
         self._note_progress(event, started=False)
 
     def _starting(self, event: EventMessage) -> None:
-        self._manager.on_starting(event.container.id)
+        self._manager.container_starting(event.container.id)
 
     def _started(self, event: EventMessage) -> None:
         self._note_progress(event, started=True)
@@ -175,10 +177,10 @@ class Events:
             if CPU_IDLE in marks.created_with(event.container):
                 if demand.cpu_request:
                     raise Refusal("a background container runs with cpu.idle, which allows no CPU request; restart it")
-                own = process_settings.without_weight(event.container.id)
+                own = replies.without_weight(event.container.id)
             self._manager.container_resized(event.container.id, demand, reading.read_pinning(requested))
             self._quotas.note_resize(event.container.id)
-        self._manager.updates.rewritten(event.container.id)
+        self._manager.spec_reapplied(event.container.id)
         # A prompt is answered with a batch in any case, since it is made for that.
         updates = self._manager.updates
         reply = own + self._updates(
@@ -186,11 +188,9 @@ class Events:
             hurried=not is_prompt and updates.start_under_way,
             resizing="" if is_prompt else event.container.id,
         )
-        entry = self._manager.container(event.container.id)
-        if self._on_crio and entry and not is_prompt and event.container.id in updates.partitioned:
+        if self._on_crio and not is_prompt and event.container.id in updates.partitions:
             # CRI-O drops the partition's type from a resized container's own update, so another has to follow.
-            updates.force_resend(entry.delivery)
-            self._manager.update_node_resources()
+            self._manager.update_dropped(event.container.id)
         return reply
 
     def _updated(self, event: EventMessage) -> None:
@@ -235,10 +235,10 @@ class Events:
         """Returns the pending updates that fit into one message, and their bytes. Any others stay pending."""
         manager, quota_of = self._manager, partial(self._quotas.to_send, resizing=resizing)
         batch = manager.take_updates(created, deferred, unsolicited=unsolicited)
-        while len(encoded := replies.updates(field, batch, manager.updates.partitioned, quota_of)) > _ROOM_FOR_UPDATES:
+        while len(encoded := replies.updates(field, batch, manager.updates.partitions, quota_of)) > _ROOM_FOR_UPDATES:
             half = len(batch) // 2
             manager.updates_settled(batch[half:], applied=False)
-            batch = batch[:half]
+            del batch[half:]
         return batch, encoded
 
     def _after_fault(self, name: str, event: EventMessage, fault: Exception) -> bytes:

@@ -6,24 +6,23 @@ stops the container through the CRI, and the kubelet starts it again. Where that
 
 import asyncio
 import json
-import logging
 import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
+from functools import partial
 
 from numapin.errors import Refusal
 from numapin.host.paths import HostPaths
 from numapin.manager.cache import ContainerEntry
 from numapin.manager.manager import ResourceManager
-from numapin.manager.ports import Event, EventKind
+from numapin.manager.ports import Event, EventKind, Snapshot
 from numapin.nri.connection import CallFailed
 from numapin.nri.cri import Cri
+from numapin.periodic import periodic
 from numapin.placement import Trigger, allocate
 from numapin.policy.guarantees import Level
 from numapin.policy.workloads import Pod, Role
-
-log = logging.getLogger(__name__)
 
 FILE_NAME = "late-starts.json"
 
@@ -55,6 +54,7 @@ class LateStarts:
         self._has_api_server = has_api_server
         self._told: set[str] = set()
         self._stopping: set[str] = set()
+        self._was_settled = False
         # The next three are stored.
         self._enforcing = last_run_enforced and manager.ledger.has_pinned  # for a store that has no such file
         """Every container has been pinned once, so an unpinned one started in a gap, not before the install."""
@@ -67,7 +67,6 @@ class LateStarts:
             self._enforcing = last_run_enforced and record["enforcing"] is True
             self._late = set(map(str, record["late"])) if self._enforcing else set()
             self._restarted = {(sandbox, name): stopped for sandbox, name, stopped in record["restarted"]}
-        manager.on_found = self._found
 
     @property
     def trouble(self) -> str | None:
@@ -78,31 +77,25 @@ class LateStarts:
             )
         return None
 
+    def publish(self, snapshot: Snapshot) -> None:
+        for container in snapshot.found if self._enforcing else ():
+            is_on_fallback = container.guarded and not container.announced_cpus & container.current.cpus
+            if is_on_fallback or not container.current.cpus:
+                self._late.add(container.id)
+
     async def run(self) -> None:
         async with asyncio.TaskGroup() as stops:
-            while True:
-                was_settled = self._is_settled
-                try:
-                    due = self._review()
-                except Exception:
-                    log.exception("cannot look for late starts; pinning goes on")
-                    due = []
-                await self._store()
-                for entry, grace_seconds in due:
-                    stops.create_task(self._restart(entry, grace_seconds))
-                await asyncio.sleep(_REVIEW_SECONDS if was_settled else _EAGER_SECONDS)
+            await periodic(
+                partial(self._check, stops), lambda: _REVIEW_SECONDS if self._was_settled else _EAGER_SECONDS
+            )
 
-    @property
-    def _is_settled(self) -> bool:
-        """Not until the runtime has been heard, so that what it reports is stored and acted on at once."""
-        return not self._manager.node.offering or (self._enforcing and self._is_connected())
-
-    def _found(self, entry: ContainerEntry) -> None:
-        """The runtime has a container that this agent did not see being created."""
-        container = entry.container
-        is_on_fallback = container.guarded and not container.announced_cpus & container.current.cpus
-        if self._enforcing and (is_on_fallback or not container.current.cpus):
-            self._late.add(container.id)
+    async def _check(self, stops: asyncio.TaskGroup) -> None:
+        # Until the runtime has been heard the checks are frequent, so that its listing is acted on at once.
+        self._was_settled = not self._manager.node.offering or (self._enforcing and self._is_connected())
+        due = self._review()
+        await self._store()
+        for entry, grace_seconds in due:
+            stops.create_task(self._restart(entry, grace_seconds))
 
     def _review(self) -> list[tuple[ContainerEntry, int]]:
         """The containers to restart now, each with its grace period."""

@@ -26,7 +26,7 @@ _VERSION = re.compile(r"v?([0-9]{1,9})\.([0-9]{1,9})\.([0-9]{1,9})(-.*)?(\+.*)?"
 _LONGEST_HOLD_SECONDS = 15  # on a node where some container is always starting
 
 
-class Way(StrEnum):
+class PushMethod(StrEnum):
     UNSOLICITED = "unsolicited"
     PROMPT = "cri-prompt"
     NEXT_REPLY = "next-reply"
@@ -63,16 +63,16 @@ class Pusher:
         self._held_since: float | None = None
 
     @property
-    def way(self) -> Way:
+    def way(self) -> PushMethod:
         if self._unsolicited:
-            return Way.UNSOLICITED
-        return Way.PROMPT if self._manager.own_container_id and self._has_socket else Way.NEXT_REPLY
+            return PushMethod.UNSOLICITED
+        return PushMethod.PROMPT if self._manager.own_container_id and self._has_socket else PushMethod.NEXT_REPLY
 
     @property
     def trouble(self) -> str | None:
         """Why updates wait for the next container event, and what to do about it."""
         way, name, version = self.way, self._runtime.runtime_name, self._runtime.runtime_version
-        if way is Way.UNSOLICITED or (way is Way.PROMPT and not self._failure):
+        if way is PushMethod.UNSOLICITED or (way is PushMethod.PROMPT and not self._failure):
             return None
         causes = []
         if not self._manager.own_container_id:
@@ -92,9 +92,12 @@ class Pusher:
             self._woken.clear()
             self._has_socket = self._has_socket or self._unsolicited or bool(self._cri.sockets())
             way = self.way
-            updates.set_pushed(not self._failure and way is not Way.NEXT_REPLY)
-            # A prompt that has failed is repeated even with nothing to carry, or the trouble would never clear.
-            if not (self._manager.has_pending or (self._failure and way is Way.PROMPT)) or way is Way.NEXT_REPLY:
+            self._manager.pushing_works(not self._failure and way is not PushMethod.NEXT_REPLY)
+            # A prompt that has failed is repeated even with nothing to carry, or its failure would stay reported.
+            if (
+                not (self._manager.has_pending or (self._failure and way is PushMethod.PROMPT))
+                or way is PushMethod.NEXT_REPLY
+            ):
                 self._held_since = None
                 await self._woken.wait()
                 continue
@@ -105,7 +108,7 @@ class Pusher:
                 continue
             began, self._held_since = time.monotonic(), None
             try:
-                await (self._send() if way is Way.UNSOLICITED else self._prompt())
+                await (self._send() if way is PushMethod.UNSOLICITED else self._prompt())
                 backoff.reset()
                 now, self._failure = time.monotonic(), ""
                 self._rests_until = now + (now - began)
@@ -113,7 +116,7 @@ class Pusher:
                 if str(error) != self._failure:
                     log.warning("cannot update running containers, and will try again: %s", error, extra={"way": way})
                 self._failure = str(error)
-                updates.set_pushed(False)
+                self._manager.pushing_works(False)
                 await asyncio.sleep(backoff.delay())
 
     def _seconds_to_wait(self) -> float:

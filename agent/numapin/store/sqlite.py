@@ -24,7 +24,7 @@ from numapin.policy.config_file import read_config
 from numapin.policy.ledger import ClaimGrant, Grant, Ledger
 from numapin.policy.records import from_record, key_of, to_record
 from numapin.store.syncer import Syncer, connect
-from numapin.tuning.originals import Original, Originals
+from numapin.tuning.driver import Original, Originals
 
 log = logging.getLogger(__name__)
 
@@ -178,7 +178,7 @@ class SqliteStore:
             return {}
 
     def _write_originals(self, connection: sqlite3.Connection, originals: Originals) -> None:
-        """They carry their own boot id, because a release that does not know this fact keeps it through a reboot."""
+        """Stores the originals with the boot id, since they mean nothing after a reboot."""
         drivers = {
             driver: {key: original._asdict() for key, original in by_key.items()}
             for driver, by_key in originals.items()

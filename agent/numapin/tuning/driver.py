@@ -1,21 +1,76 @@
-"""What a kind of host setting must provide.
+"""What the driver of a host setting is given, and what it must provide.
 
 A driver keeps nothing that must survive a restart. Its methods are called on a thread, one at a time.
 """
 
 import errno
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from enum import StrEnum
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
 from numapin.errors import StoreError
 from numapin.manager.ports import ExclusiveContainer
 from numapin.placement import NodeState
-from numapin.policy.ledger import Ledger
+from numapin.placement.eligibility import is_listed
+from numapin.policy.ledger import Ledger, Owner
+from numapin.policy.options import HostSetting, Options
 from numapin.policy.plan import Plan
 from numapin.policy.workloads import Pod, Sandbox
-from numapin.tuning.originals import Original
-from numapin.tuning.problems import Problem
+
+
+class Original(NamedTuple):
+    """A setting's value before numapin changed it. The names of its fields are the keys in the store."""
+
+    value: str
+    ours: tuple[str, ...]
+    """The values that numapin may have left there. A crash can come before or after a write, so both sides count."""
+    subject: str
+    """Names the setting in a message, as in "the CFS quota of the pod default/db"."""
+    pod_uid: str = ""
+    """Empty for a setting of the whole node."""
+    guessed: bool = False
+    """The value was not read from the host."""
+
+
+Originals = Mapping[str, Mapping[str, Original]]
+"""By driver and key."""
+
+
+class OriginalsStore(Protocol):
+    def load_originals(self) -> Originals:
+        """Those saved since the node booted."""
+
+    def save_originals(self, originals: Originals) -> None:
+        """Replace them all, or none. Raises StoreError."""
+
+
+class ProblemKind(StrEnum):
+    FAILED = "failed"
+    """A setting cannot be made."""
+    NOT_RESTORED = "notRestored"
+    UNMOVABLE = "unmovable"
+    """An interrupt that the kernel lets nobody move may fire on exclusive CPUs."""
+    PENDING = "pending"
+    """An interrupt has its new affinity, but the kernel moves it only when it next fires."""
+    RETURNING = "returning"
+    """Another program keeps moving an interrupt back."""
+
+
+class Problem(NamedTuple):
+    kind: ProblemKind
+    driver: str
+    message: str
+    """The consequence, the cause and the fix. It is safe to print."""
+    pod_uids: frozenset[str] = frozenset()
+    """The pods that lack a setting because of it. A cause that many settings share is one problem."""
+    cpus: int = 0
+    """For an interrupt: the exclusive CPUs on which it may fire."""
+    irq: int | None = None
+    by_design: bool = False
+    """The install leaves this out, as the default one does writable cgroups. It is a note, and no pod gets an Event."""
 
 
 class NodeView(NamedTuple):
@@ -28,6 +83,27 @@ class NodeView(NamedTuple):
     offering: bool
     state: NodeState
     """For the containers that have no CPUs of their own."""
+
+
+class TunedContainer(NamedTuple):
+    """A container whose annotations may change host settings."""
+
+    pod: Sandbox
+    options: Options
+    cpus: int
+    """All that it owns, the idle siblings of `one-thread-per-core` included."""
+    running_on: int
+
+
+def tuned_containers(node: NodeView) -> Iterator[TunedContainer]:
+    for each in node.exclusive_containers:
+        if each.options.asks_for_tuning and is_listed(each.sandbox.namespace, node.plan.config.isolation.namespaces):
+            cpus = each.pinning.cpus
+            grant = node.ledger.containers.get(Owner(each.sandbox.uid, each.container.name))
+            owned = cpus | ((node.ledger.instance_of(grant) or grant).cpus if grant else 0)
+            for claim in node.ledger.claims.values():
+                owned |= claim.cpus_for(each.container.claim_tokens) if claim.cpus & cpus else 0
+            yield TunedContainer(each.sandbox, each.options, owned, cpus)
 
 
 class Setting(NamedTuple):
@@ -68,6 +144,9 @@ class Driver(ABC):
     """Its originals are stored under this name and their keys, so both must stay the same in later releases."""
     lags = False
     """`read` may show a write only some time after it."""
+    asked_as: HostSetting | None = None
+    """What annotations ask for it as. Such a driver has a `mount` and a `check`."""
+    mount: Path
 
     @abstractmethod
     def settings(self, node: NodeView, originals: Mapping[str, Original]) -> Mapping[str, Setting]:
@@ -84,6 +163,10 @@ class Driver(ABC):
     @abstractmethod
     def explain(self, error: OSError | StoreError) -> str:
         """For a setting that cannot be made: the consequence, the cause and the fix."""
+
+    def check(self, options: Options, cpu: int) -> None:
+        """Raises OSError if the setting cannot be made. A reply waits for this, so the online `cpu` stands for all."""
+        return
 
     def order(self, changes: Sequence[Change]) -> Sequence[Change]:
         """Puts the writes of one pass, restores included, in an order that the kernel accepts.
@@ -119,3 +202,7 @@ def cause_of(error: OSError | StoreError, mount: object) -> str:
     if error.errno in (errno.EROFS, errno.ENOENT, errno.EACCES):
         return f"numapin cannot use {mount} ({error.strerror}); set the chart value isolation.enabled, which mounts it"
     return error.strerror or str(error)
+
+
+def check_writable(file: str | Path) -> None:
+    os.close(os.open(file, os.O_WRONLY))

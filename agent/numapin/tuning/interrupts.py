@@ -18,12 +18,22 @@ from pathlib import Path
 from numapin.errors import StoreError
 from numapin.host.irqs import Irq, Irqs
 from numapin.host.kernel_files import cpus_in_list, cpus_in_mask
+from numapin.policy.options import HostSetting, Options
 from numapin.text import quoted
 from numapin.topology.cpuset import format_cpulist
-from numapin.tuning.driver import Driver, NodeView, Outcome, Setting, cause_of, restored
+from numapin.tuning.driver import (
+    Driver,
+    NodeView,
+    Original,
+    Outcome,
+    Problem,
+    ProblemKind,
+    Setting,
+    cause_of,
+    check_writable,
+    restored,
+)
 from numapin.tuning.irq_routes import Route, Routes, mask_without
-from numapin.tuning.originals import Original
-from numapin.tuning.problems import Problem, ProblemKind
 
 _DEFAULT = "default"
 _UNMOVABLE = (errno.EPERM, errno.EACCES, errno.EIO)  # EIO on older kernels
@@ -31,9 +41,11 @@ _UNMOVABLE = (errno.EPERM, errno.EACCES, errno.EIO)  # EIO on older kernels
 
 class Interrupts(Driver):
     name = "interrupts"
+    asked_as = HostSetting.INTERRUPTS
 
     def __init__(self, host_proc: Path) -> None:
         self._irqs = Irqs(host_proc)
+        self.mount = host_proc / "irq"
         self._present: dict[str, Irq] | None = None
         """By key, as of this pass; None if /proc/irq cannot be listed."""
         self._descriptions: dict[int, str] | None = None
@@ -66,12 +78,15 @@ class Interrupts(Driver):
             settings[key] = Setting(str(irq), target, guess=guesses.get(key), always_stored=True)
         return settings
 
+    def check(self, options: Options, cpu: int) -> None:
+        check_writable(self.mount / "default_smp_affinity")
+
     def fingerprint(self, node: NodeView) -> object:
         routes = Routes(node)
         if routes and not routes.has_globs:  # what a glob matches can change with an action alone
             with suppress(OSError):
                 host = self._irqs.default_affinity(), self._irqs.affinities()
-                return host, routes.quiet, routes.wishes, node.ledger.exclusive, node.plan, node.offering
+                return host, routes.quiet, routes.containers, node.ledger.exclusive, node.plan, node.offering
         return None
 
     def claimed(self, node: NodeView) -> list[int]:
@@ -207,8 +222,8 @@ class Interrupts(Driver):
         return Problem(kind, self.name, message, routes.pods_on(cpus), cpus, irq.number)
 
     def _unmatched(self, routes: Routes) -> Iterator[tuple[str, Problem]]:
-        for wish in routes.wishes:
-            lists = wish.options.irq_affinity
+        for container in routes.containers:
+            lists = container.options.irq_affinity
             if not lists or self._present is None:
                 continue
             described = {irq.number: "" for irq in self._present.values()} | (self._descriptions or {})
@@ -218,7 +233,10 @@ class Interrupts(Driver):
                 message = f"irq-affinity claims {quoted(unmatched[0])}, which matches no interrupt of this node"
             else:
                 continue
-            yield f"on {wish.cpus}", Problem(ProblemKind.FAILED, self.name, message, frozenset([wish.pod.uid]))
+            yield (
+                f"on {container.cpus}",
+                Problem(ProblemKind.FAILED, self.name, message, frozenset([container.pod.uid])),
+            )
 
 
 _MESSAGES = {

@@ -6,8 +6,7 @@ from typing import NamedTuple
 from numapin.host.kernel_files import cpus_in_mask, format_mask
 from numapin.policy.ledger import ClaimGrant
 from numapin.topology.cpuset import union
-from numapin.tuning.driver import NodeView
-from numapin.tuning.wishes import Wish, wishes
+from numapin.tuning.driver import NodeView, TunedContainer, tuned_containers
 
 
 class Route(NamedTuple):
@@ -18,12 +17,18 @@ class Route(NamedTuple):
 
 class Routes:
     def __init__(self, node: NodeView) -> None:
-        self.wishes = [each for each in wishes(node) if each.options.interrupts != "keep" or each.options.irq_affinity]
-        self.quiet = union(_quiet_cpus(node, wish) for wish in self.wishes)
+        self.containers = [
+            each for each in tuned_containers(node) if each.options.interrupts != "keep" or each.options.irq_affinity
+        ]
+        self.quiet = union(_quiet_cpus(node, container) for container in self.containers)
         """The CPUs that every interrupt keeps off, later ones included, unless it is claimed."""
         if node.plan.config.isolation.interrupts == "away":
             self.quiet |= granted_cpus(node)
-        self._lists = [(wish, wish.options.irq_affinity) for wish in self.wishes if wish.options.irq_affinity]
+        self._lists = [
+            (container, container.options.irq_affinity)
+            for container in self.containers
+            if container.options.irq_affinity
+        ]
 
     def __bool__(self) -> bool:
         return bool(self.quiet or self._lists)
@@ -38,15 +43,15 @@ class Routes:
 
     def of(self, number: int, descriptions: Mapping[int, str]) -> Route:
         avoid, claimed = self.quiet, 0
-        for wish, lists in self._lists:
+        for container, lists in self._lists:
             verdict = lists.verdict(number, descriptions.get(number, ""))
-            avoid |= wish.cpus if verdict == "mask" else 0
-            claimed |= wish.running_on if verdict == "claim" else 0
+            avoid |= container.cpus if verdict == "mask" else 0
+            claimed |= container.running_on if verdict == "claim" else 0
         return Route(avoid, claimed)
 
     def pods_on(self, cpus: int) -> frozenset[str]:
         """Those that asked by annotation."""
-        return frozenset(wish.pod.uid for wish in self.wishes if wish.cpus & cpus)
+        return frozenset(container.pod.uid for container in self.containers if container.cpus & cpus)
 
 
 def granted_cpus(node: NodeView) -> int:
@@ -63,10 +68,10 @@ def mask_without(node: NodeView, quiet: int, original: str) -> str:
     return format_mask((cpus if cpus & online & ~quiet else online) & ~quiet, like=original)
 
 
-def _quiet_cpus(node: NodeView, wish: Wish) -> int:
-    options = wish.options
+def _quiet_cpus(node: NodeView, container: TunedContainer) -> int:
+    options = container.options
     if options.interrupts == "away" or (options.irq_affinity and "*" in options.irq_affinity.mask):
-        return wish.cpus
+        return container.cpus
     if options.interrupts == "housekeeping":
-        return wish.cpus & ~node.plan.machine.with_siblings(wish.cpus & -wish.cpus)
+        return container.cpus & ~node.plan.machine.with_siblings(container.cpus & -container.cpus)
     return 0

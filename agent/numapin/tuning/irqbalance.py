@@ -12,11 +12,9 @@ from numapin.errors import StoreError
 from numapin.host import irqbalance
 from numapin.host.kernel_files import cpus_in_list
 from numapin.topology.cpuset import format_cpulist
-from numapin.tuning.driver import Driver, NodeView, Outcome, Setting
+from numapin.tuning.driver import Driver, NodeView, Original, Outcome, Problem, ProblemKind, Setting
 from numapin.tuning.interrupts import Interrupts
 from numapin.tuning.irq_routes import Routes
-from numapin.tuning.originals import Original
-from numapin.tuning.problems import Problem, ProblemKind
 
 
 class IrqbalanceBans(Driver):

@@ -14,8 +14,7 @@ from numapin.host.cgroups import Cgroups
 from numapin.manager.ports import ExclusiveContainer
 from numapin.placement import ContainerRequest
 from numapin.policy.workloads import NO_QUOTA, QUOTA_PER_MILLICORE, Pod, Qos, Role, Sandbox
-from numapin.tuning.driver import Driver, NodeView, Setting, restored
-from numapin.tuning.originals import Original
+from numapin.tuning.driver import Driver, NodeView, Original, Setting, restored
 
 _LIFTED = str(NO_QUOTA)
 

@@ -10,12 +10,21 @@ from pathlib import Path
 from numapin.errors import StoreError
 from numapin.host.kernel_files import read_value, write_value
 from numapin.host.power import GOVERNOR, RESUME_LATENCY, CpuPower
-from numapin.policy.options import NEVER_SLEEP
+from numapin.policy.options import NEVER_SLEEP, HostSetting, Options
 from numapin.topology.cpuset import format_cpulist, lowest, members
-from numapin.tuning.driver import Driver, NodeView, Outcome, Setting, cause_of
-from numapin.tuning.originals import Original
-from numapin.tuning.problems import Problem, ProblemKind
-from numapin.tuning.wishes import Wish, wishes
+from numapin.tuning.driver import (
+    Driver,
+    NodeView,
+    Original,
+    Outcome,
+    Problem,
+    ProblemKind,
+    Setting,
+    TunedContainer,
+    cause_of,
+    check_writable,
+    tuned_containers,
+)
 
 
 class _CpuFile(Driver):
@@ -23,6 +32,10 @@ class _CpuFile(Driver):
 
     def __init__(self, sys: Path) -> None:
         self._power = CpuPower(sys)
+        self.mount = self._power.directory
+
+    def check(self, options: Options, cpu: int) -> None:
+        check_writable(self._power.existing_file(cpu, self.file))
 
     def read(self, key: str) -> str | None:
         try:
@@ -35,87 +48,97 @@ class _CpuFile(Driver):
 
 class ResumeLatency(_CpuFile):
     name = "resumeLatency"
+    asked_as = HostSetting.RESUME_LATENCY
     file = RESUME_LATENCY
 
     def settings(self, node: NodeView, originals: Mapping[str, Original]) -> Mapping[str, Setting]:
         """Where containers share CPUs, as on one claim, the strictest limit comes last and so counts."""
         return {
-            str(cpu): Setting(f"the resume latency of CPU {cpu}", partial(_fixed, latency), wish.pod)
-            for wish in sorted(wishes(node), key=_longest_latency, reverse=True)
-            if (latency := wish.options.resume_latency)
-            for cpu in members(wish.cpus)
+            str(cpu): Setting(f"the resume latency of CPU {cpu}", partial(_fixed, latency), container.pod)
+            for container in sorted(tuned_containers(node), key=_longest_latency, reverse=True)
+            if (latency := container.options.resume_latency)
+            for cpu in members(container.cpus)
         }
 
     def write(self, key: str, value: str) -> None:
         write_value(self._power.file(int(key), self.file), value)
 
     def explain(self, error: OSError | StoreError) -> str:
-        return f"the resume latency of its CPUs is not limited: {cause_of(error, self._power.directory)}"
+        return f"the resume latency of its CPUs is not limited: {cause_of(error, self.mount)}"
 
 
 class Governor(_CpuFile):
     """CPUs that share a cpufreq policy have one key, that of the lowest. It is set only if the container owns all."""
 
     name = "governor"
+    asked_as = HostSetting.GOVERNOR
     file = GOVERNOR
+
+    def check(self, options: Options, cpu: int) -> None:
+        super().check(options, cpu)
+        self._power.check_governor(cpu, options.governor)
 
     def settings(self, node: NodeView, originals: Mapping[str, Original]) -> Mapping[str, Setting]:
         return {
             str(lowest(policy)): Setting(
-                f"the governor of CPU {format_cpulist(policy)}", partial(_fixed, wish.options.governor), wish.pod
+                f"the governor of CPU {format_cpulist(policy)}",
+                partial(_fixed, container.options.governor),
+                container.pod,
             )
-            for policy, wish in self._chosen(node).items()
+            for policy, container in self._chosen(node).items()
         }
 
     def write(self, key: str, value: str) -> None:
         self._power.set_governor(int(key), value)
 
     def explain(self, error: OSError | StoreError) -> str:
-        return f"the frequency governor of its CPUs is not set: {cause_of(error, self._power.directory)}"
+        return f"the frequency governor of its CPUs is not set: {cause_of(error, self.mount)}"
 
     def diagnose(self, node: NodeView, outcome: Outcome) -> Iterator[tuple[str, Problem | None]]:
         chosen = self._chosen(node)
-        for wish, policy in self._policies(node):
-            if (governor := chosen.get(policy, wish).options.governor) != wish.options.governor:
+        for container, policy in self._policies(node):
+            if (governor := chosen.get(policy, container).options.governor) != container.options.governor:
                 message = (
-                    f"the frequency governor of its CPUs is {governor}, not {wish.options.governor}: "
+                    f"the frequency governor of its CPUs is {governor}, not {container.options.governor}: "
                     "another container on the same CPUs asks for that"
                 )
                 yield (
-                    f"differs {wish.pod.uid}",
-                    Problem(ProblemKind.FAILED, self.name, message, frozenset([wish.pod.uid])),
+                    f"differs {container.pod.uid}",
+                    Problem(ProblemKind.FAILED, self.name, message, frozenset([container.pod.uid])),
                 )
-            elif others := policy & node.plan.machine.online & ~wish.cpus:
-                own = format_cpulist(policy & wish.cpus)
+            elif others := policy & node.plan.machine.online & ~container.cpus:
+                own = format_cpulist(policy & container.cpus)
                 message = (
                     f"the frequency governor of CPU {own} is not set: CPU {format_cpulist(others)} would get it too, "
                     "and is not this container's; ask for whole cores, or for all CPUs in cpufreq/related_cpus"
                 )
-                yield f"shared {own}", Problem(ProblemKind.FAILED, self.name, message, frozenset([wish.pod.uid]))
+                yield f"shared {own}", Problem(ProblemKind.FAILED, self.name, message, frozenset([container.pod.uid]))
 
-    def _chosen(self, node: NodeView) -> dict[int, Wish]:
+    def _chosen(self, node: NodeView) -> dict[int, TunedContainer]:
         """By the CPUs of a policy. Among containers that share them `performance` wins, and then the first by name."""
-        online, chosen = node.plan.machine.online, dict[int, Wish]()
-        owned = [(wish, policy) for wish, policy in self._policies(node) if not policy & online & ~wish.cpus]
-        for wish, policy in sorted(
+        online, chosen = node.plan.machine.online, dict[int, TunedContainer]()
+        owned = [
+            (container, policy) for container, policy in self._policies(node) if not policy & online & ~container.cpus
+        ]
+        for container, policy in sorted(
             owned, key=lambda each: (each[0].options.governor != "performance", each[0].options.governor)
         ):
-            chosen.setdefault(policy, wish)
+            chosen.setdefault(policy, container)
         return chosen
 
-    def _policies(self, node: NodeView) -> Iterator[tuple[Wish, int]]:
-        for wish in wishes(node):
-            left = wish.cpus if wish.options.governor else 0
+    def _policies(self, node: NodeView) -> Iterator[tuple[TunedContainer, int]]:
+        for container in tuned_containers(node):
+            left = container.cpus if container.options.governor else 0
             while left:
                 policy = left & -left
                 with suppress(OSError):  # reading the governor fails too, and that is reported
                     policy = self._power.related_cpus(lowest(left))
                 left &= ~policy
-                yield wish, policy
+                yield container, policy
 
 
-def _longest_latency(wish: Wish) -> float:
-    latency = wish.options.resume_latency
+def _longest_latency(container: TunedContainer) -> float:
+    latency = container.options.resume_latency
     return 0 if latency == NEVER_SLEEP else int(latency or 0) or math.inf
 
 

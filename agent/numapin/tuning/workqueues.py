@@ -7,9 +7,8 @@ from pathlib import Path
 
 from numapin.errors import StoreError
 from numapin.host.kernel_files import read_value, write_value
-from numapin.tuning.driver import Driver, NodeView, Setting, cause_of
+from numapin.tuning.driver import Driver, NodeView, Original, Setting, cause_of
 from numapin.tuning.irq_routes import granted_cpus, mask_without
-from numapin.tuning.originals import Original
 
 
 class Workqueues(Driver):

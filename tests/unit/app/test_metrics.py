@@ -9,8 +9,8 @@ from numapin.app.metrics import Metrics
 from numapin.app.parts import Parts
 from numapin.app.reply_times import ReplyTimes
 from numapin.host.kubelet import KubeletSettings
+from numapin.manager.isolation import Way
 from numapin.manager.ports import EventKind
-from numapin.tuning.isolation import Way
 from tests.support.builders import Node
 from tests.support.shared import CHECKOUT
 

@@ -125,8 +125,8 @@ def test_the_published_state_knows_how_full_an_instance_is_and_who_would_free_it
     assert format_cpulist(found.without([node.db.sandbox.uid, node.web.sandbox.uid]).ledger.exclusive) == "1-2"
 
 
-def test_the_guard_never_restarts_a_member_on_cpus_that_its_instance_has_given_back(tmp_path, monkeypatch):
-    node = guard.Node(tmp_path, monkeypatch)
+def test_the_guard_never_restarts_a_member_on_cpus_that_its_instance_has_given_back(tmp_path):
+    node = guard.Node(tmp_path)
     node.reconfigure(pools=POOLS[:1])
     stopped, running, leaving = (start(node, name, 1) for name in ("stopped", "running", "leaving"))
     node.stop(stopped)

@@ -11,11 +11,11 @@ import yaml
 from numapin.app.monitor.noise import Figures, Group, Member, Tally
 from numapin.app.problems import KINDS, RECENT_SECONDS, problems_of
 from numapin.errors import Refusal
+from numapin.manager.isolation import Way
+from numapin.manager.ports import Partition, PartitionState
 from numapin.policy.workloads import Pinning
 from numapin.topology.cpuset import parse_cpulist
-from numapin.tuning.isolation import Way
-from numapin.tuning.partitions import Partition, PartitionState
-from numapin.tuning.problems import Problem, ProblemKind
+from numapin.tuning.driver import Problem, ProblemKind
 from tests.support.builders import Node, demand
 from tests.support.shared import CHECKOUT
 from tests.unit.app.test_metrics import parts_of, scraped

@@ -23,7 +23,7 @@ def parts(node, tmp_path, monkeypatch):
 
     monkeypatch.setattr(releasing, "RELEASE_SECONDS", 0)
     monkeypatch.setattr(releasing, "_CHECK_SECONDS", 0)
-    node.manager.on_pending = node.deliver
+    node.snapshots.publish = lambda _snapshot: node.deliver()
     return SimpleNamespace(
         node_name="node1",
         paths=HostPaths.under(tmp_path),

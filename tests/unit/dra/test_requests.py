@@ -12,6 +12,7 @@ from numapin.dra.claims import EXTENDED_RESOURCE_CLAIM
 from numapin.dra.health import device_faults
 from numapin.errors import InputError
 from numapin.host.kubelet import KubeletSettings
+from numapin.manager.isolation import wanted_partitions
 from numapin.policy.config_file import ConfigFile
 from numapin.policy.devices import ANY_DRIVER, DRIVER
 from numapin.policy.ledger import Ledger
@@ -19,7 +20,6 @@ from numapin.policy.workloads import NO_QUOTA
 from numapin.simulation.node import SimulatedNode
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
 from numapin.topology.example import synthetic, two_socket
-from numapin.tuning.partitions import wanted_partitions
 from tests.support.builders import CONFINED
 from tests.support.claim_node import ClaimNode
 from tests.support.kubelet import ClaimFailed, allocated_claim, device_ids

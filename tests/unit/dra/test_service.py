@@ -34,9 +34,7 @@ class Node:
         self.manager = ResourceManager(PLAN, self.stored, self, self, lambda notice: None)
         self.manager.synchronize([], [])
         self.published.clear()
-        self.service = service.ClaimService(
-            self.manager, self, CdiDirectory(cdi_dir), "node1", lambda: None, self.synced
-        )
+        self.service = service.ClaimService(self.manager, self, CdiDirectory(cdi_dir), "node1", self.synced)
 
     def save(self, ledger):
         if not self.saves_left:
@@ -169,9 +167,7 @@ async def test_a_new_claim_for_the_compatible_driver_is_refused_once_its_option_
 
 
 async def test_a_standalone_agent_says_that_it_cannot_prepare(node, claim):
-    node.service = service.ClaimService(
-        node.manager, None, CdiDirectory(node.cdi_dir), "node1", lambda: None, node.synced
-    )
+    node.service = service.ClaimService(node.manager, None, CdiDirectory(node.cdi_dir), "node1", node.synced)
     assert "--standalone" in (await node.prepare(claim)).error
 
 

@@ -13,7 +13,6 @@ from numapin.errors import Refusal
 from numapin.guard.publishing import TableWriter
 from numapin.guard.table import decode, owner_key, table_path
 from numapin.host.paths import HostPaths
-from numapin.manager import ResourceManager
 from numapin.policy.workloads import Qos
 from numapin.topology.cpuset import parse_cpulist, union
 from tests.support import builders
@@ -22,16 +21,20 @@ POOL = parse_cpulist("1-7,9-15")
 
 
 class Node(builders.Node):
-    def __init__(self, root, monkeypatch):
-        self._paths, self._monkeypatch = HostPaths.under(root), monkeypatch
+    def __init__(self, root):
+        self._paths = HostPaths.under(root)
         self.path = table_path(self._paths)
         super().__init__()
 
+    def ports(self):
+        return {"guard": self.writer}
+
     def restart(self, **details):
         self.writer = self.snapshots = TableWriter(self._paths)
-        self.writer.is_pending = lambda name: bool((entry := self.manager.container(name)) and entry.pending)
-        self._monkeypatch.setattr(builders, "ResourceManager", partial(ResourceManager, tell_guard=self.writer.save))
         super().restart(**details)
+
+    def check(self):
+        self.writer.check(self.manager.snapshot())
 
     @property
     def table(self):
@@ -46,8 +49,8 @@ class Node(builders.Node):
 
 
 @pytest.fixture
-def node(tmp_path, monkeypatch):
-    return Node(tmp_path, monkeypatch)
+def node(tmp_path):
+    return Node(tmp_path)
 
 
 @pytest.fixture
@@ -61,7 +64,7 @@ def test_a_grant_and_a_whole_synchronize_take_one_write_and_a_shared_container_n
     node.guaranteed(2)
     assert writes.call_count == 1
     node.delete(node.burstable())
-    node.writer.check()
+    node.check()
     assert writes.call_count == 1
 
     for _ in range(4):
@@ -81,7 +84,7 @@ def test_a_grant_is_refused_if_the_table_cannot_be_written(node, writes):
     assert node.writer.trouble
 
     writes.side_effect = write
-    node.writer.check()
+    node.check()
     assert (node.writer.trouble, node.fallback) == (None, POOL)
 
 
@@ -92,26 +95,21 @@ def test_a_table_that_cannot_follow_is_withdrawn_and_one_that_is_missing_comes_b
     assert not node.path.exists()
     writes.side_effect = write
     for _ in range(2):
-        node.writer.check()
+        node.check()
         assert node.fallback == POOL
         node.path.unlink()
-
-
-def test_an_agent_that_has_no_mount_for_the_table_goes_on_granting(tmp_path, monkeypatch):
-    monkeypatch.setattr(Path, "mkdir", Mock(side_effect=OSError(errno.EROFS, "Read-only file system")))
-    assert Node(tmp_path, monkeypatch).guaranteed(2).cgroup.cpus.bit_count() == 2
 
 
 def test_cpus_return_to_the_fallback_only_once_their_owner_has_been_moved(node):
     owner = node.guaranteed(2, {"movable": "true"})
     before = owner.cgroup.cpus
     node.manager.move([owner.id], 1)
-    node.writer.check()
+    node.check()
     after = parse_cpulist(node.row(owner).cpus)
     assert node.fallback == POOL & ~before & ~after
 
     node.deliver()
-    node.writer.check()
+    node.check()
     assert node.fallback == POOL & ~after
 
 
@@ -124,10 +122,9 @@ def test_a_stopped_owner_keeps_its_row_but_not_shared_cpus_that_another_is_grant
 
 
 def test_a_partition_is_made_again_unless_the_agent_has_seen_it_end(node):
-    node.writer.partitions = node.manager.updates.partitioned
     owner = node.guaranteed(2)
     assert not node.row(owner).unified
-    node.manager.updates.partition(node.manager.container(owner.id).delivery, "root")
+    node.manager._updates.set_partition(node.manager.container(owner.id).delivery, "root")
     node.manager.update_node_resources()
     assert node.row(owner).unified == {"cpuset.cpus.partition": "root"}
     node.stop(owner)
@@ -158,7 +155,7 @@ def test_observe_mode_and_a_release_delete_the_table(node):
     node.reconfigure()
     assert node.path.exists()
     node.manager.release()
-    node.writer.check()
+    node.check()
     assert not node.path.exists()
 
 
@@ -175,7 +172,7 @@ def test_no_row_ever_names_anothers_cpus(node):
     chance = random.Random(1)
     for _ in range(300):
         some = chance.choice([*node.running.values(), None])
-        steps = [lambda: node.guaranteed(chance.choice([1, 1.5, 2, 3])), node.restart, node.writer.check]
+        steps = [lambda: node.guaranteed(chance.choice([1, 1.5, 2, 3])), node.restart, node.check]
         if some:
             steps += [partial(node.delete, some)] * 2 + [partial(node.resize, some, chance.choice([1, 2, 4]))]
         with suppress(Refusal):

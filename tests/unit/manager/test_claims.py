@@ -32,10 +32,12 @@ def test_a_failing_refresh_fails_neither_and_is_retried(caplog):
 
 def test_a_release_asks_for_a_reply_to_carry_the_updates():
     node = Node()
-    shared, claim, asked = node.burstable(), node.claim("a", {1: 2}), []
-    node.manager.on_pending = lambda: asked.append(node.manager.take_updates())
+    shared, claim = node.burstable(), node.claim("a", {1: 2})
     node.manager.claim_released(claim.uid)
-    assert [(name, format_cpulist(pinning.cpus)) for name, pinning in asked[0]] == [(shared.id, "1-7,9-15")]
+    assert node.snapshots[-1].pending == (shared.id,)
+    assert [(name, format_cpulist(pinning.cpus)) for name, pinning in node.manager.take_updates()] == [
+        (shared.id, "1-7,9-15")
+    ]
 
 
 def test_a_container_runs_on_the_union_of_its_claims_and_earns_no_second_grant():

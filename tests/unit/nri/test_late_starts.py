@@ -44,6 +44,7 @@ class Scene:
         self.late_starts = LateStarts(node.manager, self.paths, node.notices.append, lambda: True, **settings)
         listed = [each.container._replace(current=each.cgroup, started=True) for each in node.running.values()]
         node.manager.synchronize(node.sandboxes.values(), listed)
+        self.late_starts.publish(node.snapshots[-1])
         node.deliver()
         if lists_pods:
             node.manager.pods_listed(self.pods)

@@ -34,6 +34,7 @@ def manager():
 def connected(manager, on_reply=lambda method, seconds: None, **runtime_options):
     with host_root() as root, FakeRuntime(root, **runtime_options) as runtime, asyncio.Runner() as runner:
         plugin = NriPlugin(manager, runtime.paths, DeviceLocator(runtime.paths.sys), on_reply)
+        manager._publisher = plugin
         loop = runner.get_loop()
         task = loop.create_task(plugin.run())
         thread = threading.Thread(target=loop.run_until_complete, args=(asyncio.wait([task]),))

@@ -11,13 +11,12 @@ from numapin.errors import InputError
 from numapin.guard.answers import Answers
 from numapin.guard.publishing import TableWriter
 from numapin.manager.ports import EventKind
-from numapin.nri.process_settings import dropped_by
+from numapin.nri.replies import dropped_by
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.policy.annotations import read_annotations
 from numapin.policy.config_file import read_config
 from numapin.policy.options import HostSetting
 from numapin.topology.cpuset import parse_cpulist
-from numapin.tuning.obstacles import obstacles
 from tests.support import cgroup_values
 from tests.support.cpuset_kernel import path_of
 from tests.support.isolated_node import IsolatedNode
@@ -170,7 +169,8 @@ def test_a_container_with_a_memory_policy_is_not_moved(build):
 
 def test_weighted_interleave_is_left_out_where_the_kernel_would_fail_the_start(build):
     node, asks = build(), {"numapin.dev/memory-policy": "weighted-interleave"}
-    node.manager.check_host_with(partial(obstacles, node.runtime.paths))
+    node.checks_host = True
+    node.restart()
     (memory := node.runtime.paths.sys / "kernel/mm").mkdir(parents=True)
     assert memory_policy(node.runtime.run("old", cpu=2, annotations=asks)) is None
     assert "needs Linux 6.9" in compromises(node)

@@ -9,7 +9,7 @@ from numapin.policy.config_file import read_config
 from numapin.policy.ledger import Booking, Ledger, Owner
 from numapin.store.lock import locked
 from numapin.store.sqlite import FILE_NAME, FORMAT_VERSION, SqliteStore
-from numapin.tuning.originals import Original
+from numapin.tuning.driver import Original
 from tests.support.builders import CONFINED, Node
 
 CONFIG = read_config({"reservedCPUs": "0,8"})

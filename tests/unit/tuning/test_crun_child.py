@@ -8,9 +8,8 @@ from numapin.app.monitor import Monitor
 from numapin.app.monitor.drift import CHECKS_FOR_AN_UPDATE
 from numapin.app.monitor.noise import NoiseWatch
 from numapin.app.monitor.sample import Sample
-from numapin.manager.ports import EventKind
+from numapin.manager.ports import EventKind, PartitionState
 from numapin.topology.cpuset import parse_cpulist
-from numapin.tuning.partitions import PartitionState
 from tests.support.cpuset_kernel import CPUS, path_of
 from tests.support.isolated_node import IsolatedNode
 from tests.support.oci_runtimes import CONTAINERD, CRIO, OLD_CRUN, RUNC, SystemdRuntime
@@ -100,10 +99,10 @@ def test_direct_writes_give_freed_cpus_back_at_both_levels(build):
     node = build(partitions="off")
     db = node.runtime.run("db", cpu=2)
     web = node.runtime.run("web", BURSTABLE, cpu=0.1)
-    node.manager.updates.set_pushed(False)
+    node.manager.pushing_works(False)
     node.runtime.delete(db)
 
-    node.isolation.check()
+    node.manager.check_isolation()
 
     assert (web.updates, node.runtime.runs_on(web)) == (0, POOL)
 

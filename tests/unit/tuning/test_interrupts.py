@@ -7,7 +7,7 @@ from numapin.host import irqs
 from numapin.host.kernel_files import cpus_in_mask, format_mask
 from numapin.manager.ports import EventKind
 from numapin.topology.cpuset import parse_cpulist
-from numapin.tuning.problems import ProblemKind
+from numapin.tuning.driver import ProblemKind
 from tests.support.irqs import Irqbalance, TunedNode
 
 AFFINITY = "irq-affinity.resource-policy.nri.io/pod"

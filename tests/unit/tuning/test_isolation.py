@@ -10,13 +10,13 @@ import pytest
 from numapin.app.monitor import Monitor
 from numapin.app.monitor.drift import CHECKS_FOR_AN_UPDATE
 from numapin.app.monitor.sample import Sample
+from numapin.manager.isolation import PATIENCE_SECONDS, RETRY_SECONDS, Way
 from numapin.manager.ports import EventKind
 from numapin.manager.updates import OVERDUE_SECONDS, Delivery, Updates
 from numapin.policy.ledger import Ledger
 from numapin.policy.workloads import Container, Pinning
 from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.example import two_socket
-from numapin.tuning.isolation import PATIENCE_SECONDS, RETRY_SECONDS, Way
 from tests.support.cpuset_kernel import CPUS, EXCLUSIVE, PARTITION, path_of
 from tests.support.isolated_node import IsolatedNode
 from tests.support.runtime import BURSTABLE, GUARANTEED, Refused
@@ -212,7 +212,7 @@ def test_an_ancestor_that_the_kernel_refuses_is_named(node):
 def test_a_partition_that_someone_ends_is_noticed(node):
     db = node.runtime.run("db", cpu=2)
     node.kernel.set(path_of(db), PARTITION, "member")
-    node.isolation.check()
+    node.manager.check_isolation()
     assert (others(node), "someone else has ended it" in node.causes()[0]) == (POOL & ~db.cpus, True)
 
 
@@ -254,7 +254,7 @@ def test_a_cgroup_that_cannot_be_written_is_updated_in_the_reply(build, monkeypa
             raise OSError(errno.EBUSY, "busy")
         node.write_file(file, line)
 
-    monkeypatch.setattr("numapin.host.cpusets.write_file", write_file)
+    monkeypatch.setattr("numapin.host.cpusets.write_value", write_file)
     db = node.runtime.run("db", cpu=2)
     assert (others(node), node.runtime.batches) == (POOL & ~db.cpus, [1])
 
@@ -301,9 +301,9 @@ def test_cpus_go_back_where_nothing_can_prompt_a_reply(build):
     node = build(partitions="off")
     db = node.runtime.run("db", cpu=2)
     node.push()
-    node.manager.updates.set_pushed(False)
+    node.manager.pushing_works(False)
     node.runtime.delete(db)
-    node.isolation.check()
+    node.manager.check_isolation()
     assert others(node) == POOL
 
     node.shared += [node.runtime.run(f"more-{number}", BURSTABLE, cpu=0.1) for number in range(3)]
@@ -322,7 +322,7 @@ def test_a_cgroup_that_a_killed_run_has_widened_is_narrowed_again(build):
 def test_overdue_updates_all_go_with_the_next_reply(node):
     db = node.runtime.run("db", cpu=2)
     late = [node.runtime.run(f"late-{number}", BURSTABLE, cpu=0.1) for number in range(6)]
-    node.manager.updates.set_pushed(False)
+    node.manager.pushing_works(False)
     node.runtime.delete(db)
     node.now += OVERDUE_SECONDS + 1
     node.runtime.run("next", BURSTABLE, cpu=0.1)
@@ -330,6 +330,6 @@ def test_overdue_updates_all_go_with_the_next_reply(node):
 
 
 def test_a_fault_in_isolating_leaves_the_updates_in_the_reply(node, monkeypatch):
-    monkeypatch.setattr("numapin.tuning.isolation.wanted_partitions", lambda *_: 1 / 0)
+    monkeypatch.setattr("numapin.manager.isolation.wanted_partitions", lambda *_: 1 / 0)
     db = node.runtime.run("db", cpu=2)
     assert (others(node), node.runtime.batches) == (POOL & ~db.cpus, [6])

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from numapin.errors import Refusal, StoreError
+from numapin.manager.isolation import RETRY_SECONDS
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
-from numapin.tuning.isolation import RETRY_SECONDS
 from tests.support.cpuset_kernel import EXCLUSIVE, KernelRuntime
 from tests.support.isolated_node import IsolatedNode, Killed
 from tests.support.oci_runtimes import CONTAINERD, CRIO, OLD_CRUN, SystemdRuntime
@@ -169,7 +169,7 @@ class Model(IsolatedNode):
 
     def isolation_checks(self):
         self.now += 3
-        self.isolation.check()
+        self.manager.check_isolation()
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))

@@ -16,7 +16,7 @@ import pytest
 from numapin.errors import Refusal, StoreError
 from numapin.store.sqlite import SqliteStore
 from numapin.tuning.driver import Change, Driver, Setting
-from numapin.tuning.reconciler import Reconciler
+from numapin.tuning.reconciler import Tuner
 from tests.support.builders import Node
 
 KEYS = "abcd"
@@ -124,7 +124,7 @@ class Model(Driver):
         self.store = SqliteStore(self.directory, self.boot_id)
         self.store.load()
         self.node.restart()
-        self.reconciler = Reconciler([self], self, self.node.notices.append)
+        self.reconciler = Tuner([self], self, self.node.notices.append)
 
     def pod_comes(self):
         with suppress(Refusal):

@@ -11,7 +11,7 @@ from numapin.policy.ledger import Ledger
 from numapin.policy.workloads import NO_QUOTA, Qos
 from numapin.tuning import reconciler
 from numapin.tuning.pod_quotas import PodQuotas
-from numapin.tuning.reconciler import Reconciler
+from numapin.tuning.reconciler import Tuner
 from tests.support.builders import Node, demand, pod_object, sandbox, spec
 from tests.support.cgroups import CgroupTree
 
@@ -43,7 +43,7 @@ class Host(Node):
         if config:
             self.reconfigure(**config)
         super().restart()
-        self.tuning = Reconciler([PodQuotas(self.tree.root)], self.kept, self.notices.append)
+        self.tuning = Tuner([PodQuotas(self.tree.root)], self.kept, self.notices.append)
 
     def start(self, name, cpu, qos=Qos.GUARANTEED, annotations=None):
         pod = sandbox(name, qos, cpu, annotations=annotations)
@@ -247,7 +247,7 @@ async def test_a_driver_that_fails_stops_no_other(host):
         def settings(self, node, originals):
             raise RuntimeError("a bug")
 
-    host.tuning = Reconciler([Faulty(host.tree.root), PodQuotas(host.tree.root)], host.kept, host.notices.append)
+    host.tuning = Tuner([Faulty(host.tree.root), PodQuotas(host.tree.root)], host.kept, host.notices.append)
     db = host.start("db", 2)
     assert await host.tune() == ["the driver faulty failed: RuntimeError('a bug')"]
     assert host.quota(db) == NO_QUOTA

@@ -2,9 +2,8 @@
 
 import pytest
 
-from numapin.manager.ports import EventKind
+from numapin.manager.ports import EventKind, PartitionState
 from numapin.topology.cpuset import members, parse_cpulist
-from numapin.tuning.partitions import PartitionState
 from tests.support.irqs import TunedNode
 from tests.support.isolated_node import IsolatedNode
 from tests.support.runtime import BURSTABLE, Refused

@@ -35,7 +35,7 @@ class Monitor:
         self._sample = Sample(manager, paths)
         self._last_run: dict[str, float] = {}
         self._load = LoadWatch(manager)
-        self.drift = DriftWatch(manager, paths, notify)
+        self.drift = DriftWatch(manager, notify)
         self.policies = PolicyWatch(manager, notify)
         self.noise = NoiseWatch(manager, paths)
         self.failures: dict[str, str] = {}

@@ -16,7 +16,6 @@ from dataclasses import dataclass
 
 from numapin.app.monitor.sample import Sample
 from numapin.host.cgroups import Cgroups
-from numapin.host.paths import HostPaths
 from numapin.manager.cache import ContainerEntry
 from numapin.manager.manager import ResourceManager
 from numapin.manager.ports import Event, EventKind
@@ -53,27 +52,23 @@ class _Expectation:
 
     def is_undone_write(self, actual: Pinning) -> bool:
         """Until the runtime is told of a direct write, a reload of systemd undoes it."""
-        return self.entry.delivery.untold and self.is_met_by(actual._replace(cpus=0))
+        return self.entry.delivery.cgroup_is_ahead and self.is_met_by(actual._replace(cpus=0))
 
 
 class DriftWatch:
-    def __init__(
-        self, manager: ResourceManager, paths: HostPaths, notify: Callable[[Event], None] = lambda _event: None
-    ) -> None:
+    def __init__(self, manager: ResourceManager, notify: Callable[[Event], None] = lambda _event: None) -> None:
         self._notify = notify
         self._manager = manager
-        self._paths = paths
         self._expected: dict[ContainerEntry, _Expectation] = {}
         self.confined: dict[str, str] = {}
         """By container id: what it gets in place of the cpuset that its cgroup lists."""
 
-    async def check(self, sample: Sample | None = None) -> None:
-        sample = sample or Sample(self._manager, self._paths)
+    async def check(self, sample: Sample) -> None:
         earlier, self._expected = self._expected, {}
         for entry in self._manager.containers():
             if entry in earlier and earlier[entry].is_current:
                 self._expected[entry] = earlier[entry]
-            elif entry.desired.cpus and (entry.settled or (entry.delivery.untold and entry.delivery.deferred)):
+            elif entry.desired.cpus and (entry.settled or (entry.delivery.cgroup_is_ahead and entry.delivery.deferred)):
                 self._expected[entry] = _Expectation(entry, entry.last_sent, entry.desired)
         expected = list(self._expected.values())
         self.confined = {name: text for name, text in self.confined.items() if self._manager.container(name)}
@@ -87,8 +82,7 @@ class DriftWatch:
                 self._check_effective(expectation, effective)
             elif expectation.is_current and expectation.is_undone_write(actual):
                 del self._expected[expectation.entry]
-                self._manager.updates.written([(expectation.entry.delivery, actual.cpus)])
-                self._manager.update_node_resources()
+                self._manager.cgroups_differ({expectation.entry.container.id: actual.cpus})
             elif expectation.patience:
                 expectation.patience -= 1
             elif expectation.is_current:

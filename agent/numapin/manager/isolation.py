@@ -9,39 +9,32 @@ neighbours are narrowed, the partition is ended, and a new one is requested.
 Under crun the partition is the child that holds the processes, and the container's own cgroup is one more ancestor.
 That one does not exist when the creation is answered, so the partition is requested again once it does.
 
-All of this runs on the loop. The manager calls `follow` after each change, before any reply is encoded.
+The manager calls `follow` after each change, before any reply is encoded. All I/O goes through the port `Cpusets`.
 """
 
-import asyncio
 import logging
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
-from pathlib import Path
 
 from numapin.errors import Refusal
-from numapin.host.cpusets import MEMBER, Cpusets, ancestors
-from numapin.manager.cache import ContainerEntry
-from numapin.manager.manager import ResourceManager
-from numapin.manager.ports import Event, EventKind
-from numapin.manager.updates import Delivery
+from numapin.manager.cache import Cache, ContainerEntry
+from numapin.manager.events import EventRecorder
+from numapin.manager.ports import ISOLATED, MEMBER, ROOT, Cpusets, EventKind, Partition, PartitionState
+from numapin.manager.state import State
+from numapin.manager.updates import Delivery, Updates
+from numapin.placement import Allocation, NodeState
+from numapin.placement.eligibility import is_listed
 from numapin.policy.guarantees import Level
 from numapin.text import printable
-from numapin.topology.cpuset import format_cpulist, parse_cpulist, union
-from numapin.tuning.driver import NodeView
-from numapin.tuning.exclusive_cpus import ExclusiveCpus
-from numapin.tuning.partitions import Partition, PartitionState, read_back, wanted_partitions
-from numapin.tuning.reconciler import Reconciler
+from numapin.topology.cpuset import format_cpulist, union
 
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = (2, 30, 300)  # the first is for a predecessor's cgroup, which overlaps until it is gone
 PATIENCE_SECONDS = 30  # for the runtime to apply an update
 _WRITING_SECONDS = 0.5  # a runtime drops a plugin that takes 2 s to reply
-_BUSY_CHECK_SECONDS = 0.1
-_CHECK_SECONDS = 2.0
 
 _REQUESTED, _VALID, _FAILED = PartitionState.REQUESTED, PartitionState.VALID, PartitionState.FAILED
 
@@ -73,28 +66,28 @@ class _Tracked:
 class Isolation:
     def __init__(
         self,
-        manager: ResourceManager,
-        cgroup_root: Path,
-        tuning: Reconciler,
-        notify: Callable[[Event], None],
-        clock: Callable[[], float] = time.monotonic,
+        state: State,
+        cache: Cache,
+        updates: Updates,
+        events: EventRecorder,
+        cpusets: Cpusets,
+        clock: Callable[[], float],
     ) -> None:
-        self._manager = manager
-        self._updates = manager.updates
-        self._root = cgroup_root
-        self._tuning = tuning
-        self._notify = notify
+        self._state = state
+        self._cache = cache
+        self._updates = updates
+        self._events = events
+        self._cpusets = cpusets
         self._clock = clock
-        self._driver = ExclusiveCpus(cgroup_root, self._standing)
         self._tracked: dict[str, _Tracked] = {}
         self._unused = 0
         """Granted CPUs with no container on them. Others can stay there until one comes."""
-        self._listings = -1
+        self._knows_listing = False
         self._ancestors_lag = True
-        self._woken = asyncio.Event()
+        self._not_writable, self._no_partitions = cpusets.probe()
+        self.needs_check = False
+        """Something has happened since the last check that should not wait for the next periodic one."""
         self.failures = 0
-        self._probe()
-        manager.on_change, manager.on_starting = self.follow, self._before_start
 
     @property
     def way(self) -> Way:
@@ -105,61 +98,68 @@ class Isolation:
     @property
     def cause(self) -> str:
         """Why the way is not a better one."""
-        is_off = self._manager.plan.config.isolation.partitions == "off"
+        is_off = self._state.node.plan.config.isolation.partitions == "off"
         return self._not_writable or ("isolation.partitions is off" if is_off else self._no_partitions)
+
+    @property
+    def awaits_runtime(self) -> bool:
+        return any(each.partition.state is _REQUESTED for each in self._tracked.values())
 
     def partition(self, container_id: str) -> Partition | None:
         tracked = self._tracked.get(container_id)
         return tracked.partition if tracked else None
+
+    def runtime_listed(self) -> None:
+        self._knows_listing = False
 
     def follow(self) -> None:
         try:
             self._follow()
         except Exception:
             log.exception("cannot isolate CPUs; sending updates instead")
-            self._updates.sort(self._manager.ledger.exclusive)
+            self._updates.sort(self._state.node.ledger.exclusive)
 
     def restore(self) -> list[str]:
         """Brings the ancestors in line, and gives what could not be restored."""
         return self._write_ancestors()
 
-    async def run(self) -> None:
-        checked_all = 0.0
-        while True:
-            awaited = any(each.partition.state is _REQUESTED for each in self._tracked.values())
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_BUSY_CHECK_SECONDS if awaited else _CHECK_SECONDS):
-                    await self._woken.wait()
-            self._woken.clear()
-            if everything := self._clock() - checked_all >= _CHECK_SECONDS:
-                checked_all = self._clock()
-            try:
-                self.check(everything=everything)
-            except Exception:
-                log.exception("cannot check the partitions; trying again")
+    def read_back(self, everything: bool) -> bool:
+        """Reads back the requested partitions, or `everything`. Returns whether there is a change to follow."""
+        changed = self.needs_check = False
+        for tracked in () if self._state.node.observing else self._tracked.values():
+            is_read = tracked.entry.started and (everything or tracked.partition.state is _REQUESTED)
+            changed |= self._is_due(tracked) or (is_read and self._read_back(tracked))
+        return changed
 
-    def check(self, *, everything: bool = True) -> None:
-        """All that no reply has to wait for: reading back, retries, and restoring the ancestors."""
-        manager = self._manager
-        if not (manager.synchronized or manager.released):
-            return
-        changed = False
-        if manager.pinning_enabled:
-            for tracked in self._tracked.values():
-                is_read = tracked.entry.started and (everything or tracked.partition.state is _REQUESTED)
-                changed |= self._is_due(tracked) or (is_read and self._read_back(tracked))
-        if changed:
-            manager.update_node_resources()
-        if self._ancestors_lag or (everything and self._tuning.has_originals(self._driver)):
+    def catch_up(self, everything: bool) -> None:
+        """Makes the writes that no reply has to wait for."""
+        if self._ancestors_lag or (everything and self._cpusets.has_changed_ancestors):
             self._write_ancestors()
-        if manager.has_pending and not (self._updates.pushed or self._not_writable or self._updates.has_urgent):
+        updates = self._updates
+        if updates and not (self._state.node.observing or updates.can_push or self._not_writable or updates.has_urgent):
             # No event may ever come to carry these updates.
-            self._write_cpus((each, each.desired.cpus) for each in self._updates.writable(deferred=True))
+            self._write_cpus((each, each.desired.cpus) for each in updates.writable(deferred=True))
+
+    def missing_at_start(self, container_id: str) -> _Tracked | None:
+        """Reads back the partition of a container whose cgroup is built. Returns it unless it is valid."""
+        tracked = self._tracked.get(container_id)
+        if tracked and tracked.trusted:
+            self._read_back(tracked)
+        return tracked if tracked and tracked.partition.state is not _VALID else None
+
+    def refuse_if_required(self, tracked: _Tracked) -> None:
+        options = tracked.entry.options
+        follows_start = tracked.is_standing and tracked.path != tracked.entry.container.cgroups_path
+        if options.tuning is Level.REQUIRE and not options.load_balancing and not follows_start:
+            cause = tracked.partition.cause if not tracked.is_standing else "the runtime did not make it"
+            message = printable(f"requires no load balancing, but has no isolated cpuset partition: {cause}")
+            self._events.record(EventKind.REFUSED, tracked.entry, message)
+            raise Refusal(message)
 
     def _follow(self) -> None:
-        node = self._manager.node
-        if self._listings != self._updates.listings:
-            self._listings = self._updates.listings
+        node = self._state.node
+        if not self._knows_listing:
+            self._knows_listing = True
             self._discover()
         wants_partitions = node.offering and node.plan.config.isolation.partitions == "auto"
         if not (wants_partitions or self._tracked):
@@ -188,16 +188,16 @@ class Isolation:
 
     def _forget_stopped(self) -> None:
         for container_id, tracked in list(self._tracked.items()):
-            if self._manager.container(container_id) is not tracked.entry:
+            if self._cache.containers.get(container_id) is not tracked.entry:
                 del self._tracked[container_id]
-                self._lag()
+                self._ancestors_outdated()
 
     def _request(
         self, wanted: dict[str, Partition], ended: dict[ContainerEntry, _Tracked], stuck: dict[ContainerEntry, str]
     ) -> None:
         new = []
         for container_id, partition in wanted.items():
-            if container_id in self._tracked or not (entry := self._manager.container(container_id)):
+            if container_id in self._tracked or not (entry := self._cache.containers.get(container_id)):
                 continue
             tracked = self._tracked[container_id] = _Tracked(entry, self._leaf(entry), partition, self._clock())
             if (before := ended.get(entry)) and before.partition.cpus == partition.cpus:
@@ -215,50 +215,21 @@ class Isolation:
                 entry, tracked.trusted = tracked.entry, not tracked.entry.started
                 # A container of the same pod that merely lists one of the CPUs makes the partition invalid.
                 for sibling in entry.pod.containers.values():
-                    if sibling.last_sent.cpus & tracked.partition.cpus or sibling.delivery.untold:
-                        self._updates.force_resend(sibling.delivery)
-                self._updates.partition(entry.delivery, tracked.partition.kind)
-                self._woken.set()
+                    if sibling.last_sent.cpus & tracked.partition.cpus or sibling.delivery.cgroup_is_ahead:
+                        self._updates.resend(sibling.delivery)
+                self._updates.set_partition(entry.delivery, tracked.partition.kind)
+                self.needs_check = True
 
     def _write_ancestors(self, new: Iterable[_Tracked] = ()) -> list[str]:
-        node = self._manager.node
-        view = NodeView(node.plan, node.ledger, {}, (), node.offering, node)
-        failures, not_restored = self._tuning.reconcile_now(self._driver, view)
-        self._ancestors_lag = bool(failures)
+        standing = [(each.path, each.partition.cpus) for each in self._tracked.values() if each.is_standing]
+        self._ancestors_lag, not_restored = self._cpusets.write_ancestors(self._state.node, standing)
         for tracked in new:
-            keys = ancestors(tracked.path)
-            if not keys:
-                self._fail(tracked, "the runtime names no cgroup for it below a pod's")
-            elif key := next((key for key in keys if not self._lists(key, tracked.partition.cpus)), None):
-                error = failures.get(key)
-                self._fail(tracked, f"{key}: {self._driver.explain(error) if error else 'no cpuset.cpus.exclusive'}")
+            if cause := self._cpusets.why_not_in_ancestors(tracked.path, tracked.partition.cpus):
+                self._fail(tracked, cause)
         return not_restored
 
-    def _lists(self, key: str, cpus: int) -> bool:
-        try:
-            return not cpus & ~parse_cpulist(self._driver.read(key) or "")
-        except OSError:
-            return False
-
-    def _before_start(self, container_id: str) -> None:
-        """The runtime has built the cgroup, and the workload waits for the reply. Raises Refusal."""
-        tracked = self._tracked.get(container_id)
-        if tracked is None:
-            return
-        if tracked.trusted:
-            self._read_back(tracked)
-        if tracked.partition.state is not _VALID:
-            self._manager.update_node_resources()
-            options = tracked.entry.options
-            follows_start = tracked.is_standing and tracked.path != tracked.entry.container.cgroups_path
-            if options.tuning is Level.REQUIRE and not options.load_balancing and not follows_start:
-                cause = tracked.partition.cause if not tracked.is_standing else "the runtime did not make it"
-                message = printable(f"requires no load balancing, but has no isolated cpuset partition: {cause}")
-                self._tell(tracked, EventKind.REFUSED, message)
-                raise Refusal(message)
-
     def _read_back(self, tracked: _Tracked) -> bool:
-        """Whether its state has changed."""
+        """Returns whether the partition's state has changed."""
         before, tracked.trusted = tracked.partition.state, False
         if not tracked.is_standing:
             return False
@@ -268,7 +239,7 @@ class Isolation:
         ):
             self._request_in_child(tracked, leaf)
             return True
-        found = read_back(self._cpusets, tracked.path, tracked.partition)
+        found = self._cpusets.read_back(tracked.path, tracked.partition)
         if found and found.state is _FAILED:
             self._fail(tracked, found.cause)
         elif found and found.state is _VALID:
@@ -283,7 +254,7 @@ class Isolation:
         return tracked.partition.state is not before
 
     def _leaf(self, entry: ContainerEntry) -> str:
-        return self._cpusets.levels(entry.container.cgroups_path)[-1]
+        return self._cpusets.leaf(entry.container.cgroups_path)
 
     def _request_in_child(self, tracked: _Tracked, child: str) -> None:
         """The runtime has made it invalid, for want of the last ancestor."""
@@ -293,15 +264,15 @@ class Isolation:
             return
         self._write_ancestors([tracked])
         if tracked.is_standing:
-            self._updates.partition(tracked.entry.delivery, tracked.partition.kind)
+            self._updates.set_partition(tracked.entry.delivery, tracked.partition.kind)
 
     def _fail(self, tracked: _Tracked, cause: str) -> None:
         tracked.partition = tracked.partition._replace(state=_FAILED, cause=cause)
         tracked.since, tracked.trusted = self._clock(), False
         tracked.failures += 1
         self.failures += 1
-        self._lag()
-        if self._updates.partitioned.get(tracked.entry.container.id, MEMBER) != MEMBER:
+        self._ancestors_outdated()
+        if self._updates.partitions.get(tracked.entry.container.id, MEMBER) != MEMBER:
             self._keep_others_off()
             self._end(tracked)
         if cause != tracked.reported:
@@ -309,8 +280,8 @@ class Isolation:
 
     def _end(self, tracked: _Tracked) -> str:
         """Gives the cause if the partition is still there. The runtime would make it again unless it is told too."""
-        self._updates.partition(tracked.entry.delivery, MEMBER)
-        self._lag()
+        self._updates.set_partition(tracked.entry.delivery, MEMBER)
+        self._ancestors_outdated()
         try:
             self._cpusets.end_partition(tracked.path)
         except OSError as error:
@@ -326,7 +297,7 @@ class Isolation:
         return (have.kind, have.cpus) != (wanted.kind, wanted.cpus)
 
     def _is_due(self, tracked: _Tracked) -> bool:
-        """For another try, which must not overtake the update that ends the last one."""
+        """Returns whether to try again. A try must not overtake the update that ends the last one."""
         if tracked.partition.state is not _FAILED or tracked.failures > len(RETRY_SECONDS):
             return False
         return tracked.entry.settled and self._clock() - tracked.since >= RETRY_SECONDS[tracked.failures - 1]
@@ -336,13 +307,10 @@ class Isolation:
             each.partition.cpus for each in self._tracked.values() if each.trusted or each.partition.state is _VALID
         )
 
-    def _standing(self) -> Iterator[tuple[str, int]]:
-        return ((each.path, each.partition.cpus) for each in self._tracked.values() if each.is_standing)
-
     def _keep_others_off(self) -> None:
-        updates, manager = self._updates, self._manager
-        updates.sort(manager.ledger.exclusive, self._fenced() if self._tracked else self._unused)
-        if updates.has_urgent and not self._not_writable and manager.pinning_enabled:
+        updates, node = self._updates, self._state.node
+        updates.sort(node.ledger.exclusive, self._fenced() if self._tracked else self._unused)
+        if updates.has_urgent and not (self._not_writable or node.observing):
             # CPUs that it gains may still be in use, so those wait for its batch.
             self._write_cpus(
                 (each, each.desired.cpus & each.last_sent.cpus or each.desired.cpus) for each in updates.writable()
@@ -352,7 +320,7 @@ class Isolation:
         """A container whose write fails, or comes too late, is left to its update."""
         written, deadline = [], self._clock() + _WRITING_SECONDS
         for delivery, cpus in cpusets:
-            entry = self._manager.container(delivery.id)
+            entry = self._cache.containers.get(delivery.id)
             if entry and self._clock() < deadline:
                 with suppress(OSError):
                     self._cpusets.set_cpus(entry.container.cgroups_path, cpus)
@@ -362,33 +330,27 @@ class Isolation:
     def _discover(self) -> None:
         """Takes over the partitions of an earlier run, or of an earlier connection to the runtime."""
         self._tracked = {}
-        self._probe()
-        self._lag()
-        if not self._not_writable and self._manager.pinning_enabled:
+        self._not_writable, self._no_partitions = self._cpusets.probe()
+        self._ancestors_outdated()
+        if not (self._not_writable or self._state.node.observing):
             # That run may have been killed before it told the runtime of a direct write.
-            listed = [each for each in self._manager.containers() if each.started and each.last_sent.cpus]
+            listed = [each for each in self._cache.containers.values() if each.started and each.last_sent.cpus]
             found = ((each, self._cpusets.cpus(each.container.cgroups_path)) for each in listed if each.desired.cpus)
             self._updates.written((each.delivery, cpus) for each, cpus in found if cpus and cpus != each.last_sent.cpus)
-        if self._no_partitions or (self._not_writable and not self._tuning.has_originals(self._driver)):
+        if self._no_partitions or (self._not_writable and not self._cpusets.has_changed_ancestors):
             return
-        for entry in self._manager.containers():
+        for entry in self._cache.containers.values():
             path = self._leaf(entry)
-            if (text := self._cpusets.partition(path)) and text != MEMBER:
-                seen = Partition(_REQUESTED, text.split()[0], self._cpusets.cpus(path) or 0)
-                checked = read_back(self._cpusets, path, seen)
+            if seen := self._cpusets.partition(path):
+                checked = self._cpusets.read_back(path, seen)
                 # With no CPUs it matches nothing that is wanted, so it is ended and requested again.
                 partition = checked if checked and checked.state is _VALID else seen._replace(cpus=0)
                 self._tracked[entry.container.id] = _Tracked(entry, path, partition, self._clock())
-                self._updates.has_partition(entry.delivery, seen.kind)
+                self._updates.set_partition(entry.delivery, seen.kind, resend=False)
 
-    def _probe(self) -> None:
-        self._cpusets = Cpusets(self._root)
-        self._not_writable = self._cpusets.why_not_writable()
-        self._no_partitions = self._cpusets.why_no_partitions()
-
-    def _lag(self) -> None:
+    def _ancestors_outdated(self) -> None:
         self._ancestors_lag = True
-        self._woken.set()
+        self.needs_check = True
 
     def _report(self, tracked: _Tracked) -> None:
         partition = tracked.partition
@@ -397,8 +359,47 @@ class Isolation:
             f"no cpuset partition for CPUs {format_cpulist(partition.cpus)}: {partition.cause}. "
             "Other containers stay off them, but the host's processes may use them"
         )
-        self._tell(tracked, EventKind.COMPROMISE, message)
+        self._events.record(EventKind.COMPROMISE, tracked.entry, message)
 
-    def _tell(self, tracked: _Tracked, kind: EventKind, message: str) -> None:
-        sandbox, name = tracked.entry.sandbox, tracked.entry.container.name
-        self._notify(Event(kind, message, sandbox.namespace, sandbox.name, sandbox.uid, name))
+
+def _kind_of(node: NodeState, allocation: Allocation) -> str:
+    request, namespaces = allocation.request, node.plan.config.isolation.namespaces
+    asks = not request.options.load_balancing and is_listed(request.sandbox.namespace, namespaces)
+    # The kernel allows the CPUs of `isolcpus` only in an isolated partition.
+    return ISOLATED if asks or allocation.own_cpus & node.plan.machine.isolated else ROOT
+
+
+def wanted_partitions(node: NodeState, obstacle: str) -> tuple[dict[str, Partition], int]:
+    """Returns the partition of each container with CPUs of its own, and the granted CPUs that others may stay on.
+
+    `obstacle` is why the node can have no partitions, if so.
+    """
+    owners = [each for of_pod in node.allocations.values() for each in of_pod.values() if each.own_cpus]
+    used = used_twice = 0
+    for each in owners:
+        used_twice |= used & each.own_cpus
+        used |= each.own_cpus
+    wanted = {}
+    for each in owners:
+        request, cpus = each.request, each.own_cpus
+        state = PartitionState.IMPOSSIBLE
+        claimed = union(claim.cpus_for(request.container.claim_tokens) for claim in each.claims)
+        idle = (claimed | union(grant.cpus for grant in (each.grant, each.instance) if grant)) & ~cpus
+        used |= idle
+        if obstacle:
+            cause = obstacle
+        elif each.member:
+            cause = "it also runs on shared CPUs, which the tasks of a partition cannot"
+        elif cpus & used_twice and each.instance:
+            cause = (
+                f"it shares them with other members of the pool {each.instance.id.pool}, and a partition holds only one"
+            )
+        elif cpus & used_twice:
+            cause = "another container uses the same claim, and a partition holds only one"
+        else:  # a partition with the idle threads of its cores would run the container on those too
+            state = PartitionState.REQUESTED
+            cause = f"the host's processes may use its idle threads {format_cpulist(idle)}" if idle else ""
+        wanted[request.container.id] = Partition(state, _kind_of(node, each), cpus, cause)
+    # A pool's instance that is kept ready is kept clear of other containers too.
+    used |= union(instance.cpus for instance in node.ledger.instances.values())
+    return wanted, 0 if obstacle else node.ledger.exclusive & ~used

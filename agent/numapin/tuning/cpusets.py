@@ -1,0 +1,150 @@
+"""The manager's port to cpusets, and the driver for the ancestors of partitions."""
+
+import errno
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from numapin.errors import StoreError
+from numapin.host.cpusets import Cpusets, ancestors
+from numapin.manager.ports import MEMBER, Partition, PartitionState
+from numapin.placement import NodeState
+from numapin.policy.options import HostSetting, Options
+from numapin.topology.cpuset import format_cpulist, parse_cpulist
+from numapin.tuning.driver import Change, Driver, NodeView, Original, Setting
+from numapin.tuning.reconciler import Tuner
+
+
+class ExclusiveCpus(Driver):
+    """Lists each partition's CPUs in `cpuset.cpus.exclusive` of all its ancestors, as the kernel requires.
+
+    A key is a cgroup's directory. This driver runs on the loop, since a reply may have to wait for it.
+    """
+
+    name = "exclusiveCPUs"
+    asked_as = HostSetting.LOAD_BALANCING
+
+    def __init__(self, cgroup_root: Path) -> None:
+        self.mount = cgroup_root
+        self.partitions: Sequence[tuple[str, int]] = ()
+        """The cgroup and the CPUs of each."""
+
+    def check(self, options: Options, cpu: int) -> None:
+        if not (self.mount / "cgroup.controllers").exists():
+            raise OSError(errno.ENOTSUP, "cpuset partitions need cgroup v2")
+        if os.statvfs(self.mount).f_flag & os.ST_RDONLY:
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+
+    def settings(self, node: NodeView, originals: Mapping[str, Original]) -> Mapping[str, Setting]:
+        needed: dict[str, int] = defaultdict(int)
+        for path, cpus in self.partitions:
+            for ancestor in ancestors(path):
+                needed[ancestor] |= cpus
+        settings = {}
+        for key, cpus in needed.items():
+            subject = f"the exclusive CPUs of the cgroup {key}"
+            # A cgroup that lists exactly these CPUs already was written by a run whose store is lost.
+            guess = Original("", (format_cpulist(cpus),), subject)
+            settings[key] = Setting(subject, partial(_with, cpus), guess=guess)
+        return settings
+
+    def read(self, key: str) -> str | None:
+        cpus = Cpusets(self.mount).exclusive(key)
+        return None if cpus is None else format_cpulist(cpus)
+
+    def write(self, key: str, value: str) -> None:
+        Cpusets(self.mount).set_exclusive(key, parse_cpulist(value))
+
+    def order(self, changes: Sequence[Change]) -> Sequence[Change]:
+        """Siblings cannot list the same CPU. So CPUs are first taken out, bottom up, and then added, top down."""
+        shrink, grow = [], []
+        for key, before, after in sorted(changes, key=lambda change: change.key.count("/")):
+            kept = format_cpulist(parse_cpulist(before) & parse_cpulist(after))
+            shrink.append(Change(key, before, kept))
+            grow.append(Change(key, kept, after))
+        return [step for step in (*reversed(shrink), *grow) if step.before != step.after]
+
+    def explain(self, error: OSError | StoreError) -> str:
+        if isinstance(error, StoreError):
+            return f"cpuset.cpus.exclusive is written only once its original is stored, and {error}"
+        return f"cannot write cpuset.cpus.exclusive: {error.strerror}"
+
+
+class HostCpusets:
+    """Implements `manager.ports.Cpusets`."""
+
+    def __init__(self, cgroup_root: Path, tuner: Tuner) -> None:
+        self._files = Cpusets(cgroup_root)
+        self._driver = ExclusiveCpus(cgroup_root)
+        self._tuner = tuner
+        self._failures: Mapping[str, OSError | StoreError] = {}
+
+    def probe(self) -> tuple[str, str]:
+        self._files = Cpusets(self._driver.mount)
+        return self._files.why_not_writable(), self._files.why_no_partitions()
+
+    def leaf(self, path: str) -> str:
+        return self._files.levels(path)[-1]
+
+    def cpus(self, path: str) -> int | None:
+        return self._files.cpus(path)
+
+    def set_cpus(self, path: str, cpus: int) -> None:
+        self._files.set_cpus(path, cpus)
+
+    def partition(self, path: str) -> Partition | None:
+        if (text := self._files.partition(path)) and text != MEMBER:
+            return Partition(PartitionState.REQUESTED, text.split()[0], self.cpus(path) or 0)
+        return None
+
+    def read_back(self, path: str, wanted: Partition) -> Partition | None:
+        """A partition's own files can look right while others keep its CPUs, so the others' have the last word."""
+        kind, effective = self._files.partition(path), self._files.effective(path)
+        try:
+            kept = wanted.cpus & self._files.open_to_others(path)
+        except OSError:
+            return None
+        if kind is None or effective is None:
+            return None
+        if kind == MEMBER:
+            return wanted._replace(state=PartitionState.REQUESTED)
+        if kind != wanted.kind:
+            cause = f"the kernel says: {kind}"
+        elif effective != wanted.cpus:
+            cause = f"the kernel gave it CPUs {format_cpulist(effective)}"
+        elif kept:
+            cause = f"the kernel left CPUs {format_cpulist(kept)} to other cgroups"
+        else:
+            return wanted._replace(state=PartitionState.VALID)
+        return wanted._replace(state=PartitionState.FAILED, cause=cause)
+
+    def end_partition(self, path: str) -> None:
+        self._files.end_partition(path)
+
+    def write_ancestors(self, node: NodeState, partitions: Sequence[tuple[str, int]]) -> tuple[bool, list[str]]:
+        self._driver.partitions = partitions
+        view = NodeView(node.plan, node.ledger, {}, (), node.offering, node)
+        self._failures, not_restored = self._tuner.reconcile_now(self._driver, view)
+        return bool(self._failures), not_restored
+
+    def why_not_in_ancestors(self, path: str, cpus: int) -> str:
+        if not (keys := ancestors(path)):
+            return "the runtime names no cgroup for it below a pod's"
+        for key in keys:
+            with suppress(OSError):
+                if not cpus & ~(self._files.exclusive(key) or 0):
+                    continue
+            error = self._failures.get(key)
+            return f"{key}: {self._driver.explain(error) if error else 'no cpuset.cpus.exclusive'}"
+        return ""
+
+    @property
+    def has_changed_ancestors(self) -> bool:
+        return self._tuner.has_originals(self._driver)
+
+
+def _with(cpus: int, original: str) -> str:
+    return format_cpulist(parse_cpulist(original) | cpus)
