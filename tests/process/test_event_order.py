@@ -149,7 +149,8 @@ def test_a_resize_is_answered_with_the_new_cpus_or_refused(runtime, web):
     with pytest.raises(Refused):
         runtime.resize(dpdk, 20)
     runtime.resize(dpdk, 2)
-    assert (dpdk.cpus, web.cpus) == (before, POOL & ~before)
+    assert dpdk.cpus == before
+    eventually(lambda: web.cpus == POOL & ~before)
 
 
 def test_a_resize_that_failed_after_the_reply_gets_its_cpus_at_the_retry(runtime, web):

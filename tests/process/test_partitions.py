@@ -8,7 +8,6 @@ from google.protobuf.json_format import ParseDict
 
 from numapin.cli.main import numapin
 from numapin.guard.answers import Answers
-from numapin.manager.updates import SMALL_BATCH
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.topology.cpuset import parse_cpulist
 from tests.support.agent import OWN_POD_UID, Agent, eventually
@@ -35,7 +34,7 @@ def restarted_by_the_guard(runtime, pod):
     container = runtime.create_container(pod, cpu=2)
     event = wire.EventRequest(pod=ParseDict(pod, wire.PodSandbox()), container=container.spec)
     reply = wire.CreateContainerResponse.FromString(
-        Answers(runtime.paths, refuse=True).handle("CreateContainer", event)
+        Answers(runtime.paths, refuse=True).create(event.pod, event.container)
     )
     container.change(reply.adjust.linux.resources)
     runtime.start_container(container)
@@ -100,7 +99,7 @@ def test_cgroups_are_narrowed_at_once_and_the_runtime_is_told_after_the_start(ro
 
         runtime.delete(db)
         eventually(lambda: {runtime.runs_on(each) for each in shared} == {POOL})
-        assert max(runtime.batches) == SMALL_BATCH
+        assert set(runtime.batches) == {1}
 
 
 def test_without_cgroups_the_reply_narrows_everybody_and_cpus_go_back_in_small_batches(root):

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from numapin.errors import StoreError
 from numapin.host.devices import DeviceLocator
 from numapin.manager import ResourceManager
+from numapin.manager.updates import Pushing
 from numapin.nri.connection import CallFailed
 from numapin.nri.events import Events
 from numapin.nri.wire import nri_pb2 as wire
@@ -76,7 +77,7 @@ class IsolatedNode(MemoryStore):
                 self.runtime._activate(self)
         except PluginGone:
             return
-        self.manager.pushing_works(self.pushes)
+        self.manager.set_pushing(Pushing.IN_BATCHES if self.pushes else Pushing.NEVER)
 
     def call(self, method, payload, *_timeouts):
         try:

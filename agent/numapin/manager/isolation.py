@@ -23,7 +23,7 @@ from numapin.manager.cache import Cache, ContainerEntry
 from numapin.manager.events import EventRecorder
 from numapin.manager.ports import ISOLATED, MEMBER, ROOT, Cpusets, EventKind, Partition, PartitionState
 from numapin.manager.state import State
-from numapin.manager.updates import Delivery, Updates
+from numapin.manager.updates import Delivery, Pushing, Updates
 from numapin.placement import Allocation, NodeState
 from numapin.placement.eligibility import is_listed
 from numapin.policy.guarantees import Level
@@ -135,8 +135,8 @@ class Isolation:
         """Makes the writes that no reply has to wait for."""
         if self._ancestors_lag or (everything and self._cpusets.has_changed_ancestors):
             self._write_ancestors()
-        updates = self._updates
-        if updates and not (self._state.node.observing or updates.can_push or self._not_writable or updates.has_urgent):
+        updates, may_write = self._updates, not (self._state.node.observing or self._not_writable)
+        if updates and may_write and updates.pushing is Pushing.NEVER and not updates.has_urgent:
             # No event may ever come to carry these updates.
             self._write_cpus((each, each.desired.cpus) for each in updates.writable(deferred=True))
 

@@ -25,7 +25,7 @@ from numapin.manager.isolation import Isolation
 from numapin.manager.ports import Cpusets, Event, EventKind, GuardTable, Publisher, Snapshot, Store
 from numapin.manager.reconcile import Reconciler, Resident
 from numapin.manager.state import State
-from numapin.manager.updates import Batch, Updates, UpdatesView
+from numapin.manager.updates import Batch, Pushing, Updates, UpdatesView
 from numapin.placement import NodeState, Refused, Trigger, Why, allocate, allocate_claim
 from numapin.placement.allocate import is_outdated
 from numapin.placement.hints import EVERY_NODE
@@ -129,6 +129,7 @@ class ResourceManager:
     def container_created(self, sandbox: Sandbox, container: Container) -> Adjustment:
         pod = self._enter_sandbox(sandbox)
         pod.sandbox = sandbox  # Synchronize cannot tell an empty new sandbox from a stopped one, but this does
+        self._updates.start_ended(sandbox.id)
         self._remove_predecessors(pod, container.name)
         entry = self._cache.new_entry(pod, container)
         request = self._cache.request(entry, Trigger.CREATION)
@@ -239,9 +240,11 @@ class ResourceManager:
     def sandbox_started(self, sandbox: Sandbox) -> None:
         self._enter_sandbox(sandbox)
         self._sandboxes_started += 1
+        self._updates.start_began(sandbox.id)
         self.update_node_resources()
 
     def sandbox_stopped(self, sandbox_id: str) -> None:
+        self._updates.start_ended(sandbox_id)
         if pod := self._cache.by_sandbox.get(sandbox_id):
             is_current = pod.sandbox.id == sandbox_id
             for entry in list(pod.containers.values()):
@@ -290,6 +293,14 @@ class ResourceManager:
         """Returns updates that count as sent from now on. See `Updates.take`."""
         return self._updates.take(created, deferred, unsolicited=unsolicited) if self.has_pending else []
 
+    def take_own_update(self, container_id: str) -> Batch:
+        entry = self._cache.containers.get(container_id)
+        return self._updates.take_own(entry.delivery) if entry and self.pinning_enabled else []
+
+    def push_ended(self, applied: bool) -> None:
+        """The runtime has answered the call that carried unsolicited updates, or a container's own."""
+        self._updates.push_ended(applied)
+
     def updates_settled(self, batch: Batch, applied: bool) -> None:
         self._updates.settle(batch, applied)
 
@@ -302,8 +313,8 @@ class ResourceManager:
         self._state.repin_all()
         self.update_node_resources()
 
-    def pushing_works(self, works: bool) -> None:
-        self._updates.can_push = works
+    def set_pushing(self, pushing: Pushing) -> None:
+        self._updates.pushing = pushing
 
     def spec_reapplied(self, container_id: str) -> None:
         """The runtime is about to apply a container's whole spec, which undoes a direct write."""
@@ -311,9 +322,10 @@ class ResourceManager:
             self._updates.resend(entry.delivery)
 
     def update_dropped(self, container_id: str) -> None:
-        """The runtime will apply only a part of a container's last update."""
-        self._updates.resend(self._cache.containers[container_id].delivery)
-        self.update_node_resources()
+        """The runtime will not apply all of a container's last update, so an urgent one has to follow."""
+        if entry := self._cache.containers.get(container_id):
+            self._updates.resend(entry.delivery)
+            self.update_node_resources()
 
     def cgroups_differ(self, cpusets: Mapping[str, int]) -> None:
         """These containers' cgroups have CPUs that the runtime has not been told of, by container id."""

@@ -6,7 +6,7 @@ runtime applies updates one after another and does nothing else meanwhile, so no
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 from itertools import chain, islice
 from typing import Protocol
 
@@ -29,7 +29,7 @@ class DeliveryState(IntEnum):
     URGENT = 1
     """The next reply carries its update, however many there are."""
     DEFERRED = 2
-    """Only its CPUs differ, and it is on nobody else's. It waits for a small batch."""
+    """Only its CPUs differ, and it is on nobody else's. It waits for its turn."""
     FENCED = 3
     """It only lists CPUs that a cpuset partition keeps it off anyway. It gets no update."""
     STOPPED = 4
@@ -42,13 +42,22 @@ TRANSITIONS: Mapping[tuple[DeliveryState, DeliveryState], str] = {
     (URGENT, SENT): "a message carries its update, or the change is reversed",
     (URGENT, DEFERRED): "the node's change is complete, and leaves it on nobody's exclusive CPUs",
     (URGENT, FENCED): "the node's change is complete, and partitions take all the CPUs that it has to leave",
-    (DEFERRED, SENT): "a batch carries its update, or the change is reversed",
+    (DEFERRED, SENT): "its turn has come, or the change is reversed",
     (DEFERRED, URGENT): "its pinning or the exclusive CPUs change, so it has to be sorted again",
     (FENCED, SENT): "the CPUs that it lists are its own again",
     (FENCED, URGENT): "its pinning or the partitions change, so it has to be sorted again",
     **{(state, STOPPED): "it has stopped" for state in (SENT, URGENT, DEFERRED, FENCED)},
 }
 _SOURCES = [frozenset(before for before, after in TRANSITIONS if after is state) for state in DeliveryState]
+
+
+class Pushing(Enum):
+    """How deferred updates reach the runtime when no event is due."""
+
+    NEVER = auto()
+    IN_BATCHES = auto()
+    SINGLY = auto()
+    """Each as its container's own update, which holds up no other container."""
 
 
 class Delivery:
@@ -95,6 +104,8 @@ class UpdatesView(Protocol):
     @property
     def start_under_way(self) -> bool: ...
     @property
+    def next_deferred(self) -> str: ...
+    @property
     def batches(self) -> int: ...
     @property
     def partitions(self) -> Mapping[str, str]: ...
@@ -110,13 +121,13 @@ class Updates:
         self._fenced: dict[str, Delivery] = {}
         self._queues = None, self._urgent, self._deferred, self._fenced, None  # by state
         self._starting: dict[str, float] = {}
+        """Since when, by the id of a container or of a sandbox that has none yet."""
         self._sorted_for = (0, 0)
         self._deferred_since = 0.0
         self._in_reply: Batch = []
         self._replied_at = 0.0
-        self._unsolicited: Batch = []
-        self.can_push = False
-        """The runtime can be made to take updates, so deferred ones need not wait for an event."""
+        self._pushed: Batch = []
+        self.pushing = Pushing.NEVER
         self.partitions: Mapping[str, str] = {}
         """What these containers' updates write to `cpuset.cpus.partition`. It is replaced, never changed."""
         self.batches = 0
@@ -134,15 +145,19 @@ class Updates:
         return bool(self._urgent)
 
     @property
+    def next_deferred(self) -> str:
+        return next(iter(self._deferred), "")
+
+    @property
     def start_under_way(self) -> bool:
-        """A container is between its creation and its start, which a batch would hold up."""
+        """A pod or a container is about to start, which deferred updates would slow down."""
         newest = next(reversed(self._starting.values()), None)
         return newest is not None and self._clock() - newest < LONGEST_START_SECONDS
 
     def room_in_reply(self, *, hurried: bool = False) -> int | None:
         """Returns how many deferred updates a reply should carry; None for all. A `hurried` one holds up a workload."""
-        if self.can_push:
-            return 0 if hurried else SMALL_BATCH
+        if self.pushing is not Pushing.NEVER:
+            return 0 if hurried or self.pushing is Pushing.SINGLY else SMALL_BATCH
         return None if self._clock() - self._deferred_since > OVERDUE_SECONDS else SMALL_BATCH
 
     def writable(self, *, deferred: bool = False) -> list[Delivery]:
@@ -151,7 +166,7 @@ class Updates:
         An update in flight could land after that write, and undo it.
         """
         in_reply = self._in_reply if self._clock() - self._replied_at < _LANDING_SECONDS else ()
-        in_flight = {container_id for container_id, _ in chain(in_reply, self._unsolicited)}
+        in_flight = {container_id for container_id, _ in chain(in_reply, self._pushed)}
         exclusive = self._sorted_for[0]
         return [
             each
@@ -166,10 +181,16 @@ class Updates:
     def clear(self) -> None:
         for containers in (self._containers, self._urgent, self._deferred, self._fenced, self._starting):
             containers.clear()
-        self.partitions, self._in_reply, self._unsolicited, self.can_push = {}, [], [], False
+        self.partitions, self._in_reply, self._pushed, self.pushing = {}, [], [], Pushing.NEVER
 
     def add(self, delivery: Delivery) -> None:
         self._containers[delivery.id] = delivery
+
+    def start_began(self, sandbox_id: str) -> None:
+        self._starting[sandbox_id] = self._clock()
+
+    def start_ended(self, sandbox_id: str) -> None:
+        self._starting.pop(sandbox_id, None)
 
     def created(self, delivery: Delivery, desired: Pinning, *, answered: bool) -> None:
         """Observe mode decides, but does not answer."""
@@ -240,20 +261,24 @@ class Updates:
 
     def take(self, created: str = "", deferred: int | None = None, *, unsolicited: bool = False) -> Batch:
         """Returns all urgent updates, and so many `deferred` ones. The reply to the creation of `created` has them."""
-        batch, taken = [], [*self._urgent.values(), *islice(self._deferred.values(), deferred)]
-        self._move(taken, SENT)
-        for delivery in taken:
-            delivery.last_sent = pinning = delivery.desired
-            delivery._sent_before_start, delivery.cgroup_is_ahead = not delivery.started, False
-            batch.append((delivery.id, pinning))
+        batch = self._sent([*self._urgent.values(), *islice(self._deferred.values(), deferred)])
         self.batches += 1
         if created:
             self._containers[created]._carried = batch
         if unsolicited:
-            self._unsolicited = batch
+            self._pushed = batch
         else:
             self._in_reply, self._replied_at = batch, self._clock()
         return batch
+
+    def take_own(self, delivery: Delivery) -> Batch:
+        """Returns a container's update, for the reply to its own prompt. It is in flight until the push has ended."""
+        self._pushed = self._sent([delivery] if delivery.pending else [])
+        return self._pushed
+
+    def push_ended(self, applied: bool) -> None:
+        batch, self._pushed = self._pushed, []
+        self.settle(batch, applied)
 
     def reply_ended(self, applied: bool) -> None:
         batch, self._in_reply = self._in_reply, []
@@ -262,8 +287,6 @@ class Updates:
 
     def settle(self, batch: Iterable[tuple[str, Pinning]], applied: bool) -> None:
         """Resends the updates of a batch if it has failed, or if a reply has overtaken it."""
-        if batch is self._unsolicited:
-            self._unsolicited = []
         for container_id, pinning in batch:
             delivery = self._containers.get(container_id)
             if delivery and (not applied or delivery.last_sent is not pinning):
@@ -294,6 +317,15 @@ class Updates:
         if delivery.id in self.partitions:
             self.partitions = {other: kind for other, kind in self.partitions.items() if other != delivery.id}
         self.settle(delivery._carried, applied=False)
+
+    def _sent(self, deliveries: Sequence[Delivery]) -> Batch:
+        self._move(deliveries, SENT)
+        batch = []
+        for delivery in deliveries:
+            delivery.last_sent = pinning = delivery.desired
+            delivery._sent_before_start, delivery.cgroup_is_ahead = not delivery.started, False
+            batch.append((delivery.id, pinning))
+        return batch
 
     def _move(self, deliveries: Iterable[Delivery], state: DeliveryState) -> None:
         """Is the only writer of a delivery's state. Raises for a transition that is not in the table."""

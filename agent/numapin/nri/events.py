@@ -37,6 +37,8 @@ class Events:
         self._devices = devices
         self._quotas = Quotas(cgroup_root, manager.container)
         self._on_crio = self._lacks_cpu_idle = False
+        self._prompted = ""
+        """The container whose own update has been prompted for, until the reply that carries it."""
         self.wanted = reading.WANTED._replace(label_keys=self._label_keys)
         # Each event holds up the node's runtime, so those that tell nothing new are not asked for.
         self.handlers: dict[str, Callable[[EventMessage], bytes | None]] = {
@@ -101,9 +103,24 @@ class Events:
             yield payload
             applied = True
         finally:
-            self._manager.updates_settled(batch, applied)
+            self._manager.push_ended(applied)
             for container_id, _ in batch:
                 self._quotas.lift(container_id)
+
+    @contextmanager
+    def own_update(self, container_id: str) -> Iterator[None]:
+        """Answers a prompt for this container with its update. Raises CallFailed if the block brings no such prompt."""
+        self._prompted, applied = container_id, False
+        try:
+            yield
+            if self._prompted:
+                raise CallFailed("the runtime did not ask numapin")
+            applied = True
+        finally:
+            self._prompted = ""
+            self._manager.push_ended(applied)
+            if not applied:
+                self._manager.update_dropped(container_id)
 
     def _read_listed(self, listed: wire.Container, sandbox: Sandbox) -> Container:
         container = self._read_container(listed, sandbox)
@@ -181,16 +198,17 @@ class Events:
             self._manager.container_resized(event.container.id, demand, reading.read_pinning(requested))
             self._quotas.note_resize(event.container.id)
         self._manager.spec_reapplied(event.container.id)
-        # A prompt is answered with a batch in any case, since it is made for that.
-        updates = self._manager.updates
-        reply = own + self._updates(
-            replies.IN_OTHERS,
-            hurried=not is_prompt and updates.start_under_way,
-            resizing="" if is_prompt else event.container.id,
-        )
-        if self._on_crio and not is_prompt and event.container.id in updates.partitions:
-            # CRI-O drops the partition's type from a resized container's own update, so another has to follow.
-            self._manager.update_dropped(event.container.id)
+        container_id, updates = event.container.id, self._manager.updates
+        if is_prompt and container_id == self._prompted:
+            batch = self._manager.take_own_update(container_id)
+            own = replies.updates(replies.IN_OTHERS, batch, updates.partitions, self._quotas.to_send)
+            self._prompted = ""
+        # A prompt is not hurried, since it is made to carry updates.
+        hurried, resizing = (False, "") if is_prompt else (updates.start_under_way, container_id)
+        reply = own + self._updates(replies.IN_OTHERS, hurried=hurried, resizing=resizing)
+        if self._on_crio and container_id in updates.partitions:
+            # CRI-O drops the partition's type from a container's own update, so another has to follow.
+            self._manager.update_dropped(container_id)
         return reply
 
     def _updated(self, event: EventMessage) -> None:

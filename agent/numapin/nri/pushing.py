@@ -1,7 +1,9 @@
 """Gets pending updates to the runtime when no reply is about to carry them, as after the release of a claim.
 
-Urgent updates go at once. Deferred ones go in small batches, which leave the runtime free half of the time and wait
-while a container starts.
+Urgent updates go at once, and deferred ones wait while a pod starts. A runtime applies other containers' updates under
+a lock that every start needs, but a container's own update outside it. So where the CRI socket works, each deferred
+container is prompted for its own update. Elsewhere they go in small batches, which leave the runtime free half of the
+time.
 """
 
 import asyncio
@@ -14,6 +16,7 @@ from enum import StrEnum
 from numapin.backoff import Backoff
 from numapin.host.paths import HostPaths
 from numapin.manager.manager import ResourceManager
+from numapin.manager.updates import Pushing
 from numapin.nri.connection import CallFailed, Connection
 from numapin.nri.cri import Cri, usual_socket
 from numapin.nri.events import Events
@@ -23,6 +26,8 @@ log = logging.getLogger(__name__)
 
 _FIRST_SAFE_RELEASE = (0, 12, 1)  # before it, an unsolicited update that overlaps any event can deadlock the runtime
 _VERSION = re.compile(r"v?([0-9]{1,9})\.([0-9]{1,9})\.([0-9]{1,9})(-.*)?(\+.*)?")
+_MOST_FAILURES = 4  # of containers in a row, after which the socket is taken to be at fault
+_RETRY_SOCKET_SECONDS = 60
 _LONGEST_HOLD_SECONDS = 15  # on a node where some container is always starting
 
 
@@ -60,6 +65,7 @@ class Pusher:
         """Of the last push."""
         self._woken = asyncio.Event()
         self._rests_until = 0.0
+        self._own_failures, self._own_failed_at = 0, 0.0
         self._held_since: float | None = None
 
     @property
@@ -90,9 +96,9 @@ class Pusher:
         backoff, updates = Backoff(0.1, 10), self._manager.updates
         while True:
             self._woken.clear()
-            self._has_socket = self._has_socket or self._unsolicited or bool(self._cri.sockets())
+            self._has_socket = self._has_socket or bool(self._cri.sockets())
             way = self.way
-            self._manager.pushing_works(not self._failure and way is not PushMethod.NEXT_REPLY)
+            self._manager.set_pushing(pushing := self._pushing(way))
             # A prompt that has failed is repeated even with nothing to carry, or its failure would stay reported.
             if (
                 not (self._manager.has_pending or (self._failure and way is PushMethod.PROMPT))
@@ -106,6 +112,9 @@ class Pusher:
                     async with asyncio.timeout(seconds):
                         await self._woken.wait()
                 continue
+            if pushing is Pushing.SINGLY and not updates.has_urgent:
+                await self._prompt_own(updates.next_deferred)
+                continue
             began, self._held_since = time.monotonic(), None
             try:
                 await (self._send() if way is PushMethod.UNSOLICITED else self._prompt())
@@ -116,13 +125,22 @@ class Pusher:
                 if str(error) != self._failure:
                     log.warning("cannot update running containers, and will try again: %s", error, extra={"way": way})
                 self._failure = str(error)
-                self._manager.pushing_works(False)
+                self._manager.set_pushing(Pushing.NEVER)
                 await asyncio.sleep(backoff.delay())
 
+    def _pushing(self, way: PushMethod) -> Pushing:
+        if self._failure or way is PushMethod.NEXT_REPLY:
+            return Pushing.NEVER
+        is_broken = (
+            self._own_failures >= _MOST_FAILURES and time.monotonic() - self._own_failed_at < _RETRY_SOCKET_SECONDS
+        )
+        return Pushing.SINGLY if self._has_socket and not is_broken else Pushing.IN_BATCHES
+
     def _seconds_to_wait(self) -> float:
-        """Before the next batch of deferred updates."""
+        """Returns how long the next deferred update has to wait."""
         now = time.monotonic()
         if not self._manager.updates.start_under_way:
+            self._held_since = None
             return self._rests_until - now
         self._held_since = self._held_since or now
         return self._held_since + _LONGEST_HOLD_SECONDS - now
@@ -131,6 +149,16 @@ class Pusher:
         with self._events.unsolicited() as payload:
             if payload:
                 await self._connection.call("UpdateContainers", payload)
+
+    async def _prompt_own(self, container_id: str) -> None:
+        """If this fails, the container's update becomes urgent, and so goes the other way."""
+        try:
+            with self._events.own_update(container_id):
+                await self._cri.prompt(container_id)
+            self._own_failures = 0
+        except CallFailed as error:
+            log.debug("cannot prompt a container for its own update: %s", error)
+            self._own_failures, self._own_failed_at = self._own_failures + 1, time.monotonic()
 
     async def _prompt(self) -> None:
         batches = self._manager.updates.batches

@@ -9,6 +9,7 @@ from numapin.app.monitor.drift import CHECKS_FOR_AN_UPDATE
 from numapin.app.monitor.noise import NoiseWatch
 from numapin.app.monitor.sample import Sample
 from numapin.manager.ports import EventKind, PartitionState
+from numapin.manager.updates import Pushing
 from numapin.topology.cpuset import parse_cpulist
 from tests.support.cpuset_kernel import CPUS, path_of
 from tests.support.isolated_node import IsolatedNode
@@ -99,7 +100,7 @@ def test_direct_writes_give_freed_cpus_back_at_both_levels(build):
     node = build(partitions="off")
     db = node.runtime.run("db", cpu=2)
     web = node.runtime.run("web", BURSTABLE, cpu=0.1)
-    node.manager.pushing_works(False)
+    node.manager.set_pushing(Pushing.NEVER)
     node.runtime.delete(db)
 
     node.manager.check_isolation()

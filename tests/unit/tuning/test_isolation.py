@@ -12,7 +12,7 @@ from numapin.app.monitor.drift import CHECKS_FOR_AN_UPDATE
 from numapin.app.monitor.sample import Sample
 from numapin.manager.isolation import PATIENCE_SECONDS, RETRY_SECONDS, Way
 from numapin.manager.ports import EventKind
-from numapin.manager.updates import OVERDUE_SECONDS, Delivery, Updates
+from numapin.manager.updates import OVERDUE_SECONDS, Delivery, Pushing, Updates
 from numapin.policy.ledger import Ledger
 from numapin.policy.workloads import Container, Pinning
 from numapin.topology.cpuset import parse_cpulist
@@ -301,7 +301,7 @@ def test_cpus_go_back_where_nothing_can_prompt_a_reply(build):
     node = build(partitions="off")
     db = node.runtime.run("db", cpu=2)
     node.push()
-    node.manager.pushing_works(False)
+    node.manager.set_pushing(Pushing.NEVER)
     node.runtime.delete(db)
     node.manager.check_isolation()
     assert others(node) == POOL
@@ -322,7 +322,7 @@ def test_a_cgroup_that_a_killed_run_has_widened_is_narrowed_again(build):
 def test_overdue_updates_all_go_with_the_next_reply(node):
     db = node.runtime.run("db", cpu=2)
     late = [node.runtime.run(f"late-{number}", BURSTABLE, cpu=0.1) for number in range(6)]
-    node.manager.pushing_works(False)
+    node.manager.set_pushing(Pushing.NEVER)
     node.runtime.delete(db)
     node.now += OVERDUE_SECONDS + 1
     node.runtime.run("next", BURSTABLE, cpu=0.1)
