@@ -47,9 +47,13 @@ class State:
     def apply(self, *changes: Change, must_be_stored: bool = False) -> None:
         """All of them or none. What must be stored raises StoreError if it cannot be; the rest is stored later."""
         before = after = self._node
+        placed: list[Allocation | WiderMemory] = []
         for change in changes:
             after = after.after(change)
+            if isinstance(change, WiderMemory):
+                placed.append(change)
             for allocation in _allocations_in(change):
+                placed.append(allocation)
                 must_be_stored |= allocation.must_be_stored
         if self._guard and must_be_stored and after.ledger.exclusive & ~before.ledger.exclusive:
             self._guard.save(after)  # first, since keeping others off CPUs that are then not granted does no harm
@@ -64,7 +68,7 @@ class State:
                 raise
         self._node = after
         try:
-            self._repin(before, changes)
+            self._repin(before, placed)
         except Exception:
             log.exception("cannot tell which containers a change affects; looking at all of them")
             self.repin_all()
@@ -83,7 +87,7 @@ class State:
         except StoreError as error:
             self._note_failure(error)
 
-    def _repin(self, before: NodeState, changes: Sequence[Change]) -> None:
+    def _repin(self, before: NodeState, placed: Sequence[Allocation | WiderMemory]) -> None:
         """Tells `Updates` what the changed containers should have now."""
         node, pools = self._node, self._node.pools
         is_resized = node.ledger.exclusive != before.ledger.exclusive or pools.overflows != before.pools.overflows
@@ -94,8 +98,7 @@ class State:
             for member in pools.moved_since(before.pools):
                 self._updates.desire([member.id], pools.pinning_of(member))
             self._on_resize(before.pools)
-        owners = [each.request.owner for change in changes for each in _allocations_in(change)]
-        owners += (change.owner for change in changes if isinstance(change, WiderMemory))
+        owners = [each.request.owner if isinstance(each, Allocation) else each.owner for each in placed]
         if node.ledger is not before.ledger and node.ledger.instances:
             for instance in node.ledger.instances_changed_since(before.ledger):
                 owners += (member.owner for member in node.ledger.members_of(instance.id))

@@ -42,8 +42,8 @@ TRANSITIONS: Mapping[tuple[DeliveryState, DeliveryState], str] = {
     (URGENT, SENT): "a message carries its update, or the change is reversed",
     (URGENT, DEFERRED): "the node's change is complete, and leaves it on nobody's exclusive CPUs",
     (URGENT, FENCED): "the node's change is complete, and partitions take all the CPUs that it has to leave",
-    (DEFERRED, SENT): "its turn has come, or the change is reversed",
-    (DEFERRED, URGENT): "its pinning or the exclusive CPUs change, so it has to be sorted again",
+    (DEFERRED, SENT): "the change is reversed",
+    (DEFERRED, URGENT): "its turn has come, or its pinning or the exclusive CPUs change",
     (FENCED, SENT): "the CPUs that it lists are its own again",
     (FENCED, URGENT): "its pinning or the partitions change, so it has to be sorted again",
     **{(state, STOPPED): "it has stopped" for state in (SENT, URGENT, DEFERRED, FENCED)},
@@ -203,23 +203,21 @@ class Updates:
     def answer(self, delivery: Delivery) -> None:
         """The reply to the container's creation carries its pinning."""
         delivery.last_sent = delivery.desired
-        self._move([delivery], SENT)
+        if delivery.state is not SENT:
+            self._move([delivery], SENT)
 
     def desire(self, container_ids: Iterable[str], pinning: Pinning) -> None:
         """Skips a container that is being created, which is not known yet. Its pinning goes into the answer."""
-        cpus, outdated = pinning.cpus, []
+        urgent, cpus = self._urgent, pinning.cpus
         for delivery in filter(None, map(self._containers.get, container_ids)):
-            delivery.desired = pinning
+            delivery.desired, sent = pinning, delivery.last_sent
             # The first test nearly always decides, and is several times quicker than the last.
-            if (
-                0 != cpus != delivery.last_sent.cpus
-                or delivery.cgroup_is_ahead
-                or not pinning.is_met_by(delivery.last_sent)
-            ):
-                outdated.append(delivery)
+            if not (0 != cpus != sent.cpus or delivery.cgroup_is_ahead or not pinning.is_met_by(sent)):
+                self._move((delivery,), SENT)
+            elif delivery.state is SENT:  # one grant moves hundreds this way, too many for a call each
+                delivery.state, urgent[delivery.id] = URGENT, delivery
             else:
-                self._move([delivery], SENT)
-        self._move(outdated, URGENT)
+                self._move((delivery,), URGENT)
 
     def sort(self, exclusive: int, fenced: int = 0) -> None:
         """Defers the updates that can wait. No container has to be told to leave the exclusive CPUs in `fenced`."""
@@ -261,7 +259,9 @@ class Updates:
 
     def take(self, created: str = "", deferred: int | None = None, *, unsolicited: bool = False) -> Batch:
         """Returns all urgent updates, and so many `deferred` ones. The reply to the creation of `created` has them."""
-        batch = self._sent([*self._urgent.values(), *islice(self._deferred.values(), deferred)])
+        if self._deferred:
+            self._move(list(islice(self._deferred.values(), deferred)), URGENT)
+        batch = self._send(self._urgent)
         self.batches += 1
         if created:
             self._containers[created]._carried = batch
@@ -273,7 +273,8 @@ class Updates:
 
     def take_own(self, delivery: Delivery) -> Batch:
         """Returns a container's update, for the reply to its own prompt. It is in flight until the push has ended."""
-        self._pushed = self._sent([delivery] if delivery.pending else [])
+        self._move([delivery] if delivery.pending else [], URGENT)
+        self._pushed = self._send({delivery.id: self._urgent.pop(delivery.id)}) if delivery.pending else []
         return self._pushed
 
     def push_ended(self, applied: bool) -> None:
@@ -318,17 +319,18 @@ class Updates:
             self.partitions = {other: kind for other, kind in self.partitions.items() if other != delivery.id}
         self.settle(delivery._carried, applied=False)
 
-    def _sent(self, deliveries: Sequence[Delivery]) -> Batch:
-        self._move(deliveries, SENT)
+    def _send(self, urgent: dict[str, Delivery]) -> Batch:
+        """Empties a queue of urgent deliveries into a batch."""
         batch = []
-        for delivery in deliveries:
+        for delivery in urgent.values():
             delivery.last_sent = pinning = delivery.desired
-            delivery._sent_before_start, delivery.cgroup_is_ahead = not delivery.started, False
+            delivery.state, delivery._sent_before_start, delivery.cgroup_is_ahead = SENT, not delivery.started, False
             batch.append((delivery.id, pinning))
+        urgent.clear()
         return batch
 
     def _move(self, deliveries: Iterable[Delivery], state: DeliveryState) -> None:
-        """Is the only writer of a delivery's state. Raises for a transition that is not in the table."""
+        """Raises for a transition that is not in the table. Only those between SENT and URGENT are also made inline."""
         sources, queues, queue = _SOURCES[state], self._queues, self._queues[state]
         for delivery in deliveries:
             if (before := delivery.state) not in sources:
