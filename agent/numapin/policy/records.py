@@ -78,7 +78,7 @@ def key_of(grant: Grant) -> tuple[str, str]:
 
 
 def _as_container(instance: InstanceGrant) -> dict[str, Any]:
-    """Release 0.1.0 has no pools. It reads this as the grant of a pod that is gone, and frees the CPUs."""
+    """In format 1, an instance's record has the keys of a container's."""
     uid, container = key_of(instance)
     return {
         "kind": "container",

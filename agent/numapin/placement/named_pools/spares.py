@@ -47,11 +47,9 @@ def shortfall(node: NodeState, pool: NamedPool) -> Reason | None:
 
 
 def without_leftovers(node: NodeState) -> Ledger:
-    """Ends spares that no longer suit their pool, and mends what a release without pools leaves in the store."""
-    ledger = node.ledger
-    orphans = [each for each in ledger.containers.values() if each.instance and not ledger.instance_of(each)]
+    """Ends spares that no longer suit their pool."""
     leftovers = list(_unwanted(node))
-    return ledger.changed(remove=[*orphans, *leftovers]) if orphans or leftovers else ledger
+    return node.ledger.changed(remove=leftovers) if leftovers else node.ledger
 
 
 def _unwanted(node: NodeState) -> Iterator[InstanceGrant]:
