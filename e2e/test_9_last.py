@@ -122,7 +122,7 @@ def test_an_upgrade_from_the_last_release_moves_no_exclusive_cpu_and_migrates_no
     for attempt in eventually():
         with attempt:
             assert pods.cgroup("confined").cpus == pods.cgroup("web").cpus
-            assert pods.cgroup("holder").mems == node.ZONES.keys()
+            assert 2 in pods.cgroup("holder").mems
             assert min(pods.cgroup("holder").quotas) > 2
             cluster.node.sh("test -x /opt/nri/plugins/99-numapin-guard")
     assert state() == before

@@ -154,6 +154,8 @@ class Node:
 
     def start_runtime(self):
         """Install and start it. `start_kubelet` enables it for later boots, so that a primed disk boots with none."""
+        # The kernel patches its code when the first CFS quota comes and the last goes, which can panic it under QEMU.
+        self.sh("systemctl set-property sealed-runc CPUQuota=100%")
         self._write_archive(self.runtime.programs())
         self.sh(f"rm -rf /usr/local/*; tar xf {ARCHIVE} -C /usr/local; ldconfig")
         self.sh(f"install -D -m 644 /dev/stdin {self.runtime.config_file}", stdin=self.runtime.config())
