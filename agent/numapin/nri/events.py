@@ -212,7 +212,9 @@ class Events:
         return reply
 
     def _updated(self, event: EventMessage) -> None:
-        self._quotas.lift(event.container.id)
+        if self._quotas.lift(event.container.id):
+            # After a shrink the kubelet sets the pod's quota next. A new snapshot has tuning lift that too.
+            self._manager.update_node_resources()
 
     def _stop(self, event: EventMessage) -> bytes:
         self._manager.container_stopped(event.container.id)

@@ -90,6 +90,16 @@ async def test_a_resize_shows_its_limit_in_the_pods_status_and_is_not_throttled(
     assert node.runtime.limit(db) == 4
 
 
+def test_tuning_gets_a_snapshot_once_the_runtime_has_applied_a_resize(node):
+    db, versions = node.runtime.run("db", cpu=4), []
+    write = db.on_applied
+    db.on_applied = lambda container: (write(container), versions.append(node.manager.version))
+
+    node.runtime.resize(db, 2)
+
+    assert node.manager.version > versions[-1]
+
+
 def test_a_resize_is_not_throttled_where_cgroups_are_read_only(node, read_only):
     db = node.runtime.run("db", cpu=2)
     node.runtime.resize(db, 3)
