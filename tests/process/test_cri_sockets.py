@@ -24,7 +24,7 @@ def runtime_at(root, socket, **options):
     return runtime
 
 
-def trouble(root):
+def update_problem(root):
     findings = run_json("status", "--host-root", root)["summary"]["findings"]
     return next((each["message"] for each in findings if each["kind"] == "updates"), None)
 
@@ -58,16 +58,16 @@ def test_a_node_without_a_working_socket_says_so_until_it_has_one(root):
         runtime.wait_for_plugin()
         runtime.run("numapin", BURSTABLE, cpu=0.1, uid=OWN_POD_UID)
         web = runtime.run("web", BURSTABLE, cpu=0.1)
-        assert "there is no CRI socket in any of the usual places" in trouble(root)
-        assert trouble(root).endswith("Set the chart's host.criSocket to /run/crio/crio.sock")
+        assert "there is no CRI socket in any of the usual places" in update_problem(root)
+        assert update_problem(root).endswith("Set the chart's host.criSocket to /run/crio/crio.sock")
         assert (agent.metric("updates_deliverable"), agent.metric("problems", kind="updates")) == (0, 1)
 
         socket.parent.mkdir()
         socket.touch()
         runtime.delete(runtime.run("db", cpu=2))
-        eventually(lambda: f"the CRI socket {socket} answers" in (trouble(root) or ""))
+        eventually(lambda: f"the CRI socket {socket} answers" in (update_problem(root) or ""))
 
         runtime.paths.cri_socket.replace(socket)
         eventually(lambda: web.cpus == POOL)
-        eventually(lambda: trouble(root) is None)
+        eventually(lambda: update_problem(root) is None)
         assert agent.metric("updates_deliverable") == 1

@@ -6,13 +6,13 @@ pass, so it takes effect by itself once the pods in its way are gone.
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from numapin.documents import parse_documents, read_file
 from numapin.errors import InputError, NumapinError
-from numapin.host.kubelet import UNKNOWN_RESERVATION_FIX, KubeletSettings, read_kubelet
+from numapin.host.kubelet import KubeletSettings, read_kubelet
 from numapin.host.kubelet_launch import Launch
 from numapin.kube.client import Json, KubeClient
 from numapin.kube.nodes import NODES
@@ -21,6 +21,7 @@ from numapin.manager import ResourceManager
 from numapin.policy.config import Config
 from numapin.policy.config_file import ConfigFile
 from numapin.policy.plan import check_config
+from numapin.problems import Problem, ProblemKind
 from numapin.topology.machine import Machine
 
 log = logging.getLogger(__name__)
@@ -46,8 +47,8 @@ class ConfigSource:
         self._node: Json | None = None
         self._node_listed = asyncio.Event()
         self.kubelet = read_kubelet(kubelet_dir, find_launch())
-        self.trouble: str | None = None
-        self.reservation_trouble: str | None = None
+        self._refusal: str | None = None
+        self._unknown_reservation: str | None = None
         self.watch = None
         if client:
             self.watch = Watch(
@@ -68,6 +69,11 @@ class ConfigSource:
     def kubelet_of_node(self) -> KubeletSettings:
         return self.kubelet.with_node(self._node)
 
+    def problems(self) -> Iterator[Problem]:
+        yield from ProblemKind.CONFIG.cases(self._refusal)
+        yield from ProblemKind.KUBELET.cases(self.kubelet_of_node().conflict)
+        yield from ProblemKind.RESERVATION.cases(self._unknown_reservation)
+
     async def first(self, machine: Machine) -> Config:
         """For a node with no last good configuration. Raises InputError, as there is nothing to fall back on."""
         if self._awaits_node():
@@ -83,12 +89,12 @@ class ConfigSource:
         try:
             sources = self._file(), self._node, self.kubelet
             if sources == self._in_force:
-                self.trouble = None
+                self._refusal = None
                 return
             if not self._awaits_node():
                 config = self._wanted(manager.plan.machine)
             elif self._file().overrides:
-                self.trouble = "its overrides wait for the node's labels, which the API server has not given yet"
+                self._refusal = "its overrides wait for the node's labels, which the API server has not given yet"
                 return
             else:
                 config = self._file().for_node({}).reserving_as(manager.plan.config)
@@ -96,11 +102,11 @@ class ConfigSource:
                 manager.reconfigure(config)
                 log.info("a new configuration is in force", extra={"config": config.to_json()})
         except NumapinError as error:
-            if str(error) != self.trouble:
+            if str(error) != self._refusal:
                 log.error("the configuration is refused; the last good one stays in force", extra={"cause": str(error)})
-            self.trouble = str(error)
+            self._refusal = str(error)
         else:
-            self._in_force, self.trouble = sources, None
+            self._in_force, self._refusal = sources, None
 
     def read_kubelet(self) -> None:
         """May run on a thread."""
@@ -135,9 +141,9 @@ class ConfigSource:
 
     def _wanted(self, machine: Machine) -> Config:
         kubelet, written = self.kubelet_of_node(), self._file().for_node(self.labels)
-        before, self.reservation_trouble = self.reservation_trouble, kubelet.unknown_reservation(written)
-        if self.reservation_trouble not in (None, before):
-            log.warning("%s; %s", self.reservation_trouble, UNKNOWN_RESERVATION_FIX)
+        before, self._unknown_reservation = self._unknown_reservation, kubelet.unknown_reservation(written)
+        if self._unknown_reservation not in (None, before):
+            log.warning("%s; %s", self._unknown_reservation, ProblemKind.RESERVATION.fix)
         return kubelet.as_default_for(written, machine)
 
     def _node_seen(self, node: Json) -> None:

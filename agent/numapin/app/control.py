@@ -47,6 +47,7 @@ from numapin.host.devices import DeviceLocator
 from numapin.kube.threads import in_thread
 from numapin.manager.cache import ContainerEntry
 from numapin.policy.workloads import Pinning
+from numapin.problems import by_kind
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +91,7 @@ class ControlServer:
             node=parts.node_name,
             version=__version__,
             mode=describing.mode_of(manager),
-            ready=parts.is_ready,
+            ready=parts.is_ready(by_kind(parts.problems())),
             problems=tuple(str(problem) for problem in problems if problem.severity != "info"),
             pools=describing.pools_of(manager),
             containers=len(manager.containers()),
@@ -107,7 +108,7 @@ class ControlServer:
         return Status(
             summary=await self._summary(query),
             runtime=f"{runtime.name} {runtime.version}" if runtime else "",
-            topology=parts.topology(),
+            topology=parts.housekeeping.topology,
             zones=describing.zones_of(parts.manager, balance.cpu_loads if balance else {}),
             containers=describing.containers_of(parts.manager),
             advice=tuple(Advised(*proposal) for proposal in balance.advice) if balance else (),
@@ -153,7 +154,7 @@ class ControlServer:
             },
             host_problems=tuple(
                 problem.message
-                for problem in parts.tuning.problems
+                for problem in parts.tuning.problems()
                 if any(each.sandbox.uid in problem.pod_uids or each.own_cpus & problem.cpus for each in entries)
             ),
         )
@@ -189,9 +190,9 @@ class ControlServer:
         from numapin.app.snapshot import NodeSnapshot, take_snapshot  # its classes would slow every start
 
         parts = self._parts
-        idle = NodeSnapshot.of_idle_node(parts.node_name, parts.topology(), parts.kubelet())
+        idle = NodeSnapshot.of_idle_node(parts.node_name, parts.housekeeping.topology, parts.configs.kubelet_of_node())
         idle = replace(idle, divisible_devices=dict(parts.reporter.device_shapes() if parts.reporter else {}))
-        return take_snapshot(idle, parts.manager, parts.node_labels(), DeviceLocator(parts.paths.sys).named)
+        return take_snapshot(idle, parts.manager, parts.configs.labels, DeviceLocator(parts.paths.sys).named)
 
     async def _release(self, query: Query) -> View:
         released = await self._releaser.release(force=query.get("force") == "true")
@@ -219,8 +220,7 @@ def _check_token(given: str) -> None:
         raise Refusal(f"the agent cannot read its release token ({error.strerror}); mend {file}, {instead}") from None
     if not (token and hmac.compare_digest(token, given.encode())):
         raise Refusal(
-            "the release token is missing or wrong; use a command line as new as the agent, "
-            f"wait a minute if the token's Secret has just changed, {instead}"
+            f"the release token is missing or wrong; wait a minute if the token's Secret has just changed, {instead}"
         )
 
 

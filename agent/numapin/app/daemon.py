@@ -47,6 +47,7 @@ from numapin.nri.plugin import NriPlugin
 from numapin.periodic import periodic
 from numapin.policy.ledger import Ledger
 from numapin.policy.plan import make_plan
+from numapin.problems import ProblemSource
 from numapin.reporting.events import EventSender
 from numapin.reporting.reporter import Reporter
 from numapin.store.lock import locked
@@ -232,58 +233,40 @@ class _Daemon:
             last_run_enforced=stored.config is not None and stored.config.mode != "observe",
         )
         monitor = Monitor(manager, paths, self._notify)
+        dra = DraDriver(
+            manager, client, paths, node_name, self._store.synced, reporter.device_shapes if reporter else dict
+        )
+        pod_watch = PodWatch(client, node_name, manager) if client else None
+        installer = Installer(paths, lambda: self._table.content, enabled=settings.install_guard)
+        sources: list[ProblemSource] = [nri, self._store, self._table, configs, dra, late_starts, installer]
+        sources += self._pod_resources, housekeeping, monitor, tuning
+        if reporter and pod_watch:
+            sources += reporter, pod_watch, pod_resources  # a standalone node may have no kubelet to ask for devices
         parts = Parts(
             node_name=node_name,
             paths=paths,
             manager=manager,
             nri=nri,
-            dra=DraDriver(
-                manager, client, paths, node_name, self._store.synced, reporter.device_shapes if reporter else dict
-            ),
+            dra=dra,
             reporter=reporter,
-            pod_watch=PodWatch(client, node_name, manager) if client else None,
             monitor=monitor,
-            update_trouble=lambda: nri.update_trouble,
-            confined=lambda: monitor.drift.confined,
-            not_applied=lambda: monitor.policies.not_applied,
             tuning=tuning,
             isolation=manager.isolation,
-            guard_installer=Installer(paths, lambda: self._table.content, enabled=settings.install_guard),
+            guard_installer=installer,
             journal=self._journal,
             replies=replies,
-            config_trouble=lambda: configs.trouble,
-            kubelet=configs.kubelet_of_node,
-            store_trouble=lambda: self._store.trouble,
-            topology=lambda: housekeeping.topology,
-            node_labels=lambda: configs.labels,
-            guard_trouble=lambda: self._table.trouble,
-            late_start_trouble=lambda: late_starts.trouble,
-            devices_trouble=lambda: pod_resources.trouble if client else None,  # a standalone node may have no kubelet
-            topology_trouble=lambda: housekeeping.trouble,
-            reservation_trouble=lambda: configs.reservation_trouble,
-            pod_resources_trouble=lambda: self._pod_resources.trouble,
+            configs=configs,
+            store=self._store,
+            housekeeping=housekeeping,
+            problem_sources=sources,
         )
         isolation_checks = _IsolationChecks(manager)
         # The first five only take a note, so a fault in one of the others cannot keep a snapshot from them.
-        self._publishers += late_starts, nri, parts.dra, isolation_checks, _DeviceRefresher(pod_resources)
+        self._publishers += late_starts, nri, dra, isolation_checks, _DeviceRefresher(pod_resources)
         self._publishers += self._table, tuning, *([reporter] if reporter else ()), self._pod_resources
-        runners: list[_Runner | None] = [
-            parts.nri,
-            ProbeServer(parts, *settings.http),
-            ControlServer(parts, settings.control_port),
-            parts.dra,
-            parts.monitor,
-            tuning,
-            isolation_checks,
-            housekeeping,
-            parts.guard_installer,
-            late_starts,
-            pod_resources,
-            self._pod_resources,
-            reporter,
-            self._events,
-            parts.pod_watch,
-        ]
+        servers = ProbeServer(parts, *settings.http), ControlServer(parts, settings.control_port)
+        runners: list[_Runner | None] = [nri, *servers, dra, monitor, tuning, isolation_checks, housekeeping, installer]
+        runners += late_starts, pod_resources, self._pod_resources, reporter, self._events, pod_watch
         return [runner for runner in runners if runner]
 
     def _notify(self, notice: Event) -> None:

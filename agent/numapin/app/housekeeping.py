@@ -10,6 +10,7 @@ from numapin.host.paths import HostPaths
 from numapin.host.sysfs import read_presence, read_topology
 from numapin.manager import ResourceManager
 from numapin.periodic import periodic
+from numapin.problems import Problem, ProblemKind
 from numapin.topology import Topology
 from numapin.topology.cpuset import format_cpulist
 
@@ -26,9 +27,12 @@ class Housekeeping:
         self._manager = manager
         self._configs = configs
         self._paths = paths
-        self.trouble: str | None = None
+        self._error: str | None = None
         self._presence: tuple[int | None, ...] | None = None
         self.topology = topology
+
+    def problems(self) -> list[Problem]:
+        return ProblemKind.TOPOLOGY.cases(self._error and f"the agent keeps the last known topology: {self._error}")
 
     async def run(self) -> None:
         numbers = itertools.count(1)
@@ -53,11 +57,11 @@ class Housekeeping:
             topology = await asyncio.to_thread(read_topology, self._paths.sys)
             self._presence = presence
         except NumapinError as error:
-            if str(error) != self.trouble:
+            if str(error) != self._error:
                 log.error("keeping the last known topology", extra={"cause": str(error)})
-            self.trouble = str(error)
+            self._error = str(error)
             return
-        self.trouble = None
+        self._error = None
         if topology != self.topology:
             self.topology, machine = topology, topology.layout()
             log.warning("the machine has changed", extra={"online": format_cpulist(machine.online)})

@@ -10,12 +10,13 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from numapin import __version__
 from numapin.app.describing import deferred_updates, mode_of, named_pools_of, pending_updates, pools_of
 from numapin.app.parts import Parts
-from numapin.app.problems import KINDS, problems_of
+from numapin.app.problems import LISTED_KINDS, problems_of
 from numapin.app.views import Mode
 from numapin.manager.isolation import Way
 from numapin.manager.ports import EventKind, PartitionState
 from numapin.placement.eligibility import Pool
 from numapin.policy.capacity import kept_shared, spare_cpus
+from numapin.problems import ProblemKind, by_kind
 from numapin.topology.cpuset import members
 
 _PREFIX = "numapin_"
@@ -57,26 +58,25 @@ class Metrics:
 
     def _health(self) -> Iterator[Metric]:
         parts, mode = self._parts, mode_of(self._parts.manager)
+        found = by_kind(parts.problems())
         yield _gauges("build_info", "Always 1.", "version", {__version__: 1})
         yield _gauges("mode", "1 for the present mode.", "mode", {each: each == mode for each in get_args(Mode)})
-        yield _gauge("ready", "Whether /readyz succeeds.", parts.is_ready)
+        yield _gauge("ready", "Whether /readyz succeeds.", parts.is_ready(found))
         yield _gauge("nri_connected", "Whether the runtime consults the agent.", parts.nri.synchronized)
-        deliverable = not parts.update_trouble()
+        deliverable = found.keys().isdisjoint((ProblemKind.UPDATES, ProblemKind.OUTSIDE_A_POD))
         yield _gauge("updates_deliverable", "0 while updates have to wait for a container event.", deliverable)
         yield _gauge("dra_registered", "Whether the kubelet has registered the driver.", parts.dra.registered)
-        yield _gauge("config_valid", "0 while the newest configuration is refused.", not parts.config_trouble())
-        yield _gauge("store_healthy", "0 while the ledger cannot be written.", not parts.store_trouble())
+        yield _gauge("config_valid", "0 while the newest configuration is refused.", ProblemKind.CONFIG not in found)
+        yield _gauge("store_healthy", "0 while the ledger cannot be written.", not parts.store.problems())
 
     def _problems(self) -> Iterator[Metric]:
-        checks = (check for check in self._parts.checks() if check.name not in KINDS)
-        counts = {(check.name, "critical" if check.is_vital else "warning"): 0 for check in checks}
-        counts |= {(name, kind.severity): 0 for name, kind in KINDS.items()}
-        counts |= {(problem.kind, problem.severity): problem.count for problem in problems_of(self._parts)}
+        parts = self._parts
+        counts = {problem.kind: problem.count for problem in problems_of(parts)}
         family = GaugeMetricFamily(_PREFIX + "problems", "Cases of each kind of problem.", labels=["kind", "severity"])
-        for labels, count in counts.items():
-            family.add_metric(labels, count)
+        for kind in (*parts.checks, *LISTED_KINDS):
+            family.add_metric([kind.value, parts.severity(kind)], counts.get(kind, 0))
         yield family
-        overwritten = self._parts.tuning.overwritten
+        overwritten = parts.tuning.overwritten
         yield _counters("host_overwrites", "Host settings that another program undid.", "setting", overwritten)
 
     def _pools(self) -> Iterator[Metric]:
@@ -133,13 +133,13 @@ class Metrics:
         if (reporter := self._parts.reporter) is None:
             return
         yield _gauge("report_queued_version", "Version of the newest state to publish.", reporter.queued_version)
-        published = {lane.name: lane.writer.version for lane in reporter.lanes}
+        published = {each.name: each.writer.version for each in reporter.objects}
         yield _gauges("report_published_version", "Version of the state that each object shows.", "object", published)
-        lags = {lane.name: lane.lag for lane in reporter.lanes}
+        lags = {each.name: each.lag for each in reporter.objects}
         yield _gauges("report_lag_seconds", "Age of the oldest change that is not published.", "object", lags)
-        writes = {lane.name: lane.writer.writes for lane in reporter.lanes}
+        writes = {each.name: each.writer.writes for each in reporter.objects}
         yield _counters("report_writes", "Times that an object was written.", "object", writes)
-        failures = {lane.name: lane.failures for lane in reporter.lanes}
+        failures = {each.name: each.failures for each in reporter.objects}
         yield _counters("report_failures", "Attempts to publish that failed.", "object", failures)
 
     def _balance(self) -> Iterator[Metric]:

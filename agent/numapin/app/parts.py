@@ -1,30 +1,26 @@
 """The running parts of an agent, as its probes, metrics and control API look at them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from numapin.app.config_source import ConfigSource
+from numapin.app.housekeeping import Housekeeping
 from numapin.app.journal import Journal
 from numapin.app.monitor import Monitor
 from numapin.app.reply_times import ReplyTimes
 from numapin.dra.driver import DraDriver
 from numapin.guard.installing import Installer
-from numapin.host.kubelet import KubeletSettings
 from numapin.host.paths import HostPaths
-from numapin.kube.pods import PodWatch
 from numapin.manager.isolation import Isolation
 from numapin.manager.manager import ResourceManager
 from numapin.nri.plugin import NriPlugin
+from numapin.problems import Problem, ProblemKind, ProblemSource, Severity
 from numapin.reporting.reporter import Reporter
-from numapin.topology import Topology
+from numapin.store.sqlite import SqliteStore
 from numapin.tuning.reconciler import Tuner
 
-
-class Check(NamedTuple):
-    name: str
-    trouble: str | None
-    is_vital: bool = False
-    """Exclusive CPUs cannot be promised while it fails. Its trouble names no pod, so a probe may show it."""
+OWN_CHECKS = ProblemKind.NRI, ProblemKind.STORE, ProblemKind.CONFIG, ProblemKind.KUBELET, ProblemKind.DRA
+API_CHECKS = ProblemKind.PODS, ProblemKind.NODE_RESOURCE_TOPOLOGY, ProblemKind.NODE, ProblemKind.RESOURCE_SLICE
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,42 +31,29 @@ class Parts:
     nri: NriPlugin
     dra: DraDriver
     reporter: Reporter | None
-    pod_watch: PodWatch | None
     monitor: Monitor
     tuning: Tuner
     isolation: Isolation
     journal: Journal
     replies: ReplyTimes
-    config_trouble: Callable[[], str | None]
-    kubelet: Callable[[], KubeletSettings]
-    store_trouble: Callable[[], str | None]
-    topology: Callable[[], Topology]
-    node_labels: Callable[[], Mapping[str, str]]
-    guard_installer: Installer | None = None
-    guard_trouble: Callable[[], str | None] = lambda: None
-    late_start_trouble: Callable[[], str | None] = lambda: None
-    devices_trouble: Callable[[], str | None] = lambda: None
-    topology_trouble: Callable[[], str | None] = lambda: None
-    reservation_trouble: Callable[[], str | None] = lambda: None
-    pod_resources_trouble: Callable[[], str | None] = lambda: None
-    update_trouble: Callable[[], str | None] = lambda: None
-    confined: Callable[[], Mapping[str, str]] = dict
-    not_applied: Callable[[], Mapping[str, str]] = dict
+    configs: ConfigSource
+    store: SqliteStore
+    housekeeping: Housekeeping
+    guard_installer: Installer
+    problem_sources: Sequence[ProblemSource]
 
-    def checks(self) -> list[Check]:
-        unregistered = None if self.dra.registered else "the kubelet has not registered the driver"
-        return [
-            Check("nri", self.nri.trouble, is_vital=True),
-            Check("store", self.store_trouble() or self.guard_trouble(), is_vital=True),
-            Check("config", self.config_trouble()),
-            Check("kubelet", self.kubelet().conflict, is_vital=self.manager.pinning_enabled),
-            # Without an API server there are no claims to prepare.
-            Check("dra", self.dra.trouble or (unregistered if self.reporter else None)),
-            *([Check("pods", self.pod_watch.trouble)] if self.pod_watch else ()),
-            *(Check(lane.name, lane.trouble) for lane in (self.reporter.lanes if self.reporter else ())),
-            *([Check("released", "the node has been released")] if self.manager.released else ()),
-        ]
+    def problems(self) -> list[Problem]:
+        return [problem for source in self.problem_sources for problem in source.problems()]
 
     @property
-    def is_ready(self) -> bool:
-        return not any(check.trouble for check in self.checks() if check.is_vital)
+    def checks(self) -> Sequence[ProblemKind]:
+        """The kinds for which /readyz has a line."""
+        return OWN_CHECKS + API_CHECKS if self.reporter else OWN_CHECKS
+
+    def severity(self, kind: ProblemKind) -> Severity:
+        """The kubelet's CPU manager is in the way only while numapin pins."""
+        return "warning" if kind is ProblemKind.KUBELET and not self.manager.pinning_enabled else kind.severity
+
+    def is_ready(self, kinds: Container[ProblemKind]) -> bool:
+        """Returns whether exclusive CPUs can be promised, with problems of these kinds."""
+        return not any(check in kinds and self.severity(check) == "critical" for check in self.checks)

@@ -7,11 +7,13 @@ from http import HTTPStatus
 
 from numapin.app.http import HttpServer, Query, Response, listen_tcp
 from numapin.app.metrics import Metrics
-from numapin.app.parts import Check, Parts
+from numapin.app.parts import Parts
+from numapin.problems import ProblemKind, by_kind
 
 log = logging.getLogger(__name__)
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_DEGRADED = "[!]{} degraded: `numapin status` says why"
 _SECONDS_BETWEEN_SCRAPES = 0.05  # so that a flood of them takes little of the loop's time
 
 
@@ -53,13 +55,16 @@ class ProbeServer:
         return Response.text(HTTPStatus.OK, "ok")
 
     async def _ready(self, _query: Query) -> Response:
-        status = HTTPStatus.OK if self._parts.is_ready else HTTPStatus.SERVICE_UNAVAILABLE
-        return Response.text(status, "\n".join(map(_describe, self._parts.checks())))
-
-
-def _describe(check: Check) -> str:
-    if not check.trouble:
-        return f"[+]{check.name} ok"
-    if check.is_vital:
-        return f"[-]{check.name} failed: {check.trouble}"
-    return f"[!]{check.name} degraded: `numapin status` says why"
+        parts, lines = self._parts, []
+        found = by_kind(parts.problems())
+        for check in parts.checks:
+            if check not in found:
+                lines.append(f"[+]{check} ok")
+            elif parts.severity(check) == "critical":
+                lines.append(f"[-]{check} failed: {found[check][0]}")
+            else:
+                lines.append(_DEGRADED.format(check))
+        if parts.manager.released:
+            lines.append(_DEGRADED.format(ProblemKind.RELEASED))
+        status = HTTPStatus.OK if parts.is_ready(found) else HTTPStatus.SERVICE_UNAVAILABLE
+        return Response.text(status, "\n".join(lines))

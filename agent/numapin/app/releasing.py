@@ -8,6 +8,7 @@ from numapin.app.views import RELEASE_SECONDS, Released
 from numapin.errors import Refusal
 from numapin.host.cgroups import Cgroups
 from numapin.kube.threads import in_thread
+from numapin.problems import ProblemKind, by_kind
 from numapin.text import counted
 
 _CHECK_SECONDS = 0.1
@@ -27,7 +28,7 @@ class Releaser:
         unpinned = pending_updates(manager)
         not_unpinned, not_withdrawn = await asyncio.gather(self._unpin(), self._withdraw())
         not_restored = [*self._parts.isolation.restore(), *await self._parts.tuning.reconcile()]
-        if self._parts.guard_installer and (left := await self._parts.guard_installer.remove()):
+        if left := await self._parts.guard_installer.remove():
             not_restored.append(left)
         return Released(self._parts.node_name, unpinned, (*not_unpinned, *not_restored, *not_withdrawn))
 
@@ -38,11 +39,11 @@ class Releaser:
         deadline = loop.time() + RELEASE_SECONDS
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
-            problem = self._parts.nri.trouble or await self._still_pinned()
-            if not problem or loop.time() > deadline:
-                return [problem] if problem else []
+            obstacles = by_kind(self._parts.nri.problems()).get(ProblemKind.NRI) or await self._still_pinned()
+            if not obstacles or loop.time() > deadline:
+                return obstacles
 
-    async def _still_pinned(self) -> str | None:
+    async def _still_pinned(self) -> list[str]:
         """Sent is not applied, so the cgroups have the last word wherever they can be read."""
         entries, cgroups = list(self._parts.manager.containers()), Cgroups(self._parts.paths.cgroups)
         found = await in_thread(lambda: [cgroups.pinning(entry.container.cgroups_path) for entry in entries])
@@ -50,7 +51,7 @@ class Releaser:
             entry.pending or (actual is not None and not entry.desired.is_met_by(actual))
             for entry, actual in zip(entries, found, strict=True)
         )
-        return f"the runtime has not unpinned {counted(count, 'container')}" if count else None
+        return [f"the runtime has not unpinned {counted(count, 'container')}"] if count else []
 
     async def _withdraw(self) -> list[str]:
         reporter = self._parts.reporter
@@ -59,6 +60,6 @@ class Releaser:
         try:
             await asyncio.wait_for(reporter.flush(), RELEASE_SECONDS)
         except TimeoutError:
-            troubles = reporter.troubles or {"reports": "the API server has not answered"}
-            return [f"{name} not withdrawn: {trouble}" for name, trouble in troubles.items()]
+            left = [f"{problem.kind} not withdrawn: {problem.message}" for problem in reporter.problems()]
+            return left or ["reports not withdrawn: the API server has not answered"]
         return []

@@ -1,12 +1,13 @@
-"""What the control API answers, and what `-o json` prints. A key is never renamed, and a new one has a default."""
+"""What the control API answers, and what `-o json` prints. A key is never renamed."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, Literal
 
 from pydantic import AwareDatetime, BeforeValidator, ConfigDict, PlainSerializer, PlainValidator, TypeAdapter
 from pydantic.alias_generators import to_camel
 
+from numapin.problems import Severity
 from numapin.topology import Topology
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
 
@@ -17,7 +18,6 @@ RELEASE_SECONDS = 30.0
 Mask = Annotated[int, BeforeValidator(lambda text: parse_cpulist(str(text))), PlainSerializer(format_cpulist)]
 SavedTopology = Annotated[Topology, PlainValidator(Topology.from_json), PlainSerializer(Topology.to_json)]
 Mode = Literal["enforce", "observe", "released"]
-Severity = Literal["critical", "warning", "info"]
 
 
 class View:
@@ -176,13 +176,13 @@ class ZoneView(View):
 
 
 @dataclass(frozen=True)
-class Problem(View):
+class ProblemView(View):
     kind: str
     severity: Severity
     message: str
     """About the first case of this kind."""
-    fix: str = ""
-    count: int = 1
+    fix: str
+    count: int
 
     def __str__(self) -> str:
         return f"{self.kind}: {self.message}" + (f"; {self.fix}" if self.fix else "")
@@ -201,10 +201,10 @@ class Summary(View):
     claims: tuple[ClaimView, ...]
     pending_updates: int
     imbalance: float | None
-    findings: tuple[Problem, ...] = ()
-    deferred_updates: int = 0
+    findings: tuple[ProblemView, ...]
+    deferred_updates: int
     """Of the pending ones."""
-    isolation: str = ""
+    isolation: str
     """How others are kept off exclusive CPUs: by "partitions", by writing their "cgroups", or by "updates"."""
 
 
@@ -227,7 +227,7 @@ class Status(View):
     zones: tuple[ZoneView, ...]
     containers: tuple[ContainerView, ...]
     advice: tuple[Advised, ...]
-    named_pools: tuple[NamedPoolView, ...] = ()
+    named_pools: tuple[NamedPoolView, ...]
 
 
 @dataclass(frozen=True)
@@ -253,13 +253,13 @@ class Explanation(View):
     claims: tuple[ClaimView, ...]
     events: tuple[Happening, ...]
     """Since the agent started."""
-    noise: dict[str, Noise] = field(default_factory=dict)
+    noise: dict[str, Noise]
     """By container, for those with CPUs of their own."""
-    pod_quota: int | None = None
+    pod_quota: int | None
     """Of the pod's own cgroup, which limits its containers together; -1 for none, None if it cannot be read."""
-    host_problems: tuple[str, ...] = ()
+    host_problems: tuple[str, ...]
     """Host settings that the pod lacks, and interrupts that stay on its CPUs."""
-    partitions: dict[str, PartitionView] = field(default_factory=dict)
+    partitions: dict[str, PartitionView]
     """By container, on a node that makes cpuset partitions."""
 
 

@@ -43,7 +43,7 @@ class Agent:
     """Empty for the agent of this machine, whose answers tell its name."""
     exchange: _Exchange
     release_token: Callable[[], str] = str
-    """Empty for the socket on the node, and for an agent from before there were tokens."""
+    """Empty for the socket on the node, and for an agent's pod that mounts none."""
 
     def get(self, view: type[_Answer], path: str, **query: str) -> _Answer:
         return self._ask(view, "GET", f"{path}?{urlencode(query)}", TIMEOUT)

@@ -15,6 +15,7 @@ from numapin.manager.manager import ResourceManager
 from numapin.manager.ports import Snapshot
 from numapin.periodic import periodic
 from numapin.policy.devices import DRIVER, DRIVERS, drivers, held_devices
+from numapin.problems import Problem, ProblemKind
 
 log = logging.getLogger(__name__)
 
@@ -46,10 +47,12 @@ class DraDriver:
     def registered(self) -> bool:
         return self._endpoints[DRIVER].registered
 
-    @property
-    def trouble(self) -> str | None:
+    def problems(self) -> list[Problem]:
         rejections = (endpoint.rejection for endpoint in self._endpoints.values())
-        return "; ".join(filter(None, [*self._faults, *rejections])) or None
+        message = "; ".join(filter(None, [*self._faults, *rejections]))
+        if not message and self._status and not self.registered:  # without an API server there are no claims
+            message = "the kubelet has not registered the driver"
+        return ProblemKind.DRA.cases(message)
 
     def publish(self, snapshot: Snapshot) -> None:
         if self._status:

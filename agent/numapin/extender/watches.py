@@ -35,14 +35,14 @@ class Watches:
     @property
     def are_listed(self) -> bool:
         """A watch that breaks later leaves the last view in use, which is better than none."""
-        return all(kind in self._listed or (kind == _OPTIONAL and each.trouble) for kind, each in self.by_kind.items())
+        return all(kind in self._listed or (kind == _OPTIONAL and each.error) for kind, each in self.by_kind.items())
 
     @property
     def are_blocked(self) -> bool:
-        return any(each.trouble for kind, each in self.by_kind.items() if kind != _OPTIONAL)
+        return any(each.error for kind, each in self.by_kind.items() if kind != _OPTIONAL)
 
     def problem(self, kind: str) -> str | None:
-        return self.by_kind[kind].trouble or (None if kind in self._listed else "not listed yet")
+        return self.by_kind[kind].error or (None if kind in self._listed else "not listed yet")
 
     async def run(self) -> None:
         await asyncio.gather(*(watch.run() for watch in self.by_kind.values()))

@@ -18,6 +18,7 @@ from numapin.errors import NumapinError
 from numapin.guard.table import HOME, LAUNCHER, TABLE
 from numapin.host.paths import HostPaths
 from numapin.periodic import periodic
+from numapin.problems import Problem, ProblemKind
 
 _CHECK_SECONDS = 1
 _RECHECK_SECONDS = 30
@@ -38,7 +39,10 @@ class Installer:
         self._is_current = False
         self._last: bytes | None = None
         self._checked_at = -math.inf
-        self.problem: str | None = None
+        self._error: str | None = None
+
+    def problems(self) -> list[Problem]:
+        return ProblemKind.BOOT_GUARD.cases(self._error)
 
     async def run(self) -> None:
         await periodic(self._reconcile, _CHECK_SECONDS)
@@ -50,7 +54,7 @@ class Installer:
             # A failed copy is tried again only when due, since each attempt starts a process.
             if table is not None and (is_due or (table != self._last and (self._is_current or not table))):
                 self._last, self._checked_at = table, time.monotonic()
-                self.problem = await asyncio.to_thread(partial(self._install, table) if table else self._remove)
+                self._error = await asyncio.to_thread(partial(self._install, table) if table else self._remove)
 
     async def remove(self) -> str | None:
         """Returns why the guard could not be removed, if so."""

@@ -22,6 +22,7 @@ from numapin.placement import Allocation, NodeState
 from numapin.placement.process_settings import process_settings
 from numapin.policy.ledger import Owner
 from numapin.policy.workloads import Pinning
+from numapin.problems import Problem, ProblemKind
 from numapin.topology.cpuset import format_cpulist, union
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,10 @@ class TableWriter:
         """By container id: CPUs that it no longer owns, but may still run on."""
         self._written: bytes | None = None
         self._partitions: Mapping[str, str] = {}
-        self.trouble: str | None = None
+        self._error: str | None = None
+
+    def problems(self) -> list[Problem]:
+        return ProblemKind.STORE.cases(self._error)
 
     def save(self, node: NodeState) -> None:
         """Raises StoreError, having changed nothing."""
@@ -148,12 +152,12 @@ class TableWriter:
                 self._draft.replace(self._path)
         except OSError as error:
             self._written = None
-            trouble = f"cannot write the guard's table {self._path}: {error.strerror}; check its mount"
-            if trouble != self.trouble:
-                log.error("no CPUs can be granted", extra={"cause": trouble})
-            self.trouble = trouble
-            raise StoreError(trouble) from error
-        self._written, self.trouble = content, None
+            message = f"cannot write the guard's table {self._path}: {error.strerror}; check its mount"
+            if message != self._error:
+                log.error("no CPUs can be granted", extra={"cause": message})
+            self._error = message
+            raise StoreError(message) from error
+        self._written, self._error = content, None
 
 
 def _entry(node: NodeState, allocation: Allocation, pinning: Pinning, request: int, partition: str = MEMBER) -> _Entry:

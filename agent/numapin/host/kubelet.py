@@ -33,10 +33,6 @@ STATIC_POLICY_FIX = (
     "drain the node, set cpuManagerPolicy: none, delete cpu_manager_state from the kubelet's directory, "
     "then restart the kubelet and numapin's pod"
 )
-UNKNOWN_RESERVATION_FIX = (
-    "give the chart the platform's values file, or host.kubeletConfig, host.kubeletConfigDir and host.kubeletFlags; "
-    "or set reservedCPUs in numapin's configuration"
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,7 +135,7 @@ def read_kubelet(kubelet_dir: Path, launch: Launch | None = None) -> KubeletSett
 
 def _configured(launch: Launch) -> KubeletSettings:
     config: Mapping[str, Any] = {}
-    doubt = launch.trouble
+    doubt = launch.error
     try:
         for file in _config_files(launch):
             try:

@@ -41,7 +41,8 @@ class Launch:
     flag_files: tuple[Path, ...] = ()
     is_exact: bool = False
     """It comes from the command line."""
-    trouble: str | None = None
+    error: str | None = None
+    """Why the flag files cannot be read."""
 
 
 class LaunchFinder:
@@ -62,11 +63,11 @@ class LaunchFinder:
         named = [platform.kubelet_flags] if platform and platform.kubelet_flags else _PACKAGES_FLAG_FILES
         later = [paths.kubelet_flags] if paths.kubelet_flags else [on_host(paths.root, name) for name in named]
         files = tuple(filter(os.path.isfile, [paths.kubelet_dir / "kubeadm-flags.env", *later]))
-        flags, trouble = {}, None
+        flags, failure = {}, None
         try:
             flags = _read_flags([word for file in files for word in _words(file)])
         except InputError as error:
-            trouble = str(error)
+            failure = str(error)
         config = self._on_host(flags.pop("config", platform and platform.kubelet_config))
         config_dir = self._on_host(flags.pop("configDir", None))
         mounted = paths.kubelet_dir / "config.yaml"  # the chart puts the file here, wherever the host has it
@@ -75,7 +76,7 @@ class LaunchFinder:
         usual_dir = self._on_host(platform.kubelet_config_dir if platform else None)
         if config_dir is None and usual_dir and os.path.isdir(usual_dir):
             config_dir = usual_dir
-        return Launch(config, paths.kubelet_config_dir or config_dir, flags, files, trouble=trouble)
+        return Launch(config, paths.kubelet_config_dir or config_dir, flags, files, error=failure)
 
     def _on_host(self, path: str | None) -> Path | None:
         return on_host(self._paths.root, path) if path else None

@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 from numapin.host.channel import unix_channel
 from numapin.host.wire.pod_resources_pb2 import Listing
 from numapin.periodic import periodic
+from numapin.problems import Problem, ProblemKind
 from numapin.topology.cpuset import mask_of
 from numapin.topology.reported import HIGHEST_NODE
 
@@ -35,8 +36,11 @@ class PodResources:
         self._on_change = on_change
         self._poked = asyncio.Event()
         self._known: DeviceNodes = {}
-        self.trouble: str | None = None
+        self._error: str | None = None
         """Why the last call failed."""
+
+    def problems(self) -> list[Problem]:
+        return ProblemKind.DEVICES.cases(self._error)
 
     def poke(self) -> None:
         """Ask again soon."""
@@ -58,7 +62,7 @@ class PodResources:
             cause = f"the call failed: {error.details() or error.code().name}"
             self._failed(f"it did not answer within {_TIMEOUT_SECONDS:g} s" if is_slow else cause)
         else:
-            self.trouble = None
+            self._error = None
             if located != self._known:
                 self._known = located
                 self._on_change(located)
@@ -71,10 +75,10 @@ class PodResources:
             return Listing.FromString(await call(b"", timeout=_TIMEOUT_SECONDS))
 
     def _failed(self, cause: str) -> None:
-        trouble = f"cannot ask the kubelet where device plugins' devices are: {cause}"
-        if self.trouble is None:
-            log.warning(trouble, extra={"socket": str(self._socket)})
-        self.trouble = trouble
+        message = f"cannot ask the kubelet where device plugins' devices are: {cause}"
+        if self._error is None:
+            log.warning(message, extra={"socket": str(self._socket)})
+        self._error = message
 
 
 def _device_nodes(listing: Listing) -> DeviceNodes:

@@ -18,6 +18,7 @@ from numapin.host.pod_resources_answers import complete_allocatable, complete_li
 from numapin.host.wire import pod_resources_pb2 as wire
 from numapin.manager.ports import Snapshot
 from numapin.periodic import periodic
+from numapin.problems import Problem, ProblemKind
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,10 @@ class PodResourcesServer:
         self._standalone = standalone
         self._snapshot: Snapshot | None = None
         self._one_at_a_time = asyncio.Lock()  # each busy thread takes turns with the loop that answers the runtime
-        self.trouble: str | None = None
+        self._error: str | None = None
+
+    def problems(self) -> list[Problem]:
+        return ProblemKind.POD_RESOURCES.cases(self._error)
 
     def publish(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
@@ -53,10 +57,10 @@ class PodResourcesServer:
             removed.set()
         except (OSError, RuntimeError) as error:
             cause = error.strerror if isinstance(error, OSError) else "it cannot be bound"
-            trouble = f"cannot serve the PodResources API on {self._socket}: {cause}"
-            if self.trouble is None:
-                log.warning(trouble)
-            self.trouble = trouble
+            message = f"cannot serve the PodResources API on {self._socket}: {cause}"
+            if self._error is None:
+                log.warning(message)
+            self._error = message
 
     async def _serve(self) -> None:
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
@@ -71,7 +75,7 @@ class PodResourcesServer:
         server.add_insecure_port(f"unix:{self._socket}")
         try:
             await server.start()
-            self.trouble = None
+            self._error = None
             while await asyncio.to_thread(self._socket.exists):
                 await asyncio.sleep(_CHECK_SECONDS)
         finally:

@@ -20,11 +20,17 @@ _SPEED_FILES = ("cpu_capacity", "cpufreq/cpuinfo_max_freq")
 _SAME_KIND = 0.9  # the favoured cores of one kind boost a few percent higher than the rest
 
 
+class SysfsError(NumapinError):
+    def __init__(self, cause: str, fix: str = _FIX) -> None:
+        super().__init__(f"{cause}; {fix}")
+        self.cause, self.fix = cause, fix
+
+
 def read_online(sys: Path) -> int:
     path = f"{sys}/{_CPUS}/online"
     online = _cpulist(path)
     if not online:
-        raise NumapinError(f"cannot read the CPU topology: {path} is missing or empty; {_FIX}")
+        raise SysfsError(f"cannot read the CPU topology: {path} is missing or empty")
     return online
 
 
@@ -72,9 +78,7 @@ def _siblings(directory: str) -> int:
     )
     if not core:
         # Guessing "no siblings" would hand out half cores as whole ones.
-        raise NumapinError(
-            f"cannot read the CPU topology: {directory}/thread_siblings_list is missing or empty; {_FIX}"
-        )
+        raise SysfsError(f"cannot read the CPU topology: {directory}/thread_siblings_list is missing or empty")
     return core
 
 
@@ -154,7 +158,7 @@ def _cpus(directory: str, list_file: str, mask_file: str) -> int:
         return cpus
     mask = _text(f"{directory}/{mask_file}") or "0"
     if not re.fullmatch(r"[0-9a-fA-F][0-9a-fA-F,]*", mask):
-        raise NumapinError(f"cannot read {directory}/{mask_file}: {quoted(mask)} is not a CPU mask; {_FIX}")
+        raise SysfsError(f"cannot read {directory}/{mask_file}: {quoted(mask)} is not a CPU mask")
     return int(mask.replace(",", ""), 16)
 
 
@@ -163,7 +167,7 @@ def _cpulist(path: str) -> int | None:
     try:
         return None if text is None else parse_cpulist(text)
     except InputError as error:
-        raise NumapinError(f"cannot read {path}: {error}; {_FIX}") from None
+        raise SysfsError(f"cannot read {path}: {error}") from None
 
 
 def _number(path: str) -> int | None:
@@ -196,8 +200,7 @@ def _numbered(directory: str, pattern: str) -> dict[int, str]:
     return dict(sorted((int(match[1]), f"{directory}/{match[0]}") for match in matches))
 
 
-def _unreadable(path: str, error: OSError) -> NumapinError:
-    fix = (
-        "run as a user that may read it, and check SELinux or AppArmor" if isinstance(error, PermissionError) else _FIX
-    )
-    return NumapinError(f"cannot read {path}: {error.strerror}; {fix}")
+def _unreadable(path: str, error: OSError) -> SysfsError:
+    as_another_user = "run as a user that may read it, and check SELinux or AppArmor"
+    fix = as_another_user if isinstance(error, PermissionError) else _FIX
+    return SysfsError(f"cannot read {path}: {error.strerror}", fix)

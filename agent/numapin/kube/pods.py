@@ -9,6 +9,7 @@ from numapin.kube.client import Json, KubeClient
 from numapin.kube.fields import section, sections, text
 from numapin.kube.watch import Watch
 from numapin.policy.workloads import DEFAULT_GRACE_SECONDS, ClaimUse, Pod, PodContainer, Qos, Resources, Role
+from numapin.problems import Problem, ProblemKind
 from numapin.quantity import LARGEST, parse_bytes, parse_millis
 from numapin.text import printable, quoted
 
@@ -37,6 +38,9 @@ class PodWatch(Watch[Pod]):
             on_delete=lambda pod: listener.pod_deleted(pod.uid),
             unread=_UNREAD,
         )
+
+    def problems(self) -> list[Problem]:
+        return ProblemKind.PODS.cases(self.error)
 
 
 class _Stated(NamedTuple):

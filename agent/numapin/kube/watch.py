@@ -61,7 +61,7 @@ class Watch(Generic[T]):
         self._stopped = threading.Event()
         self._worth_retrying = threading.Event()
         client.outage.on_end(self._worth_retrying.set)
-        self.trouble: str | None = None
+        self.error: str | None = None
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
@@ -83,7 +83,7 @@ class Watch(Generic[T]):
                 self._watch(loop, self._check_position if resumed else self._opened)
             except ApiError as error:
                 retry_after = error.retry_after
-                if self.trouble is None and time.monotonic() - started > _HEALTHY_SECONDS:
+                if self.error is None and time.monotonic() - started > _HEALTHY_SECONDS:
                     backoff.reset()  # a new outage
                 self._failed(error)
             except Exception as error:  # something in between answered in the server's place
@@ -134,7 +134,7 @@ class Watch(Generic[T]):
                     loop.call_soon_threadsafe(self._on_delete if event["type"] == "DELETED" else self._on_change, item)
 
     def _opened(self) -> None:
-        self.trouble = None
+        self.error = None
 
     def _read_all(self, objects: list[Json]) -> list[T]:
         items = []
@@ -151,6 +151,6 @@ class Watch(Generic[T]):
             self._position = None
         if error.status == HTTPStatus.GONE:
             return
-        if self.trouble is None:
+        if self.error is None:
             log.warning("cannot watch; retrying", extra={"path": self._path, "error": str(error)})
-        self.trouble = str(error)
+        self.error = str(error)

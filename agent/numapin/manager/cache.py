@@ -66,6 +66,10 @@ class ContainerEntry:
         return self.pod.sandbox
 
     @property
+    def full_name(self) -> str:
+        return f"{self.sandbox.namespace}/{self.sandbox.name}/{self.container.name}"
+
+    @property
     def owner(self) -> Owner:
         return Owner(self.pod.sandbox.uid, self.container.name)
 

@@ -10,6 +10,7 @@ from numapin.placement.pools import SharedPools
 from numapin.placement.shared import limit_above_cpuset
 from numapin.policy.annotations import MOST_COMPLAINTS
 from numapin.policy.workloads import Claim
+from numapin.problems import ProblemKind
 from numapin.text import quoted, suggestion
 from numapin.topology.cpuset import format_cpulist
 
@@ -23,11 +24,11 @@ class EventRecorder:
         self._cache = cache
         self._notify = notify
 
-    def record(self, kind: EventKind, entry: ContainerEntry, message: str) -> None:
+    def record(self, kind: EventKind, entry: ContainerEntry, message: str, problem: ProblemKind | None = None) -> None:
         """A node that pins nothing has nothing to report."""
         if self._state.node.offering:
-            sandbox = entry.sandbox
-            self._notify(Event(kind, message, sandbox.namespace, sandbox.name, sandbox.uid, entry.container.name))
+            pod = entry.sandbox
+            self._notify(Event(kind, message, pod.namespace, pod.name, pod.uid, entry.container.name, problem=problem))
 
     def placed(self, entry: ContainerEntry, kind: EventKind = EventKind.PLACED) -> None:
         """An ordinary shared container gets no Event."""
@@ -71,7 +72,8 @@ class EventRecorder:
                     self.record(EventKind.COMPROMISE, entry, str(shortfall))
 
     def claim_refused(self, claim: Claim, message: str) -> None:
-        self._notify(Event(EventKind.REFUSED, message, claim.namespace, claim.name, claim.uid, subject="ResourceClaim"))
+        names = claim.namespace, claim.name, claim.uid
+        self._notify(Event(EventKind.REFUSED, message, *names, subject="ResourceClaim", problem=ProblemKind.REFUSED))
 
     def complain(self, pod: PodEntry) -> None:
         for complaint in pod.complaints:

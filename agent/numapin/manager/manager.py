@@ -40,6 +40,7 @@ from numapin.policy.ledger import ClaimGrant, ContainerGrant, Decision, Ledger, 
 from numapin.policy.options import HostSetting
 from numapin.policy.plan import Plan, make_plan
 from numapin.policy.workloads import Claim, Container, Pinning, Pod, Resources, Role, Sandbox
+from numapin.problems import ProblemKind
 from numapin.topology.cpuset import format_cpulist, members
 from numapin.topology.machine import Machine
 
@@ -216,7 +217,7 @@ class ResourceManager:
         if entry.desired.cpus and requested.cpus not in known:
             cpus = format_cpulist(requested.cpus)
             message = f"asked by someone else to run on CPUs {cpus}; is the kubelet's CPU manager on?"
-            self._events.record(EventKind.DRIFT, entry, message)
+            self._events.record(EventKind.DRIFT, entry, message, ProblemKind.DRIFT)
         self._updates.overwritten(entry.delivery, entry.last_sent.updated(requested))
         if entry.own_cpus and self.pinning_enabled:
             self._updates.resend(entry.delivery)  # an earlier resize may have failed after its answer
@@ -619,7 +620,7 @@ class ResourceManager:
         try:
             self._reconciler.place(request)
         except Refusal as refusal:
-            self._events.record(EventKind.REFUSED, entry, f"cannot be resized: {refusal}")
+            self._events.record(EventKind.REFUSED, entry, f"cannot be resized: {refusal}", ProblemKind.REFUSED)
             raise
         entry.container, entry.quota, pod.cpu_request = request.container, request.quota, request.pod_cpu_request
 

@@ -11,6 +11,7 @@ from numapin.policy.ledger import Ledger
 from numapin.policy.options import Options
 from numapin.policy.plan import Plan
 from numapin.policy.workloads import Container, Pinning, Pod, Sandbox
+from numapin.problems import ProblemKind
 
 
 class ExclusiveContainer(NamedTuple):
@@ -96,6 +97,8 @@ class Event(NamedTuple):
     container: str = ""
     subject: str = "Pod"
     """Or "ResourceClaim"."""
+    problem: ProblemKind | None = None
+    """What it counts as for some minutes, where it leaves no state behind that would show the problem."""
 
 
 MEMBER, ROOT, ISOLATED = "member", "root", "isolated"

@@ -26,6 +26,7 @@ from numapin.policy.affinity import PodRules, RuleBook
 from numapin.policy.ledger import ContainerGrant, Owner
 from numapin.policy.options import Options
 from numapin.policy.workloads import NO_QUOTA, Container, Pinning
+from numapin.problems import ProblemKind
 from numapin.topology.cpuset import format_cpulist
 
 log = logging.getLogger(__name__)
@@ -229,7 +230,7 @@ class Reconciler:
         if changes:
             self._updates.resend(entry.delivery)
             message = f"someone else gave it {' and '.join(changes)}; putting that back"
-            self._events.record(EventKind.DRIFT, entry, message)
+            self._events.record(EventKind.DRIFT, entry, message, ProblemKind.DRIFT)
 
     def _with_resident(self, request: ContainerRequest) -> ContainerRequest:
         """Reads where a running container's pages are, if its placement depends on that."""

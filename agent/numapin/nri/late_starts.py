@@ -7,7 +7,7 @@ stops the container through the CRI, and the kubelet starts it again. Where that
 import asyncio
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import fields
 from functools import partial
@@ -23,6 +23,7 @@ from numapin.periodic import periodic
 from numapin.placement import Trigger, allocate
 from numapin.policy.guarantees import Level
 from numapin.policy.workloads import Pod, Role
+from numapin.problems import Problem, ProblemKind
 
 FILE_NAME = "late-starts.json"
 
@@ -68,14 +69,12 @@ class LateStarts:
             self._late = set(map(str, record["late"])) if self._enforcing else set()
             self._restarted = {(sandbox, name): stopped for sandbox, name, stopped in record["restarted"]}
 
-    @property
-    def trouble(self) -> str | None:
+    def problems(self) -> Iterator[Problem]:
         if count := len(self._told):
-            return (
-                f"{count} of the containers started without their CPUs, and could not be restarted; "
-                "their NotRestarted Events say why. Delete their pods"
+            unpinned = f"{count} of the containers started without their CPUs, and could not be restarted"
+            yield Problem(
+                ProblemKind.NOT_RESTARTED, f"{unpinned}; their NotRestarted Events say why. Delete their pods"
             )
-        return None
 
     def publish(self, snapshot: Snapshot) -> None:
         for container in snapshot.found if self._enforcing else ():

@@ -22,6 +22,7 @@ from numapin.nri.pushing import Pusher, PushMethod
 from numapin.nri.trimming import trimmed
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.nri.wire.ttrpc_pb2 import Request
+from numapin.problems import Problem, ProblemKind
 
 log = logging.getLogger(__name__)
 
@@ -137,7 +138,7 @@ class NriPlugin:
         self._events = Events(manager, devices, paths.cgroups)
         self._on_reply = on_reply
         self._active: tuple[Session, Pusher] | None = None
-        self.trouble: str | None = "not connected to the container runtime yet"
+        self._error: str | None = "not connected to the container runtime yet"
 
     @property
     def synchronized(self) -> bool:
@@ -151,9 +152,8 @@ class NriPlugin:
         told = session.runtime
         return Runtime(told.runtime_name, told.runtime_version, told.nri_version, pusher.way)
 
-    @property
-    def update_trouble(self) -> str | None:
-        return self._active[1].trouble if self._active else None
+    def problems(self) -> list[Problem]:
+        return self._active[1].problems() if self._active else ProblemKind.NRI.cases(self._error)
 
     def publish(self, snapshot: Snapshot) -> None:
         if snapshot.pending and self._active:
@@ -165,7 +165,7 @@ class NriPlugin:
         while True:
             session, connection = await self._dial()
             try:
-                self.trouble = _WAITING
+                self._error = _WAITING
                 if not (cause := await _shake_hands(session, connection)):
                     backoff.reset()
                     cause = await self._serve(session, connection)
@@ -188,7 +188,7 @@ class NriPlugin:
 
     async def _serve(self, session: Session, connection: Connection) -> str:
         pusher = Pusher(self._manager, self._events, connection, session.runtime, self._paths)
-        self._active, self.trouble = (session, pusher), None
+        self._active, self._error = (session, pusher), None
         told = session.runtime
         log.info("synchronized with %s %s", told.runtime_name, told.runtime_version, extra={"updates": pusher.way})
         pushing = asyncio.create_task(pusher.run())
@@ -203,9 +203,9 @@ class NriPlugin:
         return "pushing updates failed"
 
     def _report(self, message: str) -> None:
-        if message != self.trouble:
+        if message != self._error:
             log.warning("%s", message)
-        self.trouble = message
+        self._error = message
 
 
 async def _shake_hands(session: Session, connection: Connection) -> str | None:

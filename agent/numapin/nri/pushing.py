@@ -21,6 +21,7 @@ from numapin.nri.connection import CallFailed, Connection
 from numapin.nri.cri import Cri, usual_socket
 from numapin.nri.events import Events
 from numapin.nri.wire import nri_pb2 as wire
+from numapin.problems import Problem, ProblemKind
 
 log = logging.getLogger(__name__)
 
@@ -74,19 +75,19 @@ class Pusher:
             return PushMethod.UNSOLICITED
         return PushMethod.PROMPT if self._manager.own_container_id and self._has_socket else PushMethod.NEXT_REPLY
 
-    @property
-    def trouble(self) -> str | None:
-        """Why updates wait for the next container event, and what to do about it."""
+    def problems(self) -> list[Problem]:
+        """Says why updates wait for the next container event, and what to do about it."""
         way, name, version = self.way, self._runtime.runtime_name, self._runtime.runtime_version
         if way is PushMethod.UNSOLICITED or (way is PushMethod.PROMPT and not self._failure):
-            return None
+            return []
         causes = []
         if not self._manager.own_container_id:
             causes.append("that takes a container of the agent's own. Run it in a pod, with NUMAPIN_POD_UID")
         if cause := (self._failure if self._has_socket else self._cri.absence):
             causes.append(f"{cause}. Set the chart's host.criSocket to {usual_socket(name, version)}")
         waiting = f"freed CPUs wait for the next container event: {name} {version} has to be prompted"
-        return f"{waiting}, but {'. Also, '.join(causes)}"
+        kind = ProblemKind.UPDATES if self._manager.own_container_id else ProblemKind.OUTSIDE_A_POD
+        return kind.cases(f"{waiting}, but {'. Also, '.join(causes)}")
 
     def wake(self) -> None:
         self._woken.set()

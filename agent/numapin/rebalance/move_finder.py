@@ -44,7 +44,7 @@ class MoveFinder:
         allowed: dict[str, Mapping[str, int]] = {}
         together: dict[str, frozenset[str]] = {}
         for source, bundle in self._bundles():
-            members = {_name(entry): entry for entry in bundle}
+            members = {entry.full_name: entry for entry in bundle}
             # A new pod can take the name of one that is still stopping. It then waits for a later round.
             if len(members.keys() - entries.keys()) < len(bundle) or not (targets := self._targets(bundle, source)):
                 continue
@@ -68,7 +68,7 @@ class MoveFinder:
             if (each.home_nodes or each.options.movable) and not each.desired.cpus & ~sources and self._is_ready(each)
         ]
         seen: set[ContainerEntry] = set()
-        for entry in sorted(ready, key=lambda each: (-self._cores([each]), _name(each)))[:_MOST_CANDIDATES]:
+        for entry in sorted(ready, key=lambda each: (-self._cores([each]), each.full_name))[:_MOST_CANDIDATES]:
             if entry not in seen:
                 seen.update(bundle := self._bundle_of(entry))
                 nodes = self._plan.machine.nodes_of(union(each.desired.cpus for each in bundle))
@@ -126,7 +126,3 @@ class MoveFinder:
     def _keeps_rules(self, bundle: Bundle, source: int, target: int) -> bool:
         advices = (self._advice(entry.sandbox.uid) for entry in bundle)
         return all(advice.allows_move(source, target) for advice in advices if advice)
-
-
-def _name(entry: ContainerEntry) -> str:
-    return f"{entry.sandbox.namespace}/{entry.sandbox.name}/{entry.container.name}"

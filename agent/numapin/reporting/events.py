@@ -15,6 +15,7 @@ from numapin.kube.client import ApiError, Json, KubeClient
 from numapin.kube.fields import timestamp
 from numapin.kube.threads import in_thread
 from numapin.manager.ports import Event, EventKind
+from numapin.periodic import periodic
 from numapin.text import printable
 
 log = logging.getLogger(__name__)
@@ -61,9 +62,7 @@ class EventSender:
         self._waiting.put_nowait((notice, now))
 
     async def run(self) -> None:
-        while True:
-            await self._send(self._event(*await self._waiting.get()))
-            await asyncio.sleep(PAUSE_SECONDS)
+        await periodic(self._send_next, PAUSE_SECONDS)
 
     def _heard_by(self, uid: str, now: float) -> set[int]:
         window = self._windows.get(uid)
@@ -73,7 +72,8 @@ class EventSender:
                 self._windows.popitem(last=False)
         return window.heard
 
-    async def _send(self, event: Json) -> None:
+    async def _send_next(self) -> None:
+        event = self._event(*await self._waiting.get())
         path = f"/api/v1/namespaces/{quote(event['metadata']['namespace'], '')}/events"
         backoff = Backoff(1.0, 30.0)
         for _ in range(_ATTEMPTS):

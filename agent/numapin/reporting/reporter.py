@@ -20,6 +20,7 @@ from numapin.kube.threads import in_thread
 from numapin.kube.watch import Watch
 from numapin.manager.ports import Snapshot
 from numapin.policy.devices import DRIVER
+from numapin.problems import Problem, ProblemKind
 from numapin.reporting.extended import ExtendedResourcesSubject
 from numapin.reporting.queue import SnapshotQueue
 from numapin.reporting.slices import SliceSubject
@@ -56,24 +57,24 @@ class Reporter:
         # Not in the state directory, so that it outlasts a lost store.
         shapes_file = kubelet_dir and kubelet_dir / "plugins" / DRIVER / "device-shapes.json"
         writers = make_writers(self._queue, client, node_name, shapes_file)
-        self.lanes = [Lane(client, writer, self._progress.set) for writer in writers]
+        self.objects = [ObjectReporter(client, writer, self._progress.set) for writer in writers]
         self._slices = next(each.subject for each in writers if isinstance(each.subject, SliceSubject))
 
     def publish(self, snapshot: Snapshot) -> None:
         self._queue.put(snapshot)
-        for lane in self.lanes:
-            lane.poke()
+        for each in self.objects:
+            each.poke()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for lane in self.lanes:
-                tasks.create_task(lane.run())
-                tasks.create_task(lane.watch.run())
+            for each in self.objects:
+                tasks.create_task(each.run())
+                tasks.create_task(each.watch.run())
 
     async def flush(self) -> None:
-        """Return once every object shows what has been queued so far. `troubles` says what is in the way."""
+        """Return once every object shows what has been queued so far. `problems` says what is in the way."""
         version = self.queued_version
-        while any(lane.writer.version < version or lane.trouble for lane in self.lanes):
+        while any(each.writer.version < version or each.problems() for each in self.objects):
             self._progress.clear()
             await self._progress.wait()
 
@@ -85,13 +86,12 @@ class Reporter:
     def queued_version(self) -> int:
         return self._queue.newest.version if self._queue.newest else 0
 
-    @property
-    def troubles(self) -> dict[str, str]:
-        return {lane.name: lane.trouble for lane in self.lanes if lane.trouble}
+    def problems(self) -> list[Problem]:
+        return [problem for each in self.objects for problem in each.problems()]
 
 
-class Lane:
-    """Paces one writer, and wakes it when its objects are changed from outside."""
+class ObjectReporter:
+    """Keeps one kind of object published: paces its writer, and wakes it when someone else changes the object."""
 
     def __init__(self, client: KubeClient, writer: Writer, on_progress: Callable[[], None]) -> None:
         subject = writer.subject
@@ -119,12 +119,12 @@ class Lane:
         self._watched: Versions = {}
         self._watch_has_news = False
 
-    @property
-    def trouble(self) -> str | None:
-        subject = self.writer.subject
+    def problems(self) -> list[Problem]:
+        kind, subject = ProblemKind(self.name), self.writer.subject
         if self._error is None and isinstance(subject, SliceSubject):
-            return subject.trouble
-        return self._error or ("the node's pods have not been listed yet" if self.writer.lacks_input else None)
+            return kind.cases(subject.error)
+        waiting = "the node's pods have not been listed yet" if self.writer.lacks_input else None
+        return kind.cases(self._error or waiting)
 
     @property
     def lag(self) -> float:

@@ -57,7 +57,7 @@ class SliceSubject:
         self._objects = NodeOwned(client, node_name, SLICES)
         self._generation = 0
         self._settled: dict[str, _Pool] = {}
-        """By driver, where the last write succeeded. One pool's trouble does not rewrite the other."""
+        """By driver, where the last write succeeded. One pool's failure does not rewrite the other."""
         self._cluster: _Cluster | None = None
         self._examined_for: Dra | None = None
         self._warned_of_mapping = False
@@ -65,7 +65,7 @@ class SliceSubject:
         self._last_read: Objects = {}
         self.shapes: Mapping[str, bool] = {}
         """By driver: whether the devices are divisible."""
-        self.trouble: str | None = None
+        self.error: str | None = None
 
     def read(self) -> Objects:
         listed = self._client.get(SLICES, fieldSelector=self.field_selector)["items"]
@@ -96,10 +96,10 @@ class SliceSubject:
             else:
                 devices = render_devices(snapshot, driver, divisible=divisible, roomiest_first=cluster.roomiest_first)
             pools[driver] = Offer(devices, "auto" if configured_shape(config, driver) is None else "configuration")
-        trouble = f"no devices are offered for {' and '.join(unmet)}: turn the gate DRAConsumableCapacity on"
-        if unmet and trouble != self.trouble:
-            log.warning(trouble)
-        self.shapes, self.trouble = shapes, trouble if unmet else None
+        message = f"no devices are offered for {' and '.join(unmet)}: turn the gate DRAConsumableCapacity on"
+        if unmet and message != self.error:
+            log.warning(message)
+        self.shapes, self.error = shapes, message if unmet else None
         return pools
 
     def content_of(self, stored: Json) -> object:
@@ -120,7 +120,7 @@ class SliceSubject:
         return written | self._delete([live[name] for name in live.keys() - written.keys()], wanted)
 
     def remove(self, live: Objects, sequence: int, *, in_doubt: bool) -> Objects:
-        self._settled, self._last_read, self.shapes, self.trouble = {}, {}, {}, None
+        self._settled, self._last_read, self.shapes, self.error = {}, {}, {}, None
         self._shapes.forget()
         return self._delete(live.values(), [DRIVER])
 

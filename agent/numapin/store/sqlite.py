@@ -23,6 +23,7 @@ from numapin.policy.config import Config, as_saved
 from numapin.policy.config_file import read_config
 from numapin.policy.ledger import ClaimGrant, Grant, Ledger
 from numapin.policy.records import from_record, key_of, to_record
+from numapin.problems import Problem, ProblemKind
 from numapin.store.syncer import Syncer, connect
 from numapin.tuning.driver import Original, Originals
 
@@ -60,12 +61,10 @@ class SqliteStore:
         self._config: Config | None = None
         self._originals: Originals = {}
         self._unread = False
-        self._write_trouble: str | None = None
+        self._write_error: str | None = None
 
-    @property
-    def trouble(self) -> str | None:
-        """Why the last write or sync failed."""
-        return self._write_trouble or (self._syncer.trouble if self._syncer else None)
+    def problems(self) -> list[Problem]:
+        return ProblemKind.STORE.cases(self._write_error or (self._syncer.error if self._syncer else None))
 
     def load(self) -> Stored:
         """A damaged file is set aside, and the grants are found again on the node.
@@ -124,8 +123,8 @@ class SqliteStore:
         if syncer := self._syncer:
             if syncer.latest.done() and syncer.latest.result():
                 syncer.latest = syncer.request()
-            if trouble := await asyncio.wrap_future(syncer.latest):
-                raise StoreError(trouble)
+            if failure := await asyncio.wrap_future(syncer.latest):
+                raise StoreError(failure)
 
     def close(self) -> None:
         """Waits for the disk, so it is for after the loop has ended."""
@@ -222,9 +221,9 @@ class SqliteStore:
             if _code(error) in _DAMAGE:
                 self._unread = True
                 self._disconnect()
-            self._write_trouble = f"cannot write {self.path}: {error}; check that its disk is writable and has room"
-            raise StoreError(self._write_trouble) from error
-        self._write_trouble = None
+            self._write_error = f"cannot write {self.path}: {error}; check that its disk is writable and has room"
+            raise StoreError(self._write_error) from error
+        self._write_error = None
         if self._syncer:
             self._syncer.committed(durable)
 

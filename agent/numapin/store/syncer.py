@@ -33,7 +33,7 @@ class Syncer:
         self._commits = 0
         self._is_new = True
         self._wal_restarts = False
-        self.trouble: str | None = None
+        self.error: str | None = None
         self.latest = self.request()
         """The sync that was last asked for. Its result is why it failed, if it did."""
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -66,24 +66,24 @@ class Syncer:
     def _run(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._next or self._stopping, _RETRY_SECONDS if self.trouble else None)
+                self._changed.wait_for(lambda: self._next or self._stopping, _RETRY_SECONDS if self.error else None)
                 asked, self._next = self._next, None
                 if self._stopping and not asked:
                     break
             try:
                 self._sync()
-                self.trouble = None
+                self.error = None
             except (OSError, sqlite3.Error) as error:
-                if not self.trouble:
+                if not self.error:
                     log.error("cannot sync the store; retrying", extra={"cause": str(error)})
-                self.trouble = f"cannot sync {self._path}: {error}; check its disk"
+                self.error = f"cannot sync {self._path}: {error}; check its disk"
             if asked:
-                asked.set_result(self.trouble)
+                asked.set_result(self.error)
         os.close(self._descriptor)
 
     def _sync(self) -> None:
         # After a failed fsync the kernel may not write those pages again. A checkpoint writes them anew.
-        if self.trouble or self._commits >= _COMMITS_PER_CHECKPOINT:
+        if self.error or self._commits >= _COMMITS_PER_CHECKPOINT:
             self._commits = 0
             with closing(connect(self._path)) as connection:
                 connection.execute("PRAGMA synchronous = NORMAL")

@@ -7,7 +7,6 @@ import errno
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -19,6 +18,7 @@ from numapin.policy.ledger import Ledger, Owner
 from numapin.policy.options import HostSetting, Options
 from numapin.policy.plan import Plan
 from numapin.policy.workloads import Pod, Sandbox
+from numapin.problems import Problem, ProblemKind
 
 
 class Original(NamedTuple):
@@ -45,32 +45,6 @@ class OriginalsStore(Protocol):
 
     def save_originals(self, originals: Originals) -> None:
         """Replace them all, or none. Raises StoreError."""
-
-
-class ProblemKind(StrEnum):
-    FAILED = "failed"
-    """A setting cannot be made."""
-    NOT_RESTORED = "notRestored"
-    UNMOVABLE = "unmovable"
-    """An interrupt that the kernel lets nobody move may fire on exclusive CPUs."""
-    PENDING = "pending"
-    """An interrupt has its new affinity, but the kernel moves it only when it next fires."""
-    RETURNING = "returning"
-    """Another program keeps moving an interrupt back."""
-
-
-class Problem(NamedTuple):
-    kind: ProblemKind
-    driver: str
-    message: str
-    """The consequence, the cause and the fix. It is safe to print."""
-    pod_uids: frozenset[str] = frozenset()
-    """The pods that lack a setting because of it. A cause that many settings share is one problem."""
-    cpus: int = 0
-    """For an interrupt: the exclusive CPUs on which it may fire."""
-    irq: int | None = None
-    by_design: bool = False
-    """The install leaves this out, as the default one does writable cgroups. It is a note, and no pod gets an Event."""
 
 
 class NodeView(NamedTuple):
@@ -186,9 +160,9 @@ class Driver(ABC):
         """After this error the setting has another target, so the pass is repeated at once."""
         return False
 
-    def by_design(self, error: OSError | StoreError) -> bool:
-        """See `Problem.by_design`."""
-        return False
+    def problem_kind(self, error: OSError | StoreError) -> ProblemKind:
+        """A setting that the install leaves out has a kind of severity `info`, for which no pod gets an Event."""
+        return ProblemKind.HOST_SETTING
 
     def diagnose(self, node: NodeView, outcome: Outcome) -> Iterable[tuple[str, Problem | None]]:
         """Problems that the driver finds itself, by key. One replaces that key's failure, and None dismisses it."""

@@ -19,20 +19,10 @@ from numapin.errors import StoreError
 from numapin.host.irqs import Irq, Irqs
 from numapin.host.kernel_files import cpus_in_list, cpus_in_mask
 from numapin.policy.options import HostSetting, Options
+from numapin.problems import Problem, ProblemKind
 from numapin.text import quoted
 from numapin.topology.cpuset import format_cpulist
-from numapin.tuning.driver import (
-    Driver,
-    NodeView,
-    Original,
-    Outcome,
-    Problem,
-    ProblemKind,
-    Setting,
-    cause_of,
-    check_writable,
-    restored,
-)
+from numapin.tuning.driver import Driver, NodeView, Original, Outcome, Setting, cause_of, check_writable, restored
 from numapin.tuning.irq_routes import Route, Routes, mask_without
 
 _DEFAULT = "default"
@@ -128,18 +118,18 @@ class Interrupts(Driver):
         routes, present = Routes(node), self._present or {}
         for key, error in outcome.failures.items():
             if key in present and _errno(error) in _UNMOVABLE:
-                yield key, self._problem(ProblemKind.UNMOVABLE, routes, present[key], error)
+                yield key, self._problem(ProblemKind.UNMOVABLE_INTERRUPTS, routes, present[key], error)
             elif key in present and _errno(error) not in (None, errno.EROFS):
-                yield key, self._problem(ProblemKind.FAILED, routes, present[key], error)
+                yield key, self._problem(ProblemKind.HOST_SETTING, routes, present[key], error)
             else:
-                yield key, Problem(ProblemKind.FAILED, self.name, self.explain(error), routes.pods_on(-1))
+                yield key, Problem(ProblemKind.HOST_SETTING, self.explain(error), routes.pods_on(-1))
         moved, self._moved = (self._moved & present.keys()) - outcome.failures.keys(), set()
         for key in moved:
-            if problem := self._problem(ProblemKind.PENDING, routes, present[key]):
+            if problem := self._problem(ProblemKind.PENDING_INTERRUPTS, routes, present[key]):
                 self._moved.add(key)
                 yield key, problem
         for key in outcome.returning & present.keys():
-            yield key, self._problem(ProblemKind.RETURNING, routes, present[key])
+            yield key, self._problem(ProblemKind.RETURNING_INTERRUPTS, routes, present[key])
         yield from self._unmatched(routes)
 
     def _scan(self, routes: Routes) -> Mapping[str, Irq]:
@@ -210,16 +200,16 @@ class Interrupts(Driver):
         except OSError:
             effective = avoid
         cpus = claimed if claimed and effective & ~claimed else effective & avoid & ~claimed
-        if kind is ProblemKind.FAILED:  # always reported, so that it is tried again soon
+        if kind is ProblemKind.HOST_SETTING:  # always reported, so that it is tried again soon
             cpus = cpus or claimed or avoid
-        elif kind is ProblemKind.RETURNING:
+        elif kind is ProblemKind.RETURNING_INTERRUPTS:
             cpus = 0
         elif not cpus:
             return None
         where = f"is not on CPUs {format_cpulist(cpus)}, which claim it" if claimed else None
         where = where or f"can fire on exclusive CPUs {format_cpulist(cpus)}"
         message = _MESSAGES[kind].format(irq=irq, where=where, cause=error and _cause(error))
-        return Problem(kind, self.name, message, routes.pods_on(cpus), cpus, irq.number)
+        return Problem(kind, message, routes.pods_on(cpus), cpus)
 
     def _unmatched(self, routes: Routes) -> Iterator[tuple[str, Problem]]:
         for container in routes.containers:
@@ -233,20 +223,19 @@ class Interrupts(Driver):
                 message = f"irq-affinity claims {quoted(unmatched[0])}, which matches no interrupt of this node"
             else:
                 continue
-            yield (
-                f"on {container.cpus}",
-                Problem(ProblemKind.FAILED, self.name, message, frozenset([container.pod.uid])),
-            )
+            yield f"on {container.cpus}", Problem(ProblemKind.HOST_SETTING, message, frozenset([container.pod.uid]))
 
 
 _MESSAGES = {
-    ProblemKind.FAILED: "{irq} {where}: {cause}",
-    ProblemKind.UNMOVABLE: (
+    ProblemKind.HOST_SETTING: "{irq} {where}: {cause}",
+    ProblemKind.UNMOVABLE_INTERRUPTS: (
         "{irq} {where}: it is a managed or per-CPU interrupt, which the kernel lets nobody move; "
         "the boot argument isolcpus=managed_irq,<CPUs> keeps most managed ones away"
     ),
-    ProblemKind.PENDING: "{irq} {where}: the kernel has its new affinity, but moves it only when it next fires",
-    ProblemKind.RETURNING: (
+    ProblemKind.PENDING_INTERRUPTS: (
+        "{irq} {where}: the kernel has its new affinity, but moves it only when it next fires"
+    ),
+    ProblemKind.RETURNING_INTERRUPTS: (
         "another program keeps moving {irq} back; turn off TuneD's handling of IRQs, "
         "or irqbalance if numapin cannot reach its socket"
     ),

@@ -11,8 +11,9 @@ from pathlib import Path
 from numapin.errors import StoreError
 from numapin.host import irqbalance
 from numapin.host.kernel_files import cpus_in_list
+from numapin.problems import Problem, ProblemKind
 from numapin.topology.cpuset import format_cpulist
-from numapin.tuning.driver import Driver, NodeView, Original, Outcome, Problem, ProblemKind, Setting
+from numapin.tuning.driver import Driver, NodeView, Original, Outcome, Setting
 from numapin.tuning.interrupts import Interrupts
 from numapin.tuning.irq_routes import Routes
 
@@ -62,7 +63,7 @@ class IrqbalanceBans(Driver):
                 "irqbalance has stopped, and its directory was deleted; if it runs again, numapin cannot reach it: "
                 "delete the agent's pod, or set the chart value host.irqbalanceDir=/run"
             )
-            yield "directory", Problem(ProblemKind.FAILED, self.name, message)
+            yield "directory", Problem(ProblemKind.HOST_SETTING, message)
 
 
 def _with_cpus(quiet: int, original: str) -> str:

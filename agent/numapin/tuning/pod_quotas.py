@@ -14,6 +14,7 @@ from numapin.host.cgroups import Cgroups
 from numapin.manager.ports import ExclusiveContainer
 from numapin.placement import ContainerRequest
 from numapin.policy.workloads import NO_QUOTA, QUOTA_PER_MILLICORE, Pod, Qos, Role, Sandbox
+from numapin.problems import ProblemKind
 from numapin.tuning.driver import Driver, NodeView, Original, Setting, restored
 
 _LIFTED = str(NO_QUOTA)
@@ -71,12 +72,13 @@ class PodQuotas(Driver):
             cause = f"numapin lifts it only once it has stored it, and {error}"
         else:
             cause = f"numapin cannot write its cgroup ({error.strerror})"
-        if self.by_design(error):
+        if self.problem_kind(error) is ProblemKind.POD_QUOTA:
             cause += "; set the chart value host.writableCgroups"
         return f"a pod's own CFS quota can still throttle its exclusive CPUs: {cause}"
 
-    def by_design(self, error: OSError | StoreError) -> bool:
-        return isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES, errno.EPERM)
+    def problem_kind(self, error: OSError | StoreError) -> ProblemKind:
+        is_read_only = isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES, errno.EPERM)
+        return ProblemKind.POD_QUOTA if is_read_only else ProblemKind.HOST_SETTING
 
 
 def _lifted(_original: str) -> str:

@@ -11,14 +11,13 @@ from numapin.errors import StoreError
 from numapin.host.kernel_files import read_value, write_value
 from numapin.host.power import GOVERNOR, RESUME_LATENCY, CpuPower
 from numapin.policy.options import NEVER_SLEEP, HostSetting, Options
+from numapin.problems import Problem, ProblemKind
 from numapin.topology.cpuset import format_cpulist, lowest, members
 from numapin.tuning.driver import (
     Driver,
     NodeView,
     Original,
     Outcome,
-    Problem,
-    ProblemKind,
     Setting,
     TunedContainer,
     cause_of,
@@ -97,22 +96,20 @@ class Governor(_CpuFile):
     def diagnose(self, node: NodeView, outcome: Outcome) -> Iterator[tuple[str, Problem | None]]:
         chosen = self._chosen(node)
         for container, policy in self._policies(node):
+            pods = frozenset([container.pod.uid])
             if (governor := chosen.get(policy, container).options.governor) != container.options.governor:
                 message = (
                     f"the frequency governor of its CPUs is {governor}, not {container.options.governor}: "
                     "another container on the same CPUs asks for that"
                 )
-                yield (
-                    f"differs {container.pod.uid}",
-                    Problem(ProblemKind.FAILED, self.name, message, frozenset([container.pod.uid])),
-                )
+                yield f"differs {container.pod.uid}", Problem(ProblemKind.HOST_SETTING, message, pods)
             elif others := policy & node.plan.machine.online & ~container.cpus:
                 own = format_cpulist(policy & container.cpus)
                 message = (
                     f"the frequency governor of CPU {own} is not set: CPU {format_cpulist(others)} would get it too, "
                     "and is not this container's; ask for whole cores, or for all CPUs in cpufreq/related_cpus"
                 )
-                yield f"shared {own}", Problem(ProblemKind.FAILED, self.name, message, frozenset([container.pod.uid]))
+                yield f"shared {own}", Problem(ProblemKind.HOST_SETTING, message, pods)
 
     def _chosen(self, node: NodeView) -> dict[int, TunedContainer]:
         """By the CPUs of a policy. Among containers that share them `performance` wins, and then the first by name."""

@@ -19,19 +19,9 @@ from numapin.errors import StoreError
 from numapin.manager.ports import Event, EventKind, Snapshot
 from numapin.periodic import periodic
 from numapin.policy.workloads import Sandbox
+from numapin.problems import Problem, ProblemKind
 from numapin.text import printable
-from numapin.tuning.driver import (
-    Change,
-    Driver,
-    NodeView,
-    Original,
-    OriginalsStore,
-    Outcome,
-    Problem,
-    ProblemKind,
-    Setting,
-    restored,
-)
+from numapin.tuning.driver import Change, Driver, NodeView, Original, OriginalsStore, Outcome, Setting, restored
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +29,8 @@ _GATHER_SECONDS = 0.5  # a pod's start is a burst of NRI events, and one pass af
 _LONGEST_CHECK_SECONDS = 10.0
 _MOST_ATTEMPTS = 4
 _RETURNING_SECONDS = 600  # a setting that is undone twice within this time has a rival
-_USUAL = (ProblemKind.UNMOVABLE, ProblemKind.PENDING)  # on a healthy node, which can have hundreds
+_LEFT_OUT = (ProblemKind.POD_QUOTA, ProblemKind.NOT_MOUNTED)  # by the install, so no pod gets an Event
+_FAILURES = (ProblemKind.HOST_SETTING, ProblemKind.NOT_RESTORED, *_LEFT_OUT)
 _MOST_SKIPS = 11  # in a row, so an idle node has a whole pass every two minutes
 
 
@@ -205,7 +196,7 @@ class Reports:
     @property
     def has_failures(self) -> bool:
         """Whether there are problems that another try may mend."""
-        return any(problem.kind in (ProblemKind.FAILED, ProblemKind.NOT_RESTORED) for problem in self.problems)
+        return any(problem.kind in _FAILURES for problem in self.problems)
 
     def update(self, node: NodeView, changes: Changes) -> None:
         found = {key: self._failure(changes, key) for key in changes.failures} | dict(changes.diagnoses)
@@ -217,18 +208,18 @@ class Reports:
         driver, error = self._driver, changes.failures[key]
         if changes.is_restore(key):
             message = f"cannot restore {changes.originals[key].subject}: {getattr(error, 'strerror', None) or error}"
-            return Problem(ProblemKind.NOT_RESTORED, driver.name, message)
+            return Problem(ProblemKind.NOT_RESTORED, message)
         setting = changes.settings[key]
         if not setting.target:
             return None
         pods = frozenset([setting.pod.uid] if setting.pod else [])
-        return Problem(ProblemKind.FAILED, driver.name, driver.explain(error), pods, by_design=driver.by_design(error))
+        return Problem(driver.problem_kind(error), driver.explain(error), pods)
 
     def _tell(self, pods: Mapping[str, Sandbox]) -> None:
         earlier, self._told = self._told, set()
         news: dict[str, list[str]] = defaultdict(list)
         for problem in self.problems:
-            is_for_pods = not problem.by_design and problem.kind is not ProblemKind.PENDING
+            is_for_pods = problem.kind not in (*_LEFT_OUT, ProblemKind.PENDING_INTERRUPTS)
             for uid in (is_for_pods and problem.pod_uids & pods.keys()) or [""]:
                 self._told.add((uid, problem.message))
                 if (uid, problem.message) in earlier:
@@ -236,8 +227,8 @@ class Reports:
                 if uid:
                     news[uid].append(problem.message)
                 else:
-                    level = logging.INFO if problem.by_design or problem.kind in _USUAL else logging.WARNING
-                    log.log(level, problem.message, extra={"driver": problem.driver})
+                    level = logging.INFO if problem.kind.severity == "info" else logging.WARNING
+                    log.log(level, problem.message, extra={"driver": self._driver.name})
         for uid, (first, *others) in news.items():
             message = f"{first} (and {len(others)} more; see numapin explain)" if others else first
             self._notify(Event(EventKind.COMPROMISE, message, pods[uid].namespace, pods[uid].name, uid))
@@ -270,8 +261,7 @@ class Tuner:
         self._published = asyncio.Event()
         self._one_pass = asyncio.Lock()
 
-    @property
-    def problems(self) -> Sequence[Problem]:
+    def problems(self) -> list[Problem]:
         """As of each driver's last pass."""
         return [problem for reports in self._reports.values() for problem in reports.problems]
 

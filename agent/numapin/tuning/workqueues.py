@@ -7,6 +7,7 @@ from pathlib import Path
 
 from numapin.errors import StoreError
 from numapin.host.kernel_files import read_value, write_value
+from numapin.problems import ProblemKind
 from numapin.tuning.driver import Driver, NodeView, Original, Setting, cause_of
 from numapin.tuning.irq_routes import granted_cpus, mask_without
 
@@ -35,5 +36,6 @@ class Workqueues(Driver):
     def explain(self, error: OSError | StoreError) -> str:
         return f"the kernel's unbound workers can run on exclusive CPUs: {cause_of(error, self._directory)}"
 
-    def by_design(self, error: OSError | StoreError) -> bool:
-        return isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.EROFS)
+    def problem_kind(self, error: OSError | StoreError) -> ProblemKind:
+        is_absent = isinstance(error, OSError) and error.errno in (errno.ENOENT, errno.EROFS)
+        return ProblemKind.NOT_MOUNTED if is_absent else ProblemKind.HOST_SETTING

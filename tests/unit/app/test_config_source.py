@@ -8,6 +8,7 @@ from numapin.errors import InputError
 from numapin.topology.cpuset import format_cpulist
 from tests.support.api_model import ModelApi
 from tests.support.builders import Node
+from tests.support.problems import reported
 
 _times = count(1)
 
@@ -31,10 +32,10 @@ def test_a_refused_configuration_takes_effect_once_nothing_is_in_its_way(path):
     pinned = node.guaranteed(2)
     write(path, "reservedCPUs: 0-1")
     source.apply(node.manager)
-    assert "reservedCPUs would take CPUs that are granted" in source.trouble
+    assert "reservedCPUs would take CPUs that are granted" in reported(source)["config"]
     node.delete(pinned)
     source.apply(node.manager)
-    assert (source.trouble, node.manager.plan.reserved) == (None, 0b11)
+    assert (reported(source).get("config"), node.manager.plan.reserved) == (None, 0b11)
 
 
 def test_a_broken_or_missing_file_leaves_the_last_good_configuration(path):
@@ -43,10 +44,10 @@ def test_a_broken_or_missing_file_leaves_the_last_good_configuration(path):
     source.apply(node.manager)
     write(path, "wholeCores: [")
     source.apply(node.manager)
-    assert str(path) in source.trouble
+    assert str(path) in reported(source)["config"]
     path.unlink()
     source.apply(node.manager)
-    assert str(path) in source.trouble
+    assert str(path) in reported(source)["config"]
     assert node.manager.plan.config.whole_cores == node.store.config.whole_cores == "require"
 
 
@@ -82,4 +83,4 @@ def test_without_the_node_a_new_file_applies_with_the_old_reservation_or_says_wh
     assert (node.manager.pinning_enabled, format_cpulist(node.manager.plan.reserved)) == (False, "0-1,8-9")
     write(path, "overrides: [{matchLabels: {a: b}, config: {}}]")
     source.apply(node.manager)
-    assert "wait for the node's labels" in source.trouble
+    assert "wait for the node's labels" in reported(source)["config"]

@@ -4,44 +4,47 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from numapin.app.config_source import ConfigSource
 from numapin.app.journal import Journal
 from numapin.app.metrics import Metrics
 from numapin.app.parts import Parts
+from numapin.app.problems import problems_of
 from numapin.app.reply_times import ReplyTimes
 from numapin.host.kubelet import KubeletSettings
 from numapin.manager.isolation import Way
 from numapin.manager.ports import EventKind
+from numapin.problems import Problem, ProblemKind
 from tests.support.builders import Node
 from tests.support.shared import CHECKOUT
 
 AGENTS_METRIC = r"numapin_(?!scheduler_)\w+"  # an integration test checks the scheduler's
 
 
-def parts_of(node, cpu_manager="none"):
+OUTAGE = [Problem(ProblemKind.RESOURCE_SLICE, "the API server is down"), Problem(ProblemKind.PODS, "no list")]
+
+
+def parts_of(node, problems=OUTAGE):
     writer = SimpleNamespace(version=5, writes=2)
-    lane = SimpleNamespace(name="resourceslice", writer=writer, lag=1.5, failures=3, trouble="the API server is down")
+    slices = SimpleNamespace(name="resourceslice", writer=writer, lag=1.5, failures=3)
     return Parts(
         node_name="node1",
         paths=None,
         manager=node.manager,
-        nri=SimpleNamespace(synchronized=True, trouble=None),
-        dra=SimpleNamespace(registered=True, trouble=None),
-        reporter=SimpleNamespace(queued_version=7, lanes=[lane]),
-        pod_watch=SimpleNamespace(trouble="pods cannot be listed"),
+        nri=SimpleNamespace(synchronized=True),
+        dra=SimpleNamespace(registered=True),
+        reporter=SimpleNamespace(queued_version=7, objects=[slices]),
         monitor=SimpleNamespace(
-            balance=SimpleNamespace(cpu_loads={0: 0.75, 1: 0.25}, imbalance=0.5),
-            noise=SimpleNamespace(tallies={}),
-            failures={},
+            balance=SimpleNamespace(cpu_loads={0: 0.75, 1: 0.25}, imbalance=0.5), noise=SimpleNamespace(tallies={})
         ),
-        tuning=SimpleNamespace(problems=[], overwritten={}),
+        tuning=SimpleNamespace(overwritten={}),
         isolation=SimpleNamespace(way=Way.UPDATES, cause="", partition=lambda _: None, failures=0),
         journal=Journal(),
         replies=ReplyTimes(),
-        config_trouble=lambda: None,
-        kubelet=lambda: KubeletSettings(cpu_manager),
-        store_trouble=lambda: None,
-        topology=None,
-        node_labels=dict,
+        configs=None,
+        store=SimpleNamespace(problems=list),
+        housekeeping=None,
+        guard_installer=None,
+        problem_sources=[SimpleNamespace(problems=lambda: problems)],
     )
 
 
@@ -72,12 +75,16 @@ def test_an_api_outage_shows_as_lag_and_leaves_the_agent_ready():
 
 
 def test_what_fails_in_an_api_outage_is_named():
-    assert [check.name for check in parts_of(Node()).checks() if check.trouble] == ["pods", "resourceslice"]
+    assert [problem.kind for problem in problems_of(parts_of(Node()))] == ["pods", "resourceslice"]
 
 
 @pytest.mark.parametrize(("mode", "ready"), [("enforce", False), ("observe", True)])
-def test_the_kubelets_cpu_manager_is_tolerated_only_while_observing(mode, ready):
-    assert parts_of(Node(mode=mode), "static").is_ready is ready
+def test_the_kubelets_cpu_manager_is_tolerated_only_while_observing(mode, ready, tmp_path):
+    configs = ConfigSource(None, tmp_path, None, "node1")
+    configs.kubelet = KubeletSettings("static")
+    lines = scraped(parts_of(Node(mode=mode), list(configs.problems()))).splitlines()
+    assert f"numapin_ready {ready:.1f}" in lines
+    assert f'numapin_problems{{kind="kubelet",severity="{"warning" if ready else "critical"}"}} 1.0' in lines
 
 
 def chart_files():

@@ -14,6 +14,7 @@ from numapin.manager.ports import EventKind
 from numapin.policy.workloads import Qos
 from tests.support.builders import GIB, Node, demand, sandbox
 from tests.support.cgroups import CgroupTree, write_meminfo
+from tests.support.problems import reported
 
 
 class Host(Node):
@@ -164,5 +165,5 @@ async def test_a_tick_reads_each_file_once_and_only_for_the_checks_that_are_due(
         await monitor.tick()
         most_reads.append(max(reads.values(), default=0))
 
-    assert (most_reads, monitor.failures) == ([1, 0, 1], {})
+    assert (most_reads, reported(monitor)) == ([1, 0, 1], {})
     assert monitor.balance.cpu_loads == {0: 1 / 6, 1: 0}

@@ -69,7 +69,9 @@ def test_status_has_a_row_for_each_instance(node, capsys):
 def test_explain_names_the_pool_and_the_instance_of_a_stopped_member_too(node, capsys):
     node.stop(node.db)
     views = tuple(each for each in describing.containers_of(node.manager) if each.pod == "db")
-    lines = printed(capsys, describe_pod(Explanation("node1", "enforce", "a", "db", views, {}, (), (), ())))
+    lines = printed(
+        capsys, describe_pod(Explanation("node1", "enforce", "a", "db", views, {}, (), (), (), {}, None, (), {}))
+    )
     assert lines[3:6] == ["Pool: team", "Instance: CPUs 3-4,11, for the namespace a", "Rule: matches the pool team"]
 
 

@@ -3,27 +3,28 @@
 import re
 import time
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 import yaml
 
+from numapin.app.housekeeping import Housekeeping
+from numapin.app.monitor import Monitor
 from numapin.app.monitor.noise import Figures, Group, Member, Tally
-from numapin.app.problems import KINDS, RECENT_SECONDS, problems_of
+from numapin.app.problems import LISTED_KINDS, RECENT_SECONDS, problems_of
 from numapin.errors import Refusal
+from numapin.host.paths import HostPaths
 from numapin.manager.isolation import Way
-from numapin.manager.ports import Partition, PartitionState
+from numapin.manager.ports import Event, EventKind, Partition, PartitionState
 from numapin.policy.workloads import Pinning
+from numapin.problems import Problem, ProblemKind
 from numapin.topology.cpuset import parse_cpulist
-from numapin.tuning.driver import Problem, ProblemKind
 from tests.support.builders import Node, demand
 from tests.support.shared import CHECKOUT
 from tests.unit.app.test_metrics import parts_of, scraped
 
 
-def healthy_parts(node):
-    parts = parts_of(node)
-    parts.pod_watch.trouble = parts.reporter.lanes[0].trouble = None
+def healthy_parts(node, *problems):
+    parts = parts_of(node, problems)
     for notice in node.notices:
         parts.journal.add(notice)
     return parts
@@ -121,48 +122,53 @@ def test_the_part_of_the_reserved_cpus_that_the_kubelet_hands_out_starves_nobody
     assert "request 190m more than there is" in problems(node)["starved"]
 
 
-def test_drift_throttling_ignored_annotations_and_a_failing_monitor_show():
+def test_drift_throttling_ignored_annotations_and_a_failing_monitor_show(tmp_path):
     node = Node()
     database = node.guaranteed(2, {"numapin.dev/whole-core": "require"})
     node.manager.drift_seen(database.id, Pinning(parse_cpulist("0-15")))
-    parts, tally = healthy_parts(node), Tally(Figures(0, Counter(), 0, 0))
+    monitor, tally = Monitor(node.manager, HostPaths.under(tmp_path)), Tally(Figures(0, Counter(), 0, 0))
     tally.add(Figures(30, Counter(), 0, 1.5))
-    parts.monitor.noise.tallies[Group(2, frozenset([Member(database.id, "", "", False)]))] = tally
-    parts.monitor.failures["DriftWatch.check"] = "KeyError()"
-    found = shown(parts)
+    monitor.noise.tallies[Group(2, frozenset([Member(database.id, "", "", False)]))] = tally
+    monitor._errors["DriftWatch.check"] = "KeyError()"
+    found = shown(healthy_parts(node, *monitor.problems()))
     assert list(found) == ["monitor", "drift", "throttled", "annotations"]
     assert found["throttled"].endswith("1.50 s in the last 30 s")
 
 
-@pytest.mark.parametrize(
-    ("kind", "driver", "by_design", "expected"),
-    [
-        (ProblemKind.FAILED, "podQuota", True, ("pod-quota", "info")),
-        (ProblemKind.FAILED, "workqueues", True, ("not-mounted", "info")),
-        (ProblemKind.FAILED, "podQuota", False, ("host-setting", "warning")),
-        (ProblemKind.NOT_RESTORED, "podQuota", False, ("not-restored", "warning")),
-        (ProblemKind.RETURNING, "interrupts", False, ("returning-interrupts", "warning")),
-        (ProblemKind.UNMOVABLE, "interrupts", False, ("unmovable-interrupts", "info")),
-    ],
-)
-def test_host_settings_show(kind, driver, by_design, expected):
-    parts = healthy_parts(Node())
-    parts.tuning.problems.append(Problem(kind, driver, "why", by_design=by_design))
-    assert shown(parts) == {expected[0]: "why"}
-    assert problems_of(parts)[0].severity == expected[1]
+@pytest.mark.parametrize("kind", LISTED_KINDS)
+def test_what_a_part_reports_shows_with_its_count_and_leaves_the_agent_ready(kind):
+    parts = healthy_parts(Node(), *kind.cases("why", None, "another"))
+    assert shown(parts) == {kind: "why (and 1 more)"}
+    assert "numapin_ready 1.0" in scraped(parts)
 
 
-def test_undeliverable_updates_and_a_narrow_ancestor_show():
+def test_an_interrupt_that_is_about_to_move_is_left_to_explain():
+    assert shown(healthy_parts(Node(), Problem(ProblemKind.PENDING_INTERRUPTS, "soon"))) == {}
+
+
+def test_a_narrow_ancestor_shows_once_though_its_event_is_of_drift(tmp_path):
     node = Node()
-    confined = {node.guaranteed(2).id: "gets less", "stopped": "gets less"}
-    found = shown(replace(healthy_parts(node), update_trouble=lambda: "no socket", confined=lambda: confined))
-    assert (list(found), found["outside-a-pod"]) == (["confined", "outside-a-pod"], "no socket")
+    database, monitor = node.guaranteed(2), Monitor(node.manager, HostPaths.under(tmp_path))
+    monitor.drift.confined = {database.id: "gets less", "stopped": "gets less"}
+    node.notices.append(Event(EventKind.DRIFT, "gets less", "default", "db", database.sandbox.uid, "main"))
+    found = shown(healthy_parts(node, *monitor.problems()))
+    assert list(found) == ["confined"]
     assert found["confined"].endswith("/main gets less")
 
 
-def test_the_guard_s_table_and_late_starts_that_stay_show():
-    parts = replace(healthy_parts(Node()), guard_trouble=lambda: "no table", late_start_trouble=lambda: "left running")
-    assert shown(parts) == {"store": "no table", "not-restarted": "left running"}
+def test_undeliverable_updates_show_until_the_node_is_released():
+    node = Node()
+    parts = healthy_parts(node, Problem(ProblemKind.OUTSIDE_A_POD, "no socket"))
+    assert shown(parts) == {"outside-a-pod": "no socket"}
+    assert "numapin_updates_deliverable 0.0" in scraped(parts)
+    node.manager.release()
+    assert list(shown(parts)) == ["released"]
+
+
+def test_a_check_that_fails_for_two_causes_is_one_problem_and_fails_readiness():
+    parts = healthy_parts(Node(), *ProblemKind.STORE.cases("no ledger", "no table"))
+    assert shown(parts) == {"store": "no ledger"}
+    assert "numapin_ready 0.0" in scraped(parts)
 
 
 @pytest.mark.parametrize(
@@ -188,9 +194,12 @@ def test_partitions_that_were_asked_for_and_are_missing_show(setting, way, state
     assert not state or f'numapin_partitions{{state="{state}"}} 1.0' in scraped(parts)
 
 
-def test_a_silent_kubelet_and_an_unreadable_sysfs_show():
-    parts = replace(healthy_parts(Node()), devices_trouble=lambda: "too slow", topology_trouble=lambda: "no sysfs")
-    assert shown(parts) == {"devices": "too slow", "topology": "the agent keeps the last known topology: no sysfs"}
+async def test_an_unreadable_sysfs_shows(tmp_path):
+    node = Node()
+    housekeeping = Housekeeping(node.manager, None, HostPaths.under(tmp_path), None)
+    await housekeeping._follow_machine(survey=True)
+    found = shown(healthy_parts(node, *housekeeping.problems()))
+    assert found["topology"].startswith("the agent keeps the last known topology: cannot read")
 
 
 def alerts_for(**labels):
@@ -208,7 +217,7 @@ def alerts_for(**labels):
 
 
 def test_every_kind_has_an_alert_unless_a_healthy_node_has_it():
-    silent = {name for name, kind in KINDS.items() if not alerts_for(kind=name, severity=kind.severity)}
+    silent = {kind for kind in LISTED_KINDS if not alerts_for(kind=kind, severity=kind.severity)}
     assert silent == {
         "pod-quota",
         "no-partitions",
@@ -225,4 +234,4 @@ def test_every_kind_has_an_alert_unless_a_healthy_node_has_it():
 def test_troubleshooting_lists_every_kind():
     text = (CHECKOUT / "docs/troubleshooting.md").read_text()
     listed = re.findall(r"^\| `([a-z-]+)` \| (critical|warning|info) \|", text, re.MULTILINE)
-    assert dict(listed) == {name: kind.severity for name, kind in KINDS.items()}
+    assert dict(listed) == {kind: kind.severity for kind in LISTED_KINDS}

@@ -6,7 +6,9 @@ import pytest
 from numapin.app import releasing
 from numapin.app.releasing import Releaser
 from numapin.errors import Refusal
+from numapin.guard.installing import Installer
 from numapin.host.paths import HostPaths
+from numapin.problems import ProblemKind
 from tests.support.builders import Node, demand
 from tests.support.cgroups import CgroupTree
 
@@ -28,10 +30,10 @@ def parts(node, tmp_path, monkeypatch):
         node_name="node1",
         paths=HostPaths.under(tmp_path),
         manager=node.manager,
-        nri=SimpleNamespace(trouble=None),
+        nri=SimpleNamespace(problems=list),
         tuning=SimpleNamespace(reconcile=reconcile),
         isolation=SimpleNamespace(restore=list),
-        guard_installer=None,
+        guard_installer=Installer(HostPaths.under(tmp_path), bytes, enabled=False),
         reporter=None,
     )
 
@@ -45,7 +47,7 @@ async def test_a_claim_prepared_since_the_commands_own_check_stops_it(node, part
 
 async def test_it_is_incomplete_at_every_attempt_while_the_runtime_is_away(node, parts):
     node.guaranteed(2)
-    parts.nri.trouble = "the runtime is away"
+    parts.nri.problems = lambda: ProblemKind.NRI.cases("the runtime is away")
     releaser = Releaser(parts)
     for _ in range(2):
         assert (await releaser.release(force=False)).problems == ("the runtime is away",)
@@ -62,7 +64,8 @@ async def test_an_update_that_was_sent_but_not_applied_leaves_it_incomplete(node
 
 
 async def test_an_object_that_cannot_be_withdrawn_is_named(parts):
-    parts.reporter = SimpleNamespace(flush=asyncio.Event().wait, troubles={"resourceslice": "forbidden"})
+    problems = ProblemKind.RESOURCE_SLICE.cases("forbidden")
+    parts.reporter = SimpleNamespace(flush=asyncio.Event().wait, problems=lambda: problems)
     assert (await Releaser(parts).release(force=False)).problems == ("resourceslice not withdrawn: forbidden",)
 
 

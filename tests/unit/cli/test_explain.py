@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from numapin.app.views import ContainerView, Explanation, Noise, Reasoning, Settings
@@ -10,7 +12,8 @@ def explained(capsys, **fields):
     container = ContainerView(
         "shop", "db", "app", "exclusive", True, 6, (), lifted, lifted, False, Reasoning("", (), {})
     )
-    show(*describe_pod(Explanation("node1", "enforce", "shop", "db", (container,), {}, (), (), (), **fields)))
+    plain = Explanation("node1", "enforce", "shop", "db", (container,), {}, (), (), (), {}, None, (), {})
+    show(*describe_pod(replace(plain, **fields)))
     return [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
 
 

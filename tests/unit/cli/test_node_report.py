@@ -19,8 +19,10 @@ def status_of(node, topology, loads=None, advice=()):
     """As it arrives from an agent."""
     manager, containers = node.manager, describing.containers_of(node.manager)
     pools, claims = describing.pools_of(manager), describing.claims_of(manager)
-    summary = Summary("node1", "1.0", "enforce", True, (), pools, len(containers), claims, 0, None)
-    status = Status(summary, "containerd 2.1", topology, describing.zones_of(manager, loads or {}), containers, advice)
+    summary = Summary("node1", "1.0", "enforce", True, (), pools, len(containers), claims, 0, None, (), 0, "")
+    status = Status(
+        summary, "containerd 2.1", topology, describing.zones_of(manager, loads or {}), containers, advice, ()
+    )
     return validated(Status, status.to_json(), "the answer")
 
 

@@ -16,6 +16,7 @@ from numapin.host.paths import HostPaths
 from numapin.policy.workloads import Qos
 from numapin.topology.cpuset import parse_cpulist, union
 from tests.support import builders
+from tests.support.problems import reported
 
 POOL = parse_cpulist("1-7,9-15")
 
@@ -81,11 +82,11 @@ def test_a_grant_is_refused_if_the_table_cannot_be_written(node, writes):
     assert not node.manager.ledger.exclusive
     assert not node.store.load().exclusive
     assert node.burstable().cgroup.cpus == POOL
-    assert node.writer.trouble
+    assert reported(node.writer)["store"]
 
     writes.side_effect = write
     node.check()
-    assert (node.writer.trouble, node.fallback) == (None, POOL)
+    assert (reported(node.writer), node.fallback) == ({}, POOL)
 
 
 def test_a_table_that_cannot_follow_is_withdrawn_and_one_that_is_missing_comes_back(node, writes):

@@ -7,6 +7,7 @@ import pytest
 
 from numapin.host import pod_resources
 from numapin.host.pod_resources import PodResources
+from tests.support.problems import reported
 
 
 def field(number, *parts):
@@ -94,14 +95,14 @@ async def test_a_kubelet_restart_is_one_warning(kubelet, watching, caplog):
     assert [record.socket for record in caplog.records] == [str(kubelet.socket)]
 
 
-async def test_the_trouble_names_its_true_cause(tmp_path, monkeypatch):
+async def test_the_problem_names_its_true_cause(tmp_path, monkeypatch):
     monkeypatch.setattr("numapin.host.pod_resources._TIMEOUT_SECONDS", 0.05)
     client = PodResources(tmp_path / "k", lambda located: None)
     await client._refresh()
-    assert client.trouble.endswith("mount its pod-resources directory")
+    assert reported(client)["devices"].endswith("mount its pod-resources directory")
     connections = []
     async with await asyncio.start_unix_server(lambda _, writer: connections.append(writer), tmp_path / "k"):
         await client._refresh()
         for writer in connections:
             writer.close()
-    assert client.trouble.endswith("it did not answer within 0.05 s")
+    assert reported(client)["devices"].endswith("it did not answer within 0.05 s")

@@ -12,6 +12,7 @@ from numapin.topology.cpuset import members
 from tests.support import pod_resources as api
 from tests.support.builders import GIB, Node, demand, pod_object, spec
 from tests.support.pod_resources import container, cpus, device, field, memory, pod, pod_name
+from tests.support.problems import reported
 
 LIST, ALLOCATABLE = ("List", b""), ("GetAllocatableResources", b"")
 CLAIMED_GPU = field(5, field(2, "gpu"), field(3, "default"))
@@ -139,10 +140,10 @@ async def test_a_standalone_node_without_a_kubelet_lists_the_pods_that_hold_cpus
 async def test_a_socket_that_cannot_be_opened_or_is_removed_is_opened_again(directory):
     (directory / "own").write_text("in the way")
     async with serving(directory, Node(), {LIST: b""}) as call:
-        await until(lambda: call.server.trouble)
-        assert call.server.trouble.endswith("own/kubelet.sock: File exists")
+        await until(call.server.problems)
+        assert reported(call.server)["pod-resources"].endswith("own/kubelet.sock: File exists")
         (directory / "own").unlink()
-        assert (await call("List"), call.server.trouble) == (b"", None)
+        assert (await call("List"), reported(call.server)) == (b"", {})
         (directory / "own/kubelet.sock").unlink()
         assert await call("List") == b""
 

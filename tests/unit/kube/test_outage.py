@@ -76,14 +76,14 @@ async def test_the_end_of_an_outage_ends_the_writers_waits(backing_off):
     api.down = True
     reporter = Reporter(api, "node1")
     reporter.publish(snapshot())
-    tasks = [asyncio.create_task(lane.run()) for lane in reporter.lanes]
+    tasks = [asyncio.create_task(each.run()) for each in reporter.objects]
     await until(lambda: len(backing_off) == len(KINDS))
 
     api.down = False
     api.outage.request_failed()
     api.outage.request_succeeded()
 
-    await until(lambda: not any(lane.trouble for lane in reporter.lanes))
+    await until(lambda: not reporter.problems())
     for task in tasks:
         task.cancel()
     assert all(api.objects[kind] for kind in KINDS)

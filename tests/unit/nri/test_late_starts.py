@@ -16,6 +16,7 @@ from numapin.topology.cpuset import parse_cpulist
 from tests.support.agent import host_root
 from tests.support.builders import Node, Running, container, demand, pod_object, sandbox, spec
 from tests.support.guard import cri_that_stops
+from tests.support.problems import reported
 
 REQUIRE = {"whole-cores": "require"}
 
@@ -100,7 +101,7 @@ async def test_a_container_that_missed_its_exclusive_cpus_or_a_requirement_is_re
     await scene.run_agent()
     assert sorted(scene.stopped) == sorted(each.id for each in (plain, sidecar, shared, on_fallback))
     assert len(scene.node.told(EventKind.RESTARTED)) == 4
-    assert (scene.reports, scene.late_starts.trouble) == ([], None)
+    assert (scene.reports, reported(scene.late_starts)) == ([], {})
 
 
 async def test_a_container_for_which_there_is_no_room_is_left_to_run(scene):
@@ -124,7 +125,7 @@ async def test_where_a_restart_would_do_harm_it_is_reported_once_instead(scene, 
     (report,) = scene.reports
     assert cause in report
     assert not scene.stopped
-    assert "NotRestarted" in scene.late_starts.trouble
+    assert "NotRestarted" in reported(scene.late_starts)["not-restarted"]
 
 
 async def test_a_pod_that_is_being_deleted_is_left_to_end(scene):

@@ -21,6 +21,7 @@ from tests.support import cgroup_values
 from tests.support.cpuset_kernel import path_of
 from tests.support.isolated_node import IsolatedNode
 from tests.support.oci_runtimes import CONTAINERD, CRIO, OLD_CRUN, RUNC, SystemdRuntime
+from tests.support.problems import reported
 from tests.support.runtime import BEST_EFFORT, BURSTABLE, GUARANTEED, OLD_NRI, Refused
 from tests.support.sysfs import write_file
 
@@ -329,12 +330,12 @@ async def test_a_kernel_without_cpu_idle_is_not_asked_for_it(build):
 async def test_an_interleave_that_the_oci_runtime_dropped_shows_in_the_pages(build, on_second_node, told):
     node = build()
     db = node.runtime.run("db", cpu=4, annotations=INTERLEAVE)
-    watch = Monitor(node.manager, node.runtime.paths, node.notices.append).policies
+    monitor = Monitor(node.manager, node.runtime.paths, node.notices.append)
     for by_node in ({0: 1 << 20}, {0: ENOUGH_MEMORY, 1: on_second_node}, {0: GIB}):
         node.kernel.set_memory(path_of(db), by_node)
-        await watch.check(Sample(node.manager, node.runtime.paths))
+        await monitor.policies.check(Sample(node.manager, node.runtime.paths))
 
-    assert compromises(node) == watch.not_applied.get(db.id, "")
+    assert compromises(node) == reported(monitor).get("not-applied", "").partition(": ")[2]
     assert told in compromises(node) if told else not compromises(node)
 
 

@@ -11,6 +11,7 @@ from numapin.policy import pod_rules
 from numapin.policy.config_file import WrittenConfig, read_config
 from numapin.policy.pod_rules import read_rules
 from tests.support.builders import Node
+from tests.support.problems import reported
 from tests.unit.policy.test_config import read
 
 
@@ -90,11 +91,11 @@ def test_a_refused_file_is_parsed_once(text, tmp_path, monkeypatch):
     node, source = Node(), config_source.ConfigSource(path, tmp_path, None, "node1")
     for _ in range(3):
         source.apply(node.manager)
-        assert source.trouble
+        assert reported(source)["config"]
     assert len(parsed) == 1
     path.write_text("mode: observe # mended")
     source.apply(node.manager)
-    assert source.trouble is None
+    assert "config" not in reported(source)
 
 
 def test_a_rules_zones_are_parsed_once_for_all_pods(monkeypatch):

@@ -12,6 +12,7 @@ from numapin.policy.capacity import EXCLUSIVE_CPUS
 from numapin.reporting import reporter as pacing
 from numapin.reporting.reporter import Reporter
 from tests.support.api_model import KINDS, NODE, SLICE, TOPOLOGY, Fault, ModelApi
+from tests.support.problems import reported
 from tests.support.snapshots import plain, snapshot
 
 
@@ -66,39 +67,39 @@ async def test_an_object_that_hangs_holds_up_no_other(api, reporter):
     api.before_request = lambda path: path.startswith(TOPOLOGY) and released.wait(30)
     reporter.publish(snapshot())
     await until(lambda: {write.kind for write in api.applied} == {NODE, SLICE})
-    assert reporter.lanes[0].lag > 0
+    assert reporter.objects[0].lag > 0
     released.set()
     await reporter.flush()
-    await until(lambda: not any(lane.lag for lane in reporter.lanes))
+    await until(lambda: not any(each.lag for each in reporter.objects))
 
 
 async def test_a_failure_is_shown_and_retried_without_a_further_change(api, reporter):
     api.faults = [Fault.FAIL] * 1000
     reporter.publish(snapshot())
-    await until(lambda: len(reporter.troubles) == len(KINDS))
+    await until(lambda: len(reported(reporter)) == len(KINDS))
     api.faults = []
     await reporter.flush()
-    assert reporter.troubles == {}
+    assert reported(reporter) == {}
 
 
 async def test_a_fault_in_rendering_stops_no_later_report(api, reporter):
     sound = snapshot()
     reporter.publish(sound._replace(node=sound.node._replace(ledger=None)))
-    await until(lambda: reporter.troubles)
+    await until(lambda: reported(reporter))
     reporter.publish(snapshot())
     await reporter.flush()
     assert api.objects[SLICE]
 
 
-async def test_waiting_for_the_pods_shows_as_trouble_and_lag(reporter):
+async def test_waiting_for_the_pods_shows_as_a_problem_and_lag(reporter):
     reporter.publish(snapshot(pods=None))
-    await until(lambda: "not been listed" in reporter.troubles.get("node", ""))
-    assert reporter.lanes[1].lag > 0
+    await until(lambda: "not been listed" in reported(reporter).get("node", ""))
+    assert reporter.objects[1].lag > 0
     reporter.publish(snapshot())
     await reporter.flush()
 
 
-async def test_a_repair_that_keeps_meeting_conflicts_shows_as_trouble_and_lag(api, reporter):
+async def test_a_repair_that_keeps_meeting_conflicts_shows_as_a_problem_and_lag(api, reporter):
     def conflict(path):
         raise ApiError("already exists", 409)
 
@@ -106,9 +107,9 @@ async def test_a_repair_that_keeps_meeting_conflicts_shows_as_trouble_and_lag(ap
     await reporter.flush()
     api.disturb(SLICE)
     api.before_request = conflict
-    reporter.lanes[2].watch._on_list([])
-    await until(lambda: reporter.troubles == {"resourceslice": "already exists"})
-    assert reporter.lanes[2].lag > 0
+    reporter.objects[2].watch._on_list([])
+    await until(lambda: reported(reporter) == {"resourceslice": "already exists"})
+    assert reporter.objects[2].lag > 0
 
 
 async def test_an_object_that_went_back_unseen_is_put_right_and_a_right_one_is_only_read(api, reporter, monkeypatch):

@@ -97,10 +97,10 @@ def test_a_release_leaves_nothing_of_the_choice(upgraded):
 def test_numa_nodes_that_the_cluster_cannot_divide_are_not_offered_until_it_can(tmp_path):
     node = Node(tmp_path / "shapes.json", consumable_capacity=False)
     assert node.shapes(deviceShape="numa") == [None, "cpudev001"]
-    assert "dra.deviceShape: numa: turn the gate DRAConsumableCapacity on" in node.writer.subject.trouble
+    assert "dra.deviceShape: numa: turn the gate DRAConsumableCapacity on" in node.writer.subject.error
     node.api.consumable_capacity = True
     assert node.shapes(deviceShape="numa") == ["numa-0", "cpudev001"]
-    assert node.writer.subject.trouble is None
+    assert node.writer.subject.error is None
 
 
 def test_cores_that_stood_in_during_a_rollback_stay_once_they_are_claimed(tmp_path):

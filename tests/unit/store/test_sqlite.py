@@ -11,6 +11,7 @@ from numapin.store.lock import locked
 from numapin.store.sqlite import FILE_NAME, FORMAT_VERSION, SqliteStore
 from numapin.tuning.driver import Original
 from tests.support.builders import CONFINED, Node
+from tests.support.problems import reported
 
 CONFIG = read_config({"reservedCPUs": "0,8"})
 ORIGINALS = {"podQuota": {"/kubepods/db": Original("200000", ("-1",), "the quota of db", "u1", guessed=True)}}
@@ -101,10 +102,10 @@ def test_a_failed_write_changes_nothing_and_the_next_one_catches_up(tmp_path, le
         store._connection.execute("PRAGMA query_only = ON")
         with pytest.raises(StoreError, match="check that its disk is writable"):
             store.save(ledger)
-        assert (bool(store.trouble), list(loaded(tmp_path).ledger)) == (True, [])
+        assert (list(reported(store)), list(loaded(tmp_path).ledger)) == (["store"], [])
         store._connection.execute("PRAGMA query_only = OFF")
         store.save(ledger)
-        assert store.trouble is None
+        assert reported(store) == {}
     assert list(loaded(tmp_path).ledger) == list(ledger)
 
 

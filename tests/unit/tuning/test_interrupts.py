@@ -1,13 +1,14 @@
 import errno
 import os
+import re
 
 import pytest
 
 from numapin.host import irqs
 from numapin.host.kernel_files import cpus_in_mask, format_mask
 from numapin.manager.ports import EventKind
+from numapin.problems import ProblemKind
 from numapin.topology.cpuset import parse_cpulist
-from numapin.tuning.driver import ProblemKind
 from tests.support.irqs import Irqbalance, TunedNode
 
 AFFINITY = "irq-affinity.resource-policy.nri.io/pod"
@@ -45,7 +46,10 @@ def refuse(monkeypatch, number, when):
 
 
 def problems(node):
-    return [(problem.kind, problem.irq, problem.cpus) for problem in node.tuning.problems]
+    return [
+        (problem.kind, int(re.search(r"IRQ (\d+)", problem.message)[1]), problem.cpus)
+        for problem in node.tuning.problems()
+    ]
 
 
 @pytest.mark.parametrize("mask", ["3", "00ff", "1,00000000", "00000000,00000001,80000000"])
@@ -128,8 +132,8 @@ async def test_one_that_cannot_move_is_named_if_it_fires_on_exclusive_cpus(node,
     saves = node.kept.saves
     await node.tune()
 
-    assert (problems(node), node.kept.saves) == ([(ProblemKind.UNMOVABLE, 40, 0b10)], saves)
-    assert node.tuning.problems[0].message.startswith("IRQ 40 (nvme0q40) can fire on exclusive CPUs 1:")
+    assert (problems(node), node.kept.saves) == ([(ProblemKind.UNMOVABLE_INTERRUPTS, 40, 0b10)], saves)
+    assert node.tuning.problems()[0].message.startswith("IRQ 40 (nvme0q40) can fire on exclusive CPUs 1:")
     assert (node.irqs[30], node.irqs[40], await node.release_node()) == (WITHOUT_DB, "1-2", [])
 
 
@@ -142,8 +146,8 @@ async def test_the_target_widens_when_vectors_run_out(node, db, monkeypatch):
     node.irqs.add(32, "nic2", "1")
     refuse(monkeypatch, errno.ENOSPC, lambda value: True)
     await node.tune()
-    assert problems(node) == [(ProblemKind.FAILED, 32, 0b10)]
-    assert "no free interrupt vector" in node.tuning.problems[0].message
+    assert problems(node) == [(ProblemKind.HOST_SETTING, 32, 0b10)]
+    assert "no free interrupt vector" in node.tuning.problems()[0].message
 
 
 async def test_one_whose_device_goes_during_the_write_is_forgotten(node, db, monkeypatch):
@@ -156,7 +160,7 @@ async def test_a_move_is_pending_until_the_kernel_has_made_it(node, db):
     node.irqs.set_effective(30, "9")
     for _ in range(2):
         await node.tune()
-        assert problems(node) == [(ProblemKind.PENDING, 30, 1 << 9)]
+        assert problems(node) == [(ProblemKind.PENDING_INTERRUPTS, 30, 1 << 9)]
     node.irqs.set_effective(30, "2")
     await node.tune()
     assert problems(node) == []
@@ -164,7 +168,7 @@ async def test_a_move_is_pending_until_the_kernel_has_made_it(node, db):
 
 async def test_those_that_come_back_are_counted_and_then_named(node, db):
     await node.tune()
-    for cpus, count, named in (("4", 0, []), ("1", 1, []), ("9", 2, [(ProblemKind.RETURNING, 30, 0)])):
+    for cpus, count, named in (("4", 0, []), ("1", 1, []), ("9", 2, [(ProblemKind.RETURNING_INTERRUPTS, 30, 0)])):
         node.irqs.set(30, cpus)
         await node.tune()
         assert not parse_cpulist(node.irqs[30]) & db.cgroup.cpus
@@ -180,7 +184,7 @@ async def test_a_missing_mount_is_one_problem_and_loses_no_original(node, db, mo
             node.irqs.root.rename(node.root / "away")
         refuse(patch, errno.EROFS, lambda value: True)
         await node.tune()
-        [problem] = node.tuning.problems
+        [problem] = node.tuning.problems()
         assert "isolation.enabled" in problem.message
         assert len(await node.release_node()) == 2
     if mount == "absent":
@@ -268,12 +272,12 @@ async def test_a_mount_of_irqbalance_s_deleted_directory_is_named(node, db):
     descriptor = os.open(deleted, os.O_RDONLY)
     (node.root / "run/irqbalance").symlink_to(f"/proc/self/fd/{descriptor}")
     await node.tune()
-    assert not node.tuning.problems
+    assert not node.tuning.problems()
 
     deleted.rmdir()
     await node.tune()
     os.close(descriptor)
-    assert "host.irqbalanceDir=/run" in node.tuning.problems[0].message
+    assert "host.irqbalanceDir=/run" in node.tuning.problems()[0].message
 
 
 async def test_the_running_agent_scans_only_when_something_has_changed(node, db, monkeypatch):

@@ -187,12 +187,12 @@ async def test_read_only_cgroups_are_one_problem_of_the_node_and_no_event(host, 
     for _ in range(3):
         await host.tune()
 
-    [problem] = host.tuning.problems
-    assert (problem.pod_uids, problem.by_design, host.told(EventKind.COMPROMISE)) == (pods, True, [])
+    [problem] = host.tuning.problems()
+    assert (problem.pod_uids, problem.kind, host.told(EventKind.COMPROMISE)) == (pods, "pod-quota", [])
     assert "can still throttle" in problem.message
     assert "(Read-only file system); set the chart value host.writableCgroups" in problem.message
     assert host.kept.saves == 1
-    assert (await host.release_node(), host.tuning.problems) == ([], [])
+    assert (await host.release_node(), host.tuning.problems()) == ([], [])
 
 
 @pytest.mark.parametrize("passes", [0, 2])

@@ -7,7 +7,7 @@ waits for them, and allows for the manager having moved on by the time the readi
 import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 
 from numapin.app.monitor.drift import DriftWatch
 from numapin.app.monitor.load import LoadWatch
@@ -18,6 +18,7 @@ from numapin.host.paths import HostPaths
 from numapin.manager.manager import ResourceManager
 from numapin.manager.ports import Event
 from numapin.periodic import periodic
+from numapin.problems import Problem, ProblemKind
 from numapin.rebalance.rebalancer import Balance
 
 log = logging.getLogger(__name__)
@@ -38,13 +39,29 @@ class Monitor:
         self.drift = DriftWatch(manager, notify)
         self.policies = PolicyWatch(manager, notify)
         self.noise = NoiseWatch(manager, paths)
-        self.failures: dict[str, str] = {}
+        self._errors: dict[str, str] = {}
         """The checks whose last run raised an error."""
 
     @property
     def balance(self) -> Balance | None:
         """None until the load has been measured, and while the rebalancer is off."""
         return self._load.balance
+
+    def problems(self) -> Iterator[Problem]:
+        yield from (Problem(ProblemKind.MONITOR, f"{name} failed: {error}") for name, error in self._errors.items())
+        if not self._manager.pinning_enabled:
+            return
+        for container_id, what in self.drift.confined.items():
+            if entry := self._manager.container(container_id):
+                yield Problem(ProblemKind.CONFINED, f"{entry.full_name} {what}")
+        for container_id, verdict in self.policies.verdicts.items():
+            if verdict and (entry := self._manager.container(container_id)):
+                yield Problem(ProblemKind.NOT_APPLIED, f"{entry.full_name}: {verdict}")
+        for group, tally in self.noise.tallies.items():
+            recent = tally.recent
+            if recent.throttled_seconds and (entry := self._manager.container(min(group.containers).id)):
+                lost = f"{recent.throttled_seconds:.2f} s in the last {recent.seconds:.0f} s"
+                yield Problem(ProblemKind.THROTTLED, f"{entry.full_name} was throttled on its own CPUs for {lost}")
 
     async def run(self) -> None:
         await periodic(self.tick, lambda: min(self._manager.plan.config.rebalance.interval_seconds, _TICK_SECONDS))
@@ -68,11 +85,11 @@ class Monitor:
             self._last_run[name] = sample.time
             try:
                 await check(sample)
-                self.failures.pop(name, None)
+                self._errors.pop(name, None)
             except Exception as error:
-                if self.failures.get(name) != repr(error):
+                if self._errors.get(name) != repr(error):
                     log.exception("the monitor failed; trying again", extra={"part": name})
-                self.failures[name] = repr(error)
+                self._errors[name] = repr(error)
 
     async def _end_vanished_pods(self, sample: Sample) -> None:
         """A runtime that restarts can lose the event that a sandbox has stopped, and its CPUs would stay granted."""

@@ -23,7 +23,6 @@ from numapin.policy.workloads import NO_QUOTA, Pinning
 from numapin.topology.cpuset import format_cpulist
 
 CHECKS_FOR_AN_UPDATE = 3
-CONFINED = "because a cgroup above it does not have them all"
 
 
 @dataclass(slots=True)
@@ -105,7 +104,7 @@ class DriftWatch:
         if not wrong:
             self.confined.pop(entry.container.id, None)
         elif expectation.confined_checks > CHECKS_FOR_AN_UPDATE:  # a partition outlasts its container for a moment
-            message = f"gets {' and '.join(wrong)}, {CONFINED}"
+            message = f"gets {' and '.join(wrong)}, because a cgroup above it does not have them all"
             # A shared pool that is only smaller would mean an Event for every pod, which none of them can act on.
             if entry.container.id not in self.confined and (strays or entry.own_cpus):
                 pod = entry.sandbox

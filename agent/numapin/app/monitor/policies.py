@@ -5,7 +5,7 @@ lie, and a scheduling policy cannot be checked.
 """
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,24 +29,20 @@ class PolicyWatch:
     def __init__(self, manager: ResourceManager, notify: Callable[[Event], None]) -> None:
         self._manager = manager
         self._notify = notify
-        self._verdicts: dict[str, str] = {}
+        self.verdicts: dict[str, str] = {}
         """By container id; empty where all is well. A container is judged once, as it may set its own policies."""
-
-    @property
-    def not_applied(self) -> Mapping[str, str]:
-        return {container_id: verdict for container_id, verdict in self._verdicts.items() if verdict}
 
     async def check(self, sample: Sample) -> None:
         manager = self._manager
-        self._verdicts = {name: verdict for name, verdict in self._verdicts.items() if manager.container(name)}
-        waiting = (each for each in sample.running if each.container.id not in self._verdicts)
+        self.verdicts = {name: verdict for name, verdict in self.verdicts.items() if manager.container(name)}
+        waiting = (each for each in sample.running if each.container.id not in self.verdicts)
         due = [(entry, sent) for entry in waiting if any(sent := self._sent_for(entry))]
         if not (due and manager.node.offering):
             return
         verdicts = await asyncio.to_thread(lambda: [_judge(sample, *each) for each in due])
         for (entry, _), verdict in zip(due, verdicts, strict=True):
             if verdict is not None:
-                self._verdicts[entry.container.id] = verdict
+                self.verdicts[entry.container.id] = verdict
             if verdict:
                 pod = entry.sandbox
                 self._notify(

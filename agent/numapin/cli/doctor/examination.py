@@ -31,7 +31,7 @@ from numapin.host.kubelet import KubeletSettings, read_kubelet
 from numapin.host.kubelet_launch import LaunchFinder
 from numapin.host.paths import HostPaths
 from numapin.host.platforms import OPENSHIFT, TALOS, Platform, platform_at
-from numapin.host.sysfs import read_topology
+from numapin.host.sysfs import SysfsError, read_topology
 from numapin.kube.client import ApiError, Json
 from numapin.kube.nodes import NODES
 from numapin.kube.pods import read_pod
@@ -171,9 +171,8 @@ class Examination:
     def _host(self, paths: HostPaths) -> Iterator[Finding]:
         try:
             self.machine = machine = read_topology(paths.sys).layout()
-        except NumapinError as error:
-            cause, _, fix = str(error).rpartition("; ")
-            yield TOPOLOGY.failed(cause, fix)
+        except SysfsError as error:
+            yield TOPOLOGY.failed(error.cause, error.fix)
             return
         sizes = {"NUMA node": len(machine.cpu_nodes), "core": len(machine.cores), "CPU": machine.online.bit_count()}
         yield TOPOLOGY.ok(", ".join(counted(size, noun) for noun, size in sizes.items()))
