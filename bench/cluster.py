@@ -23,15 +23,15 @@ from typing import NamedTuple
 from numapin.cluster.dry_runs import dry_run
 from numapin.cluster.pods import read_cluster_pod
 from numapin.cluster.view import ClusterView, NodeReport
+from numapin.config.file import read_config
+from numapin.config.plan import make_plan
 from numapin.documents import read_file
 from numapin.errors import InputError, NumapinError, Refusal
 from numapin.extender.steering import Extender
+from numapin.model.ledger import Ledger, Owner
 from numapin.placement import NodeState
 from numapin.placement.node import Mode, Unassign
 from numapin.placement.published import PublishedNode
-from numapin.policy.config_file import read_config
-from numapin.policy.ledger import Ledger, Owner
-from numapin.policy.plan import make_plan
 from numapin.topology import Topology
 from numapin.topology.cpuset import format_cpulist
 from numapin.validation import validated

@@ -13,12 +13,12 @@ from dataclasses import replace
 from random import Random
 from typing import NamedTuple
 
+from numapin.config.file import read_config
+from numapin.config.plan import make_plan
 from numapin.manager.manager import ResourceManager
+from numapin.model.ledger import Ledger
+from numapin.model.workloads import Container, Qos, Resources, Sandbox
 from numapin.placement.choice import CpuRequest, choose_cpus
-from numapin.policy.config_file import read_config
-from numapin.policy.ledger import Ledger
-from numapin.policy.plan import make_plan
-from numapin.policy.workloads import Container, Qos, Resources, Sandbox
 from numapin.topology import Topology
 from numapin.topology.cpuset import format_cpulist, mask_of, members, union
 from numapin.topology.example import synthetic

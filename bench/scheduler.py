@@ -18,14 +18,14 @@ from random import Random
 
 from numapin.cluster.dry_runs import dry_run
 from numapin.cluster.pods import read_cluster_pod
+from numapin.config.file import read_config
+from numapin.config.plan import make_plan
 from numapin.errors import Refusal
 from numapin.kube.nodes import NODES
 from numapin.manager.ports import Snapshot
+from numapin.model.ledger import Ledger, Owner
 from numapin.placement import NodeState
 from numapin.placement.node import Mode, Unassign
-from numapin.policy.config_file import read_config
-from numapin.policy.ledger import Ledger, Owner
-from numapin.policy.plan import make_plan
 from numapin.reporting.topology import TOPOLOGIES, render
 from numapin.topology.cpuset import format_cpulist
 from numapin.topology.example import synthetic

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic.alias_generators import to_snake
 
-from numapin.policy.config_file import WrittenConfig
+from numapin.config.file import WrittenConfig
 
 SCHEMA = Path(__file__).resolve().parent / "helm/numapin/values.schema.json"
 _PREFIX = "config."

@@ -9,7 +9,7 @@ from e2e.harness.manifests import burstable, guaranteed
 from e2e.harness.residents import DB_CPUS, SHARED
 from e2e.harness.shell import eventually
 from e2e.harness.workloads import numbers
-from numapin.host.wire.pod_resources_pb2 import Allocatable, Listing
+from numapin.podresources.wire.pod_resources_pb2 import Allocatable, Listing
 from tests.support import pod_resources
 
 

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from numapin.config.annotations import read_annotations
+from numapin.config.claim_parameters import read_parameters
+from numapin.config.options import READERS
+from numapin.config.peer_annotations import PEER_DOMAIN, PEER_READERS
 from numapin.documents import parse_documents
 from numapin.errors import InputError
 from numapin.host.go_yaml import parse_go_yaml
 from numapin.nri import mux, ttrpc
-from numapin.policy.affinity import RuleBook, read_rules
-from numapin.policy.annotations import read_annotations
-from numapin.policy.claim_parameters import read_parameters
-from numapin.policy.options import READERS
-from numapin.policy.peer_annotations import PEER_DOMAIN, PEER_READERS
+from numapin.placement.affinity import RuleBook, read_rules
 from numapin.topology.cpuset import HIGHEST_CPU, format_cpulist, parse_cpulist
 
 

@@ -15,7 +15,7 @@ PACKAGE_BY_PREFIX = {
     "cri": "nri",
     "dra": "dra",
     "nri": "nri",
-    "pod": "host",
+    "pod": "podresources",
     "registration": "dra",
     "ttrpc": "nri",
 }

@@ -9,9 +9,9 @@ import pytest
 import yaml
 
 from numapin import __version__
+from numapin.config.file import ConfigFile, read_config
+from numapin.config.keys import Config
 from numapin.host.paths import HostPaths
-from numapin.policy.config import Config
-from numapin.policy.config_file import ConfigFile, read_config
 from tests.support.shared import CHECKOUT
 from tests.support.tools import tool
 

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from numapin.dra.claims import claim_path
-from numapin.policy.workloads import CLAIM_VARIABLE
+from numapin.model.workloads import CLAIM_VARIABLE
 from numapin.reporting.slices import SLICES
 from numapin.topology.cpuset import parse_cpulist
 from tests.support.agent import boot, eventually

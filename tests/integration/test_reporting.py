@@ -4,7 +4,7 @@ import time
 import pytest
 
 from numapin.kube.nodes import NODES
-from numapin.policy.capacity import EXCLUSIVE_CPUS
+from numapin.placement.capacity import EXCLUSIVE_CPUS
 from numapin.reporting.fingerprint import digest
 from numapin.reporting.reporter import PAUSE_SECONDS
 from numapin.reporting.slices import SLICES

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from numapin.dra.claims import claim_path
-from numapin.policy.devices import ANY_DRIVER
+from numapin.placement.devices import ANY_DRIVER
 from numapin.reporting.slices import SLICES
 from numapin.topology.cpuset import parse_cpulist, union
 from numapin.topology.example import synthetic

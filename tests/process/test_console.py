@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from numapin.dra.cdi import CdiDirectory
-from numapin.policy.workloads import CLAIM_VARIABLE
+from numapin.model.workloads import CLAIM_VARIABLE
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
 from tests.support.agent import Agent, eventually
 from tests.support.builders import Node

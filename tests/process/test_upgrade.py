@@ -11,7 +11,7 @@ import pytest
 
 from numapin.dra.cdi import recover_claims
 from numapin.host.paths import HostPaths
-from numapin.policy.records import to_record
+from numapin.model.records import to_record
 from numapin.store.sqlite import SqliteStore
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
 from numapin.topology.example import synthetic

@@ -22,7 +22,7 @@ from numapin.kube.client import ApiError, KubeClient
 from numapin.kube.nodes import NODES
 from numapin.kube.outage import Outage
 from numapin.placement import published
-from numapin.policy.capacity import EXTENDED_RESOURCES
+from numapin.placement.capacity import EXTENDED_RESOURCES
 from numapin.reporting.queue import SnapshotQueue
 from numapin.reporting.reporter import make_writers
 from numapin.reporting.slices import SLICES

@@ -4,16 +4,16 @@ import itertools
 import json
 from dataclasses import dataclass
 
-from numapin.app.describing import reasoning_of
+from numapin.config.file import read_config
+from numapin.config.plan import make_plan
+from numapin.control.describing import reasoning_of
 from numapin.errors import StoreError
 from numapin.host.kubelet import KubeletSettings
 from numapin.manager import ResourceManager
-from numapin.policy.config_file import read_config
-from numapin.policy.guarantees import Constraints
-from numapin.policy.ledger import Ledger
-from numapin.policy.plan import make_plan
-from numapin.policy.records import from_record, to_record
-from numapin.policy.workloads import Claim, ClaimPart, Container, Pinning, Pod, PodContainer, Qos, Resources, Sandbox
+from numapin.model.guarantees import Constraints
+from numapin.model.ledger import Ledger
+from numapin.model.records import from_record, to_record
+from numapin.model.workloads import Claim, ClaimPart, Container, Pinning, Pod, PodContainer, Qos, Resources, Sandbox
 from numapin.topology.cpuset import format_cpulist
 from numapin.topology.example import two_socket
 

@@ -5,7 +5,7 @@ import asyncio
 from numapin.dra.cdi import CdiDirectory
 from numapin.dra.service import ClaimService
 from numapin.dra.wire.dra_pb2 import ClaimsRequest
-from numapin.policy.workloads import CLAIM_VARIABLE
+from numapin.model.workloads import CLAIM_VARIABLE
 from tests.support.builders import Node
 from tests.support.kubelet import ClaimFailed, FakeKubelet, device_ids
 

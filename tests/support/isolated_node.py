@@ -2,18 +2,18 @@
 
 from contextlib import ExitStack
 
+from numapin.config.file import read_config
+from numapin.config.plan import make_plan
 from numapin.errors import StoreError
 from numapin.host.devices import DeviceLocator
 from numapin.manager import ResourceManager
 from numapin.manager.updates import Pushing
+from numapin.model.guarantees import Constraints
+from numapin.model.workloads import CLAIM_VARIABLE, Claim, ClaimPart
 from numapin.nri.connection import CallFailed
 from numapin.nri.events import Events
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.nri.wire.ttrpc_pb2 import Status
-from numapin.policy.config_file import read_config
-from numapin.policy.guarantees import Constraints
-from numapin.policy.plan import make_plan
-from numapin.policy.workloads import CLAIM_VARIABLE, Claim, ClaimPart
 from numapin.topology.example import two_socket
 from numapin.tuning.cpusets import HostCpusets
 from numapin.tuning.reconciler import Tuner

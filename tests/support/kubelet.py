@@ -17,7 +17,7 @@ import grpc
 from numapin.dra.claims import claim_path
 from numapin.dra.wire import dra_health_pb2, dra_pb2, registration_pb2
 from numapin.host.paths import HostPaths
-from numapin.policy.devices import DRIVER
+from numapin.placement.devices import DRIVER
 from tests.support.agent import eventually
 
 

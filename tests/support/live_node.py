@@ -5,8 +5,8 @@ import uuid
 
 from numapin.dra.claims import claim_path
 from numapin.kube.nodes import NODES
-from numapin.policy.capacity import EXCLUSIVE_CPUS
-from numapin.policy.devices import DRIVER
+from numapin.placement.capacity import EXCLUSIVE_CPUS
+from numapin.placement.devices import DRIVER
 from numapin.reporting.slices import SLICES
 from numapin.reporting.topology import TOPOLOGIES
 from tests.support.agent import Agent, eventually, host_root

@@ -1,7 +1,7 @@
 """The promises about named pools, as checks on the model world. They select and size without the agent's code."""
 
+from numapin.model.ledger import Owner
 from numapin.placement import Trigger
-from numapin.policy.ledger import Owner
 from numapin.topology.cpuset import union
 from tests.support import rules
 

@@ -4,8 +4,8 @@ from collections import Counter
 from contextlib import contextmanager
 
 from numapin.errors import InputError, Refusal, StoreError
-from numapin.policy.ledger import Owner
-from numapin.policy.reasons import Why
+from numapin.model.ledger import Owner
+from numapin.model.reasons import Why
 from numapin.topology.cpuset import union
 from tests.support import rules
 from tests.support.pool_promises import PoolPromises

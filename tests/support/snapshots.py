@@ -2,14 +2,14 @@
 
 import itertools
 
+from numapin.config.file import read_config
+from numapin.config.plan import make_plan
 from numapin.kube.pods import read_pod
 from numapin.manager.ports import Snapshot
+from numapin.model.ledger import ClaimGrant, ContainerGrant, Decision, Ledger, Owner
 from numapin.placement import NodeState, Why
 from numapin.placement.node import Mode
 from numapin.placement.pools import PoolMember
-from numapin.policy.config_file import read_config
-from numapin.policy.ledger import ClaimGrant, ContainerGrant, Decision, Ledger, Owner
-from numapin.policy.plan import make_plan
 from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.example import two_socket
 

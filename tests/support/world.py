@@ -3,11 +3,11 @@
 import itertools
 from dataclasses import dataclass, field, replace
 
+from numapin.config.file import read_config
+from numapin.config.plan import make_plan
 from numapin.manager import ResourceManager
-from numapin.policy.config_file import read_config
-from numapin.policy.ledger import Ledger
-from numapin.policy.plan import make_plan
-from numapin.policy.workloads import Container, Pinning, Resources, Sandbox
+from numapin.model.ledger import Ledger
+from numapin.model.workloads import Container, Pinning, Resources, Sandbox
 from numapin.topology.cpuset import lowest
 from tests.support.api_model import ModelReporting
 from tests.support.builders import MemoryStore, overlaid

@@ -5,13 +5,13 @@ import re
 import pytest
 from pydantic import BaseModel
 
+from numapin.config.annotations import read_annotations
+from numapin.config.file import WrittenConfig, read_config
+from numapin.config.keys import Config
+from numapin.config.options import READERS
+from numapin.config.peer_annotations import PEER_READERS, WITHOUT_EQUIVALENT
+from numapin.config.pod_rules import RULE_ANNOTATIONS
 from numapin.documents import parse_documents
-from numapin.policy.annotations import read_annotations
-from numapin.policy.config import Config
-from numapin.policy.config_file import WrittenConfig, read_config
-from numapin.policy.options import READERS
-from numapin.policy.peer_annotations import PEER_READERS, WITHOUT_EQUIVALENT
-from numapin.policy.pod_rules import RULE_ANNOTATIONS
 from tests.support.manual import section
 from tests.support.shared import CHECKOUT
 

@@ -18,14 +18,12 @@ from typing import Protocol
 import uvloop
 
 from numapin import __version__
-from numapin.app.config_source import ConfigSource
-from numapin.app.control import ControlServer
-from numapin.app.housekeeping import Housekeeping
-from numapin.app.journal import Journal
-from numapin.app.monitor import Monitor
-from numapin.app.parts import Parts
-from numapin.app.probes import ProbeServer
-from numapin.app.reply_times import ReplyTimes
+from numapin.config.plan import make_plan
+from numapin.control.api import ControlServer
+from numapin.control.journal import Journal
+from numapin.control.parts import Parts
+from numapin.control.probes import ProbeServer
+from numapin.control.reply_times import ReplyTimes
 from numapin.dra.cdi import recover_claims
 from numapin.dra.driver import DraDriver
 from numapin.guard.installing import Installer
@@ -35,18 +33,20 @@ from numapin.host.cgroups import Cgroups
 from numapin.host.devices import DeviceLocator
 from numapin.host.kubelet_launch import LaunchFinder
 from numapin.host.paths import HostPaths
-from numapin.host.pod_resources import PodResources
-from numapin.host.pod_resources_server import PodResourcesServer
 from numapin.host.sysfs import read_topology
 from numapin.kube.client import KubeClient, connect
 from numapin.kube.pods import PodWatch
 from numapin.manager import ResourceManager
 from numapin.manager.ports import Event, EventKind, Publisher, Snapshot
+from numapin.model.ledger import Ledger
+from numapin.monitor.config_source import ConfigSource
+from numapin.monitor.housekeeping import Housekeeping
+from numapin.monitor.monitor import Monitor
 from numapin.nri.late_starts import LateStarts
 from numapin.nri.plugin import NriPlugin
 from numapin.periodic import periodic
-from numapin.policy.ledger import Ledger
-from numapin.policy.plan import make_plan
+from numapin.podresources.client import PodResources
+from numapin.podresources.server import PodResourcesServer
 from numapin.problems import ProblemSource
 from numapin.reporting.events import EventSender
 from numapin.reporting.reporter import Reporter

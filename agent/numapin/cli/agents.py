@@ -16,10 +16,10 @@ from urllib.parse import urlencode
 
 import click
 
-from numapin.app.http import socket_address
-from numapin.app.views import SOCKET_NAME, Summary
 from numapin.cli import options, tunnel
 from numapin.cli.output import progress
+from numapin.control.http import socket_address
+from numapin.control.views import SOCKET_NAME, Summary
 from numapin.errors import InputError, NumapinError
 from numapin.host.paths import HostPaths
 from numapin.kube.client import ApiError, Json, KubeClient, connect

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from numapin.cli.output import warn
+from numapin.config.file import ConfigFile, WrittenConfig
 from numapin.documents import parse_documents, read_file, source_name
 from numapin.errors import InputError
 from numapin.host.go_yaml import parse_go_yaml
-from numapin.policy.config_file import ConfigFile, WrittenConfig
 from numapin.text import quoted
 
 

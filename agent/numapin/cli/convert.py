@@ -5,9 +5,9 @@ from pathlib import Path
 
 import click
 
-from numapin.app.snapshot import read_snapshot
 from numapin.cli import options
 from numapin.cli.output import print_data, warn
+from numapin.control.snapshot import read_snapshot
 from numapin.conversion.objects import convert, find_settings
 from numapin.documents import read_file, source_name
 from numapin.errors import InputError

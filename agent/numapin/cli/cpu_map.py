@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from numapin.app.views import Pools, ZoneView
+from numapin.control.views import Pools, ZoneView
 from numapin.quantity import rounded_bytes
 from numapin.topology.cpuset import format_cpulist, members, union
 from numapin.topology.machine import Machine, NumaNode

@@ -7,14 +7,14 @@ import click
 from rich.table import Table
 from rich.text import Text
 
-from numapin.app.views import ClaimView, ContainerView, Explanation, Noise, Reasoning, Settings
 from numapin.cli import options
 from numapin.cli.agents import Finder, finder_options
 from numapin.cli.node_report import MODE_WORDS, cpulist, describe_change, pool_name
 from numapin.cli.output import Part, print_data, show, table
+from numapin.control.views import ClaimView, ContainerView, Explanation, Noise, Reasoning, Settings
 from numapin.errors import NumapinError
 from numapin.kube.credentials import default_namespace
-from numapin.policy.workloads import NO_QUOTA
+from numapin.model.workloads import NO_QUOTA
 from numapin.text import printable
 from numapin.topology.cpuset import format_cpulist, mask_of
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from rich.text import Text
 
-from numapin.app.views import ClaimView, ContainerView, InstanceView, NamedPoolView, Reasoning, Settings, Status
 from numapin.cli.cpu_map import CpuMap, Mark, owner_marks
 from numapin.cli.output import Part, table
-from numapin.policy.workloads import NO_QUOTA
+from numapin.control.views import ClaimView, ContainerView, InstanceView, NamedPoolView, Reasoning, Settings, Status
+from numapin.model.workloads import NO_QUOTA
 from numapin.text import counted, printable
 from numapin.topology.cpuset import format_cpulist, lowest, union
 

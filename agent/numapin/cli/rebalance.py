@@ -7,7 +7,6 @@ from itertools import islice
 
 import click
 
-from numapin.app.views import Status
 from numapin.cli import options
 from numapin.cli.agents import Finder, finder_options
 from numapin.cli.output import print_data, progress, show, table, warn
@@ -15,6 +14,7 @@ from numapin.cluster.evictions import EvictionPlan
 from numapin.cluster.listing import Listing, list_cluster
 from numapin.cluster.moves import moves_between_nodes, moves_between_zones
 from numapin.cluster.pods import ClusterPod
+from numapin.control.views import Status
 from numapin.errors import InputError, NumapinError
 from numapin.kube.client import ApiError, Json, KubeClient
 from numapin.scheduling import Method, imbalance

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import click
 
-from numapin.app.views import RELEASE_SECONDS, Released, Summary
 from numapin.cli import options
 from numapin.cli.agents import Agent, Finder, ask_each, finder_options
 from numapin.cli.output import print_data, warn
+from numapin.control.views import RELEASE_SECONDS, Released, Summary
 from numapin.errors import InputError, NumapinError
 from numapin.text import counted, printable
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from numapin.app import logs
+from numapin import logs
 from numapin.cli import options
 from numapin.errors import InputError
 from numapin.extender.api import Lease

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import click
 
-from numapin.app.snapshot import NodeSnapshot, read_snapshot
-from numapin.app.views import ContainerView
 from numapin.cli import options
 from numapin.cli.config_input import read_config_file
 from numapin.cli.output import print_data, progress, show, warn
 from numapin.cli.simulation_report import describe_simulation, simulation_json
+from numapin.control.snapshot import NodeSnapshot, read_snapshot
+from numapin.control.views import ContainerView
 from numapin.documents import read_file, source_name
 from numapin.errors import InputError
 from numapin.host.devices import DeviceLocator

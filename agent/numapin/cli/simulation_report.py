@@ -4,11 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from rich.text import Text
 
-from numapin.app.describing import claims_of, containers_of, named_pools_of, pools_of, zones_of
-from numapin.app.views import ClaimView, ContainerView, NamedPoolView
 from numapin.cli.cpu_map import CpuMap, Mark
 from numapin.cli.node_report import cpulist, describe_change, marks_of, pool_name, with_unmet
 from numapin.cli.output import Part, table
+from numapin.control.describing import claims_of, containers_of, named_pools_of, pools_of, zones_of
+from numapin.control.views import ClaimView, ContainerView, NamedPoolView
 from numapin.kube.client import Json
 from numapin.quantity import parse_bytes, rounded_bytes
 from numapin.simulation.node import SimulatedContainer, SimulatedNode

@@ -2,10 +2,10 @@
 
 import click
 
-from numapin.app.snapshot import NodeSnapshot
 from numapin.cli import options
 from numapin.cli.agents import Finder, finder_options
 from numapin.cli.output import print_data
+from numapin.control.snapshot import NodeSnapshot
 
 
 @click.command()

@@ -11,11 +11,11 @@ from rich.console import Group
 from rich.live import Live
 from rich.text import Text
 
-from numapin.app.views import Status, Summary
 from numapin.cli import options
 from numapin.cli.agents import Agent, Finder, ask_each, finder_options
 from numapin.cli.node_report import MODE_WORDS, describe_node
 from numapin.cli.output import Part, print_data, show, table, terminal
+from numapin.control.views import Status, Summary
 from numapin.errors import NumapinError
 from numapin.text import printable
 

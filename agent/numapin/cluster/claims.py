@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from numapin.config.claim_parameters import read_parameters
+from numapin.config.plan import Plan
 from numapin.dra.claims import allocations, read_claim
 from numapin.kube.client import Json
 from numapin.kube.fields import section, sections, text
+from numapin.model.guarantees import Constraints, Level
+from numapin.model.workloads import Claim, ClaimPart
 from numapin.placement import NodeState
-from numapin.policy.claim_parameters import read_parameters
-from numapin.policy.devices import COMPATIBLE_DRIVER, DRIVER, DRIVERS, Device, claim_step, drivers
-from numapin.policy.guarantees import Constraints, Level
-from numapin.policy.plan import Plan
-from numapin.policy.workloads import Claim, ClaimPart
+from numapin.placement.devices import COMPATIBLE_DRIVER, DRIVER, DRIVERS, Device, claim_step, drivers
 from numapin.quantity import parse_millis
 
 CLAIMS = "/apis/resource.k8s.io/v1/resourceclaims"

@@ -8,16 +8,16 @@ from typing import NamedTuple, cast
 from numapin.cluster.claims import ClusterClaim, claim_on
 from numapin.cluster.pods import NUMAPIN, Demand
 from numapin.errors import InputError, Refusal
+from numapin.model.ledger import ClaimGrant
+from numapin.model.reasons import Reason, Refused, Why
 from numapin.placement import Allocation, NodeState
+from numapin.placement.capacity import headroom
 from numapin.placement.choice.choose import Shortage
 from numapin.placement.claims import allocate_claim
 from numapin.placement.eligibility import Pool
 from numapin.placement.locality import confines_shared
 from numapin.placement.pods import ContainerRefused, PodAllocation, allocate_pod
 from numapin.placement.published import PublishedNode
-from numapin.policy.capacity import headroom
-from numapin.policy.ledger import ClaimGrant
-from numapin.policy.reasons import Reason, Refused, Why
 from numapin.text import printable
 
 _MOST_ANSWERS = 64  # for one node

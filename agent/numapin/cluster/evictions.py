@@ -12,9 +12,9 @@ from typing import NamedTuple
 from numapin.cluster.nodes import CPU, MEMORY, ClusterNode, stock_misfit, total_requests
 from numapin.cluster.pods import ClusterPod
 from numapin.cluster.view import ClusterView
+from numapin.config.affinity import LabelExpression, LabelSelector
 from numapin.kube.client import Json
 from numapin.kube.fields import section, text
-from numapin.policy.affinity_config import LabelExpression, LabelSelector
 from numapin.scheduling import topsis_scores
 from numapin.scheduling.topsis import best_first
 from numapin.validation import validated

@@ -10,20 +10,20 @@ from hashlib import blake2b
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+from numapin.config.annotations import is_read, read_annotations
+from numapin.config.keys import Config
+from numapin.config.options import OFF
 from numapin.errors import InputError
 from numapin.kube.client import Json
 from numapin.kube.fields import section, sections, text, timestamp
 from numapin.kube.pods import read_pod
+from numapin.model.guarantees import Level
+from numapin.model.workloads import Pod, Qos
 from numapin.placement import NodeState
+from numapin.placement.affinity import read_rules
+from numapin.placement.capacity import EXTENDED_RESOURCES
 from numapin.placement.hints import EVERY_NODE
 from numapin.placement.pods import MOST_CONTAINERS, is_entitled, sandbox_of
-from numapin.policy.affinity import read_rules
-from numapin.policy.annotations import is_read, read_annotations
-from numapin.policy.capacity import EXTENDED_RESOURCES
-from numapin.policy.config import Config
-from numapin.policy.guarantees import Level
-from numapin.policy.options import OFF
-from numapin.policy.workloads import Pod, Qos
 from numapin.text import quoted
 
 PODS = "/api/v1/pods"

@@ -21,15 +21,15 @@ from numapin.cluster.nodes import (
     workload_stats,
 )
 from numapin.cluster.pods import NEARNESS, Demand, is_device
+from numapin.config.annotations import read_annotations
+from numapin.config.keys import Config
+from numapin.model.guarantees import Level
+from numapin.model.workloads import Role
 from numapin.placement import NodeState
+from numapin.placement.affinity import read_rules
 from numapin.placement.eligibility import Pool, eligibility
 from numapin.placement.hints import EVERY_NODE
 from numapin.placement.pods import ContainerRefused, sandbox_of
-from numapin.policy.affinity import read_rules
-from numapin.policy.annotations import read_annotations
-from numapin.policy.config import Config
-from numapin.policy.guarantees import Level
-from numapin.policy.workloads import Role
 from numapin.quantity import format_bytes
 from numapin.scheduling import ZoneScore, rank_zones
 from numapin.text import printable

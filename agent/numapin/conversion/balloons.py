@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from functools import cache
 from typing import NamedTuple
 
+from numapin.config.named_pools import BY_LABEL, MOST_POOLS
+from numapin.config.options import BUILT_IN_POOLS
 from numapin.conversion.keys import Json, Keys
 from numapin.conversion.nri_plugins import NEEDS_MACHINE, REASONS, convert_common, with_pools
 from numapin.conversion.scheduling import default_for
 from numapin.conversion.selectors import POD_LABEL, membership, names_one_container, read_selectors
-from numapin.policy.named_pools import BY_LABEL, MOST_POOLS
-from numapin.policy.options import BUILT_IN_POOLS
 from numapin.text import quoted
 from numapin.topology.cpuset import format_cpulist
 from numapin.topology.machine import Machine

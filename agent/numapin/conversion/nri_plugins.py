@@ -1,9 +1,9 @@
 """What the two policies of nri-plugins have in common, and the topology-aware one."""
 
+from numapin.config.keys import SYSTEM_NAMESPACE
 from numapin.conversion.keys import Json, Keys
 from numapin.conversion.scheduling import default_for, is_real_time, read_classes
 from numapin.errors import InputError
-from numapin.policy.config import SYSTEM_NAMESPACE
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
 from numapin.topology.machine import Machine
 

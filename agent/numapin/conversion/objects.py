@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from numapin.config.file import ConfigFile
 from numapin.conversion.balloons import convert_balloons
 from numapin.conversion.keys import Json, Keys, Loss
 from numapin.conversion.kubelet import convert_kubelet
 from numapin.conversion.nri_plugins import convert_topology_aware
 from numapin.errors import InputError
 from numapin.host.go_yaml import parse_go_yaml
-from numapin.policy.config_file import ConfigFile
 from numapin.text import printable, quoted
 from numapin.topology.machine import Machine
 

@@ -2,7 +2,7 @@
 
 from numapin.conversion.keys import Json, Keys
 from numapin.conversion.nri_plugins import EVERY_NAMESPACE, unique
-from numapin.policy.workloads import Qos
+from numapin.model.workloads import Qos
 from numapin.text import quoted
 
 POD_LABEL = "pod/labels/"

@@ -13,10 +13,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from numapin.errors import NumapinError
-from numapin.policy.devices import DRIVER, is_compatible
-from numapin.policy.ledger import ClaimGrant
-from numapin.policy.records import from_record, to_record
-from numapin.policy.workloads import CLAIM_VARIABLE
+from numapin.model.ledger import ClaimGrant
+from numapin.model.records import from_record, to_record
+from numapin.model.workloads import CLAIM_VARIABLE
+from numapin.placement.devices import DRIVER, is_compatible
 from numapin.topology.cpuset import format_cpulist
 
 log = logging.getLogger(__name__)

@@ -6,11 +6,14 @@ from dataclasses import replace
 from typing import NamedTuple
 from urllib.parse import quote
 
+from numapin.config.claim_parameters import asks_for_shared_cpus, read_parameters
+from numapin.config.plan import Plan
 from numapin.errors import InputError, Refusal
 from numapin.kube.client import Json
 from numapin.kube.fields import section, sections, text
-from numapin.policy.claim_parameters import asks_for_shared_cpus, read_parameters
-from numapin.policy.devices import (
+from numapin.model.guarantees import Constraints
+from numapin.model.workloads import Claim, ClaimPart
+from numapin.placement.devices import (
     ANY_DRIVER,
     COMPATIBLE_DRIVER,
     DRIVER,
@@ -20,9 +23,6 @@ from numapin.policy.devices import (
     drivers,
     free_twin,
 )
-from numapin.policy.guarantees import Constraints
-from numapin.policy.plan import Plan
-from numapin.policy.workloads import Claim, ClaimPart
 from numapin.quantity import format_millis, parse_millis
 from numapin.text import quoted
 from numapin.topology.cpuset import union

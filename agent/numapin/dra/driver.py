@@ -14,7 +14,7 @@ from numapin.kube.client import KubeClient
 from numapin.manager.manager import ResourceManager
 from numapin.manager.ports import Snapshot
 from numapin.periodic import periodic
-from numapin.policy.devices import DRIVER, DRIVERS, drivers, held_devices
+from numapin.placement.devices import DRIVER, DRIVERS, drivers, held_devices
 from numapin.problems import Problem, ProblemKind
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from numapin.dra.service import ClaimService
 from numapin.dra.wire import dra_health_pb2, dra_pb2, registration_pb2
 from numapin.errors import NumapinError
 from numapin.host.paths import HostPaths
-from numapin.policy.devices import DRIVER
+from numapin.placement.devices import DRIVER
 from numapin.text import printable
 
 log = logging.getLogger(__name__)

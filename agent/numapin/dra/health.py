@@ -5,11 +5,11 @@ import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
 
+from numapin.config.plan import Plan
 from numapin.dra.wire import dra_health_pb2 as wire
 from numapin.manager.ports import Snapshot
-from numapin.policy.devices import ANY_DRIVER, devices, devices_by_name, driver_of
-from numapin.policy.ledger import Ledger
-from numapin.policy.plan import Plan
+from numapin.model.ledger import Ledger
+from numapin.placement.devices import ANY_DRIVER, devices, devices_by_name, driver_of
 from numapin.topology.cpuset import format_cpulist
 
 _CHECK_SECONDS = 1.0

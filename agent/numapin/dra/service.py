@@ -21,8 +21,8 @@ from numapin.kube.client import ApiError, Json, KubeClient
 from numapin.kube.fields import section
 from numapin.kube.threads import in_thread
 from numapin.manager.manager import ResourceManager
-from numapin.policy.devices import ANY_DRIVER, DRIVERS, drivers
-from numapin.policy.ledger import ClaimGrant
+from numapin.model.ledger import ClaimGrant
+from numapin.placement.devices import ANY_DRIVER, DRIVERS, drivers
 from numapin.text import printable, quoted
 
 log = logging.getLogger(__name__)

@@ -21,9 +21,9 @@ from numapin.kube.client import ApiError, Json, KubeClient
 from numapin.kube.fields import section, sections
 from numapin.kube.threads import in_thread
 from numapin.manager.ports import Snapshot
+from numapin.model.ledger import ClaimGrant
 from numapin.periodic import periodic
-from numapin.policy.devices import DRIVERS
-from numapin.policy.ledger import ClaimGrant
+from numapin.placement.devices import DRIVERS
 from numapin.topology.cpuset import format_cpulist
 
 log = logging.getLogger(__name__)

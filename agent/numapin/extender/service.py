@@ -12,8 +12,8 @@ from pathlib import Path
 import uvloop
 from aiohttp import web
 
-from numapin.app.http import listen_tcp
 from numapin.cluster.view import ClusterView
+from numapin.control.http import listen_tcp
 from numapin.extender.server import Server
 from numapin.extender.steering import Extender
 from numapin.extender.stuck_pods import EvictionOptions, StuckPods

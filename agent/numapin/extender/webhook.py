@@ -12,7 +12,7 @@ from pathlib import Path
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter
 
-from numapin.app.http import listen_tcp
+from numapin.control.http import listen_tcp
 from numapin.errors import InputError
 from numapin.extender.api import SCHEDULER_NAME
 from numapin.kube.client import Json

@@ -8,10 +8,10 @@ from pathlib import Path
 from numapin.errors import Refusal
 from numapin.guard.table import Row, Table, boot_id, decode, owner_key, table_path
 from numapin.host.paths import HostPaths
+from numapin.model.workloads import NO_QUOTA
 from numapin.nri import marks
 from numapin.nri.estimates import MOST_SHARES, may_want_own_cpus, request_of
 from numapin.nri.wire import nri_pb2 as wire
-from numapin.policy.workloads import NO_QUOTA
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
 
 log = logging.getLogger(__name__)

@@ -15,13 +15,13 @@ from numapin.guard.table import Row, boot_id, encode, encode_owner, owner_key, t
 from numapin.host.cpusets import PARTITION
 from numapin.host.paths import HostPaths
 from numapin.manager.ports import MEMBER, Snapshot
+from numapin.model.ledger import Owner
+from numapin.model.workloads import Pinning
 from numapin.nri import replies
 from numapin.nri.reading import CPUS_VARIABLE, MEMS_VARIABLE
 from numapin.periodic import periodic
 from numapin.placement import Allocation, NodeState
 from numapin.placement.process_settings import process_settings
-from numapin.policy.ledger import Owner
-from numapin.policy.workloads import Pinning
 from numapin.problems import Problem, ProblemKind
 from numapin.topology.cpuset import format_cpulist, union
 

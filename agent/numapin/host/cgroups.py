@@ -14,7 +14,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 from numapin.host.kernel_files import cpus_in_list, read_value, write_value
-from numapin.policy.workloads import DEFAULT_PERIOD, NO_QUOTA, Pinning, is_unreachable_quota, unreachable_quota
+from numapin.model.workloads import DEFAULT_PERIOD, NO_QUOTA, Pinning, is_unreachable_quota, unreachable_quota
 
 _CRUN_CHILD = "container"
 _PAGE = os.sysconf("SC_PAGE_SIZE")

@@ -16,12 +16,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
+from numapin.config.keys import Config
+from numapin.config.plan import make_plan
 from numapin.documents import read_file, source_name
 from numapin.errors import InputError
 from numapin.host.go_yaml import parse_go_yaml
 from numapin.host.kubelet_launch import Launch
-from numapin.policy.config import Config
-from numapin.policy.plan import make_plan
 from numapin.quantity import parse_millis
 from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.machine import Machine

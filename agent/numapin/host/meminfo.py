@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from numapin.host.kernel_files import read_value
-from numapin.policy.ledger import ORDINARY_PAGES
+from numapin.model.ledger import ORDINARY_PAGES
 from numapin.topology.machine import NumaNode
 
 _FIGURE = re.compile(r"^Node \d+ (\S+): +(\d+) kB", re.MULTILINE)

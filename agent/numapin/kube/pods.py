@@ -8,7 +8,7 @@ from numapin.errors import InputError
 from numapin.kube.client import Json, KubeClient
 from numapin.kube.fields import section, sections, text
 from numapin.kube.watch import Watch
-from numapin.policy.workloads import DEFAULT_GRACE_SECONDS, ClaimUse, Pod, PodContainer, Qos, Resources, Role
+from numapin.model.workloads import DEFAULT_GRACE_SECONDS, ClaimUse, Pod, PodContainer, Qos, Resources, Role
 from numapin.problems import Problem, ProblemKind
 from numapin.quantity import LARGEST, parse_bytes, parse_millis
 from numapin.text import printable, quoted

@@ -4,17 +4,17 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from numapin.config.annotations import PodOptions
+from numapin.config.options import HostSetting, Options
 from numapin.manager.state import State
 from numapin.manager.updates import Delivery
+from numapin.model.ledger import Decision, Owner
+from numapin.model.reasons import Why
+from numapin.model.workloads import NO_QUOTA, QUOTA_PER_MILLICORE, Container, Pinning, Pod, Qos, Sandbox
+from numapin.placement.affinity import PodRules, read_rules
 from numapin.placement.eligibility import Pool
 from numapin.placement.model import Allocation, ContainerRequest, Devices, Trigger
 from numapin.placement.named_pools.selection import read_pod_options, with_named_pool
-from numapin.policy.affinity import PodRules, read_rules
-from numapin.policy.annotations import PodOptions
-from numapin.policy.ledger import Decision, Owner
-from numapin.policy.options import HostSetting, Options
-from numapin.policy.reasons import Why
-from numapin.policy.workloads import NO_QUOTA, QUOTA_PER_MILLICORE, Container, Pinning, Pod, Qos, Sandbox
 from numapin.topology.cpuset import lowest, union
 
 Locate = Callable[[str], int | None]

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
+from numapin.config.annotations import MOST_COMPLAINTS
 from numapin.manager.cache import Cache, ContainerEntry, PodEntry
 from numapin.manager.ports import Event, EventKind
 from numapin.manager.state import State
+from numapin.model.workloads import Claim
 from numapin.placement.eligibility import Pool
 from numapin.placement.pools import SharedPools
 from numapin.placement.shared import limit_above_cpuset
-from numapin.policy.annotations import MOST_COMPLAINTS
-from numapin.policy.workloads import Claim
 from numapin.problems import ProblemKind
 from numapin.text import quoted, suggestion
 from numapin.topology.cpuset import format_cpulist

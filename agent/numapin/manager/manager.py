@@ -18,6 +18,9 @@ from itertools import takewhile
 from operator import attrgetter
 from typing import NamedTuple
 
+from numapin.config.keys import Config
+from numapin.config.options import HostSetting
+from numapin.config.plan import Plan, make_plan
 from numapin.errors import Refusal, StoreError
 from numapin.manager.cache import Cache, ContainerEntry, Locate, Obstacles, PodEntry
 from numapin.manager.events import EventRecorder
@@ -26,7 +29,10 @@ from numapin.manager.ports import Cpusets, Event, EventKind, GuardTable, Publish
 from numapin.manager.reconcile import Reconciler, Resident
 from numapin.manager.state import State
 from numapin.manager.updates import Batch, Pushing, Updates, UpdatesView
+from numapin.model.ledger import ClaimGrant, ContainerGrant, Decision, Ledger, Owner
+from numapin.model.workloads import Claim, Container, Pinning, Pod, Resources, Role, Sandbox
 from numapin.placement import NodeState, Refused, Trigger, Why, allocate, allocate_claim
+from numapin.placement.affinity import Advice, PodRules
 from numapin.placement.allocate import is_outdated
 from numapin.placement.hints import EVERY_NODE
 from numapin.placement.moves import movable_from
@@ -34,12 +40,6 @@ from numapin.placement.node import Measured, NewRules, Unassign, UnassignAll
 from numapin.placement.process_settings import ProcessSettings, process_settings
 from numapin.placement.replanning import replan
 from numapin.placement.shared import present_decision
-from numapin.policy.affinity import Advice, PodRules
-from numapin.policy.config import Config
-from numapin.policy.ledger import ClaimGrant, ContainerGrant, Decision, Ledger, Owner
-from numapin.policy.options import HostSetting
-from numapin.policy.plan import Plan, make_plan
-from numapin.policy.workloads import Claim, Container, Pinning, Pod, Resources, Role, Sandbox
 from numapin.problems import ProblemKind
 from numapin.topology.cpuset import format_cpulist, members
 from numapin.topology.machine import Machine

@@ -5,12 +5,12 @@ from enum import StrEnum
 from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
+from numapin.config.keys import Config
+from numapin.config.options import Options
+from numapin.config.plan import Plan
+from numapin.model.ledger import Ledger
+from numapin.model.workloads import Container, Pinning, Pod, Sandbox
 from numapin.placement import NodeState
-from numapin.policy.config import Config
-from numapin.policy.ledger import Ledger
-from numapin.policy.options import Options
-from numapin.policy.plan import Plan
-from numapin.policy.workloads import Container, Pinning, Pod, Sandbox
 from numapin.problems import ProblemKind
 
 

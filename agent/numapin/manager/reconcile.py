@@ -9,23 +9,23 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager
 from itertools import islice
 
+from numapin.config.options import Options
 from numapin.errors import Refusal, StoreError
 from numapin.manager.cache import Cache, ContainerEntry, PodEntry
 from numapin.manager.events import EventRecorder
 from numapin.manager.ports import EventKind
 from numapin.manager.state import State
 from numapin.manager.updates import Updates
+from numapin.model.ledger import ContainerGrant, Owner
+from numapin.model.workloads import NO_QUOTA, Container, Pinning
 from numapin.placement import Allocation, ContainerRequest, NodeState, Trigger, allocate, repair
 from numapin.placement.adoption import adopt
+from numapin.placement.affinity import PodRules, RuleBook
 from numapin.placement.allocate import needs_resident
 from numapin.placement.named_pools.spares import with_spares
 from numapin.placement.node import Unassign
 from numapin.placement.priority import Contender, allocate_by_priority, lacks_cpus
 from numapin.placement.reallocate import Faults, fall_back, reallocate
-from numapin.policy.affinity import PodRules, RuleBook
-from numapin.policy.ledger import ContainerGrant, Owner
-from numapin.policy.options import Options
-from numapin.policy.workloads import NO_QUOTA, Container, Pinning
 from numapin.problems import ProblemKind
 from numapin.topology.cpuset import format_cpulist
 

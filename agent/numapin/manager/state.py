@@ -7,13 +7,13 @@ and only then makes it the present one. So a change that fails has changed nothi
 import logging
 from collections.abc import Callable, Sequence
 
+from numapin.config.keys import Config
 from numapin.errors import StoreError
 from numapin.manager.ports import GuardTable, Store
 from numapin.manager.updates import Updates
 from numapin.placement.model import Allocation
 from numapin.placement.node import Change, NodeState, Reallocation, WiderMemory
 from numapin.placement.pools import SharedPools
-from numapin.policy.config import Config
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from enum import Enum, IntEnum, auto
 from itertools import chain, islice
 from typing import Protocol
 
-from numapin.policy.workloads import Container, Pinning
+from numapin.model.workloads import Container, Pinning
 
 Batch = list[tuple[str, Pinning]]
 

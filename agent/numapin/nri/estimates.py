@@ -1,7 +1,7 @@
 """What one NRI message shows with no state and no configuration. The guard uses it, so keep its imports light."""
 
+from numapin.model.workloads import CLAIM_VARIABLE, Qos
 from numapin.nri.wire import nri_pb2 as wire
-from numapin.policy.workloads import CLAIM_VARIABLE, Qos
 
 MOST_SHARES = 262144  # stands for 256 CPUs or more
 _FEWEST_SHARES = 2  # stands for a request of 0 to 2 millicores

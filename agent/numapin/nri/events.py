@@ -12,6 +12,7 @@ from numapin.host.cgroups import Cgroups
 from numapin.host.devices import DeviceLocator
 from numapin.manager.manager import ResourceManager
 from numapin.manager.updates import SMALL_BATCH, Batch
+from numapin.model.workloads import Container, Sandbox
 from numapin.nri import marks, reading, replies, ttrpc
 from numapin.nri.connection import CallFailed
 from numapin.nri.estimates import may_want_own_cpus
@@ -20,7 +21,6 @@ from numapin.nri.quotas import Quotas
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.placement.eligibility import is_listed
 from numapin.placement.process_settings import CPU_IDLE
-from numapin.policy.workloads import Container, Sandbox
 
 log = logging.getLogger(__name__)
 

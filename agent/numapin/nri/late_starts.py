@@ -17,12 +17,12 @@ from numapin.host.paths import HostPaths
 from numapin.manager.cache import ContainerEntry
 from numapin.manager.manager import ResourceManager
 from numapin.manager.ports import Event, EventKind, Snapshot
+from numapin.model.guarantees import Level
+from numapin.model.workloads import Pod, Role
 from numapin.nri.connection import CallFailed
 from numapin.nri.cri import Cri
 from numapin.periodic import periodic
 from numapin.placement import Trigger, allocate
-from numapin.policy.guarantees import Level
-from numapin.policy.workloads import Pod, Role
 from numapin.problems import Problem, ProblemKind
 
 FILE_NAME = "late-starts.json"

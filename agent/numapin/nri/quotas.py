@@ -24,7 +24,7 @@ from typing import NamedTuple
 
 from numapin.host.cgroups import Cgroups
 from numapin.manager.cache import ContainerEntry
-from numapin.policy.workloads import NO_QUOTA, Container, Pinning, unreachable_quota
+from numapin.model.workloads import NO_QUOTA, Container, Pinning, unreachable_quota
 
 
 class Quota(NamedTuple):

@@ -4,20 +4,16 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
+from numapin.config.affinity import LONGEST_VALUE
+from numapin.config.annotations import MOST_ANNOTATIONS, is_read
+from numapin.config.crio_annotations import CRIO_DOMAIN
+from numapin.config.irq_affinity import LONGEST_IRQ_AFFINITY
+from numapin.config.peer_annotations import PEER_DOMAIN
+from numapin.config.pod_rules import RULE_ANNOTATIONS
+from numapin.config.process_policies import MEMORY_POLICY_DOMAIN
 from numapin.errors import InputError
 from numapin.host.devices import DeviceLocator
-from numapin.nri.estimates import MOST_SHARES, qos_of, request_of
-from numapin.nri.marks import QUOTA_LIFTED, created_with, has_guards_cpuset
-from numapin.nri.trimming import MOST_VARIABLES, VARIABLE_PREFIX, Wanted
-from numapin.nri.wire import nri_pb2 as wire
-from numapin.policy.affinity_config import LONGEST_VALUE
-from numapin.policy.annotations import MOST_ANNOTATIONS, is_read
-from numapin.policy.crio_annotations import CRIO_DOMAIN
-from numapin.policy.irq_affinity import LONGEST_IRQ_AFFINITY
-from numapin.policy.peer_annotations import PEER_DOMAIN
-from numapin.policy.pod_rules import RULE_ANNOTATIONS
-from numapin.policy.process_policies import MEMORY_POLICY_DOMAIN
-from numapin.policy.workloads import (
+from numapin.model.workloads import (
     CLAIM_VARIABLE,
     DEFAULT_PERIOD,
     NO_QUOTA,
@@ -28,6 +24,10 @@ from numapin.policy.workloads import (
     Sandbox,
     is_unreachable_quota,
 )
+from numapin.nri.estimates import MOST_SHARES, qos_of, request_of
+from numapin.nri.marks import QUOTA_LIFTED, created_with, has_guards_cpuset
+from numapin.nri.trimming import MOST_VARIABLES, VARIABLE_PREFIX, Wanted
+from numapin.nri.wire import nri_pb2 as wire
 from numapin.topology.cpuset import parse_cpulist, union
 
 CPUS_VARIABLE = "NUMAPIN_CPUS"

@@ -10,14 +10,14 @@ from functools import lru_cache
 from itertools import groupby
 from operator import itemgetter
 
+from numapin.config.options import HostSetting
 from numapin.host.cpusets import PARTITION
+from numapin.model.workloads import NO_QUOTA, Pinning
 from numapin.nri import marks
 from numapin.nri.quotas import Quota
 from numapin.nri.reading import CPUS_VARIABLE, MEMS_VARIABLE
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.placement.process_settings import CPU_IDLE, ProcessSettings
-from numapin.policy.options import HostSetting
-from numapin.policy.workloads import NO_QUOTA, Pinning
 from numapin.topology.cpuset import format_cpulist
 
 # The field that holds the updates:

@@ -9,7 +9,14 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from numapin.config.named_pools import NamedPool
+from numapin.config.options import OFF
+from numapin.config.plan import Plan
+from numapin.model.guarantees import Constraints
+from numapin.model.ledger import ContainerGrant, Decision, InstanceGrant, InstanceId, Ledger
+from numapin.model.reasons import Why
 from numapin.placement.allocate import eligible
+from numapin.placement.capacity import kept_shared
 from numapin.placement.claims import claims_of
 from numapin.placement.eligibility import Pool, is_listed
 from numapin.placement.exclusive import compromises, usable_cpus
@@ -18,13 +25,6 @@ from numapin.placement.model import ContainerRequest
 from numapin.placement.named_pools.instances import instance_id, isolation_of, shaped_as, siblings_for, size_for
 from numapin.placement.named_pools.members import cpu_request, member_grant
 from numapin.placement.node import NodeState
-from numapin.policy.capacity import kept_shared
-from numapin.policy.guarantees import Constraints
-from numapin.policy.ledger import ContainerGrant, Decision, InstanceGrant, InstanceId, Ledger
-from numapin.policy.named_pools import NamedPool
-from numapin.policy.options import OFF
-from numapin.policy.plan import Plan
-from numapin.policy.reasons import Why
 from numapin.topology.cpuset import mask_of, members, union
 
 

@@ -3,6 +3,10 @@
 from contextlib import suppress
 from dataclasses import replace
 
+from numapin.config.options import Options
+from numapin.model.ledger import ORDINARY_PAGES, Booking, ContainerGrant, Decision
+from numapin.model.reasons import Reason, Refused, Why
+from numapin.model.workloads import LARGEST_SHOWN_REQUEST, Qos
 from numapin.placement.binding import binds_memory, with_binding
 from numapin.placement.claims import allocate_on_claims, check_claims_arrived, claims_of
 from numapin.placement.eligibility import Eligibility, Pool, eligibility, is_system
@@ -15,10 +19,6 @@ from numapin.placement.named_pools.members import allocate_member, as_member, is
 from numapin.placement.named_pools.selection import has_member
 from numapin.placement.node import NodeState
 from numapin.placement.shared import allocate_anywhere, allocate_reserved, allocate_shared, unpinned
-from numapin.policy.ledger import ORDINARY_PAGES, Booking, ContainerGrant, Decision
-from numapin.policy.options import Options
-from numapin.policy.reasons import Reason, Refused, Why
-from numapin.policy.workloads import LARGEST_SHOWN_REQUEST, Qos
 
 _NO_OPTIONS = Options()
 

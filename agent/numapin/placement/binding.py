@@ -7,12 +7,12 @@ Binding a running container migrates its pages while the runtime is locked, so a
 from dataclasses import replace
 from math import inf
 
+from numapin.model.guarantees import Level
+from numapin.model.ledger import ContainerGrant
+from numapin.model.reasons import Why
 from numapin.placement.locality import requires_one_node
 from numapin.placement.model import Allocation, ContainerRequest, Trigger
 from numapin.placement.node import NodeState
-from numapin.policy.guarantees import Level
-from numapin.policy.ledger import ContainerGrant
-from numapin.policy.reasons import Why
 
 
 def binds_memory(node: NodeState, request: ContainerRequest) -> bool:

@@ -4,6 +4,12 @@ from collections import defaultdict
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
+from numapin.config.options import OFF, Isolation
+from numapin.config.plan import Plan
+from numapin.model.guarantees import Constraints, Level
+from numapin.model.ledger import ClaimGrant, Decision, Ledger, RequestGrant
+from numapin.model.reasons import ABOUT_SHAPE, Reason, Refused, Why
+from numapin.model.workloads import Claim, ClaimPart, Pinning
 from numapin.placement.eligibility import Pool, is_listed, isolated_closed_to
 from numapin.placement.exclusive import CpuSearch, compromises, find_cpus, required, usable_cpus
 from numapin.placement.grants import grant_for
@@ -13,12 +19,6 @@ from numapin.placement.model import Allocation, ContainerRequest, Held, Trigger
 from numapin.placement.node import NodeState
 from numapin.placement.pools import PoolMember
 from numapin.placement.shared import pinning_for, shared_part
-from numapin.policy.guarantees import Constraints, Level
-from numapin.policy.ledger import ClaimGrant, Decision, Ledger, RequestGrant
-from numapin.policy.options import OFF, Isolation
-from numapin.policy.plan import Plan
-from numapin.policy.reasons import ABOUT_SHAPE, Reason, Refused, Why
-from numapin.policy.workloads import Claim, ClaimPart, Pinning
 from numapin.topology.cpuset import union
 
 

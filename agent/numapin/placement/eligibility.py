@@ -5,12 +5,12 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import NamedTuple
 
-from numapin.policy.config import SYSTEM_NAMESPACE, Config
-from numapin.policy.guarantees import Level
-from numapin.policy.options import OFF, Isolation, Options
-from numapin.policy.plan import Plan
-from numapin.policy.reasons import Reason, Why
-from numapin.policy.workloads import Qos, Sandbox
+from numapin.config.keys import SYSTEM_NAMESPACE, Config
+from numapin.config.options import OFF, Isolation, Options
+from numapin.config.plan import Plan
+from numapin.model.guarantees import Level
+from numapin.model.reasons import Reason, Why
+from numapin.model.workloads import Qos, Sandbox
 
 
 class Pool(StrEnum):

@@ -5,15 +5,15 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
+from numapin.config.keys import Config
+from numapin.config.options import OFF, Isolation
+from numapin.config.plan import Plan
+from numapin.model.guarantees import Constraints, CoreKind, Level
+from numapin.model.ledger import Ledger
+from numapin.model.reasons import Reason, Refused, Why, all_of
+from numapin.placement.capacity import kept_shared, spare_cpus
 from numapin.placement.choice import Choice, CpuRequest, choose_cpus, drop_newest, shortcomings
 from numapin.placement.hints import NO_HINTS, Hints
-from numapin.policy.capacity import kept_shared, spare_cpus
-from numapin.policy.config import Config
-from numapin.policy.guarantees import Constraints, CoreKind, Level
-from numapin.policy.ledger import Ledger
-from numapin.policy.options import OFF, Isolation
-from numapin.policy.plan import Plan
-from numapin.policy.reasons import Reason, Refused, Why, all_of
 from numapin.topology.cpuset import lowest, mask_of, members, union
 from numapin.topology.machine import Machine
 

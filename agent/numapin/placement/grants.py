@@ -4,6 +4,11 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import dropwhile
 
+from numapin.config.options import OFF
+from numapin.model.guarantees import Level
+from numapin.model.ledger import ContainerGrant, Decision, InstanceId
+from numapin.model.reasons import ABOUT_MEMORY, Reason, Refused, Why
+from numapin.model.workloads import Qos, Role
 from numapin.placement.binding import binds_memory
 from numapin.placement.eligibility import Pool, is_listed, isolated_closed_to, isolation
 from numapin.placement.exclusive import CpuSearch, compromises, find_cpus, shrink, usable_cpus
@@ -22,11 +27,6 @@ from numapin.placement.memory import amounts, charged, device_memory, share_memo
 from numapin.placement.model import Allocation, ContainerRequest, Held, Trigger
 from numapin.placement.node import NodeState
 from numapin.placement.shared import pinning_for, shared_part
-from numapin.policy.guarantees import Level
-from numapin.policy.ledger import ContainerGrant, Decision, InstanceId
-from numapin.policy.options import OFF
-from numapin.policy.reasons import ABOUT_MEMORY, Reason, Refused, Why
-from numapin.policy.workloads import Qos, Role
 from numapin.topology.cpuset import union
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from numapin.policy.reasons import Reason, all_of
+from numapin.model.reasons import Reason, all_of
 from numapin.topology.cpuset import mask_of, members
 from numapin.topology.machine import Machine
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from numapin.config.options import HostSetting
+from numapin.model.guarantees import Level
+from numapin.model.reasons import Reason, Refused, Why
 from numapin.placement.eligibility import Pool, is_listed
 from numapin.placement.model import Allocation, Trigger
 from numapin.placement.node import NodeState
 from numapin.placement.process_settings import REAL_TIME, lacking_policies
-from numapin.policy.guarantees import Level
-from numapin.policy.options import HostSetting
-from numapin.policy.reasons import Reason, Refused, Why
 
 
 def checked_host_settings(node: NodeState, allocation: Allocation) -> Allocation:

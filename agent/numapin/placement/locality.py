@@ -1,17 +1,17 @@
 """Works out a container's topology hints: from its devices, its pod, affinity rules, its memory and the load."""
 
+from numapin.config.options import OFF
+from numapin.model.guarantees import Level
+from numapin.model.ledger import ORDINARY_PAGES
+from numapin.model.reasons import Reason, Refused, Why
+from numapin.model.workloads import Resources
+from numapin.placement.capacity import kept_shared
 from numapin.placement.eligibility import is_listed, isolation
 from numapin.placement.exclusive import is_mostly_idle, required
 from numapin.placement.hints import EVERY_NODE, NumaHint, TopologyHint, nearest_cpu_nodes
 from numapin.placement.memory import FreeMemory, amounts, capacity
 from numapin.placement.model import ContainerRequest, Trigger
 from numapin.placement.node import NodeState
-from numapin.policy.capacity import kept_shared
-from numapin.policy.guarantees import Level
-from numapin.policy.ledger import ORDINARY_PAGES
-from numapin.policy.options import OFF
-from numapin.policy.reasons import Reason, Refused, Why
-from numapin.policy.workloads import Resources
 from numapin.scheduling import WorkloadStats, ZoneStats, rank_zones
 from numapin.topology.cpuset import mask_of, union
 

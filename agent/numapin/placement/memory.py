@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import NamedTuple
 
+from numapin.config.options import Options
+from numapin.model.ledger import ORDINARY_PAGES, Booking
+from numapin.model.reasons import Reason, Why
+from numapin.model.workloads import Qos, Resources, Role
 from numapin.placement.model import ContainerRequest
-from numapin.policy.ledger import ORDINARY_PAGES, Booking
-from numapin.policy.options import Options
-from numapin.policy.reasons import Reason, Why
-from numapin.policy.workloads import Qos, Resources, Role
 from numapin.topology.cpuset import mask_of, members
 from numapin.topology.machine import Machine, NumaNode
 

@@ -4,12 +4,12 @@ from collections.abc import Collection
 from enum import Enum, auto
 from typing import NamedTuple
 
+from numapin.config.named_pools import NamedPool
+from numapin.config.options import HostSetting, Options
+from numapin.model.ledger import Booking, ClaimGrant, ContainerGrant, Decision, InstanceGrant, Owner
+from numapin.model.workloads import LARGEST_SHOWN_REQUEST, Container, Pinning, Pod, Qos, Resources, Sandbox
 from numapin.placement.eligibility import Pool
 from numapin.placement.pools import PoolMember
-from numapin.policy.ledger import Booking, ClaimGrant, ContainerGrant, Decision, InstanceGrant, Owner
-from numapin.policy.named_pools import NamedPool
-from numapin.policy.options import HostSetting, Options
-from numapin.policy.workloads import LARGEST_SHOWN_REQUEST, Container, Pinning, Pod, Qos, Resources, Sandbox
 
 
 class Trigger(Enum):

@@ -1,5 +1,7 @@
 """Moves of running containers to another NUMA node. Affinity rules span containers, so the caller keeps them."""
 
+from numapin.model.ledger import Decision
+from numapin.model.reasons import Refused, Why
 from numapin.placement.eligibility import Pool
 from numapin.placement.grants import allocate_exclusive
 from numapin.placement.hints import NO_HINTS
@@ -7,8 +9,6 @@ from numapin.placement.memory import share_memory
 from numapin.placement.model import Allocation, ContainerRequest
 from numapin.placement.node import NodeState
 from numapin.placement.pools import PoolMember
-from numapin.policy.ledger import Decision
-from numapin.policy.reasons import Refused, Why
 from numapin.topology.cpuset import lowest
 
 

@@ -9,16 +9,16 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, NamedTuple, assert_never
 
+from numapin.config.plan import Plan
+from numapin.model.ledger import ORDINARY_PAGES, Booking, ContainerGrant, InstanceId, Ledger, Owner
+from numapin.model.workloads import Pinning, Sandbox
+from numapin.placement.affinity import Advice, RuleBook
 from numapin.placement.eligibility import Pool
 from numapin.placement.memory import FreeMemory
 from numapin.placement.model import Allocation, Held
 from numapin.placement.named_pools.following import on_instance
 from numapin.placement.named_pools.instances import instances_left, settled
 from numapin.placement.pools import SharedPools
-from numapin.policy.affinity import Advice, RuleBook
-from numapin.policy.ledger import ORDINARY_PAGES, Booking, ContainerGrant, InstanceId, Ledger, Owner
-from numapin.policy.plan import Plan
-from numapin.policy.workloads import Pinning, Sandbox
 from numapin.topology.cpuset import union
 
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})

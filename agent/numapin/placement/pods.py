@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from numapin.model.reasons import Reason, Refused
+from numapin.model.workloads import QUOTA_PER_MILLICORE, Container, Pinning, Pod, Role, Sandbox
+from numapin.placement.affinity import read_rules
 from numapin.placement.allocate import allocate, eligible
 from numapin.placement.eligibility import Pool
 from numapin.placement.model import Allocation, ContainerRequest, Devices
 from numapin.placement.named_pools.selection import read_pod_options, with_named_pool
 from numapin.placement.node import NodeState, Unassign
-from numapin.policy.affinity import read_rules
-from numapin.policy.reasons import Reason, Refused
-from numapin.policy.workloads import QUOTA_PER_MILLICORE, Container, Pinning, Pod, Role, Sandbox
 
 MOST_CONTAINERS = 64
 """Larger pods get no dry run while others wait, since each container costs one `allocate`."""

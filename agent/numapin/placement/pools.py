@@ -12,10 +12,10 @@ from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
+from numapin.config.plan import Plan
+from numapin.model.workloads import Pinning
+from numapin.placement.capacity import system_share
 from numapin.placement.hints import EVERY_NODE, NO_HINTS, Hints
-from numapin.policy.capacity import system_share
-from numapin.policy.plan import Plan
-from numapin.policy.workloads import Pinning
 from numapin.topology.cpuset import format_cpulist, members
 
 

@@ -5,13 +5,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+from numapin.model.ledger import Owner
+from numapin.model.reasons import Refused, Why
+from numapin.model.workloads import Pod, Sandbox
 from numapin.placement.allocate import allocate, refuse
 from numapin.placement.model import Allocation, ContainerRequest
 from numapin.placement.node import NodeState
 from numapin.placement.pods import MOST_CONTAINERS, allocate_pod, is_entitled, sandbox_of
-from numapin.policy.ledger import Owner
-from numapin.policy.reasons import Refused, Why
-from numapin.policy.workloads import Pod, Sandbox
 
 
 class Contender(NamedTuple):

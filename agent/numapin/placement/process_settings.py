@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from numapin.config import process_policies as policies
+from numapin.config.options import HostSetting
+from numapin.config.process_policies import MemoryMode, SchedulingPolicy
+from numapin.model.reasons import Reason, Why
 from numapin.placement.eligibility import is_listed
 from numapin.placement.memory import asked_nodes, device_memory
 from numapin.placement.model import Allocation, ContainerRequest, Trigger
 from numapin.placement.node import NodeState
-from numapin.policy import process_policies as policies
-from numapin.policy.options import HostSetting
-from numapin.policy.process_policies import MemoryMode, SchedulingPolicy
-from numapin.policy.reasons import Reason, Why
 from numapin.text import quoted, suggestion
 from numapin.topology.cpuset import mask_of, members, parse_cpulist, union
 

@@ -18,19 +18,19 @@ from typing import Any, NamedTuple
 
 from pydantic import NonNegativeInt
 
+from numapin.config.affinity import RuleType
+from numapin.config.keys import Config, as_saved
+from numapin.config.plan import Plan
+from numapin.config.pod_rules import PodRule, PodRules
 from numapin.errors import InputError
+from numapin.model.ledger import ORDINARY_PAGES, Booking, ContainerGrant, Decision, Ledger, Owner
+from numapin.model.reasons import Why
+from numapin.model.workloads import Pod, Role
+from numapin.placement.affinity import RuleBook
 from numapin.placement.hints import EVERY_NODE, NO_HINTS, Hints, NumaHint
 from numapin.placement.named_pools.publishing import PublishedInstance, grants_of, published_instances
 from numapin.placement.node import Measured, Mode, NodeState
 from numapin.placement.pools import PoolMember, SharedPool, SharedPools
-from numapin.policy.affinity import RuleBook
-from numapin.policy.affinity_config import RuleType
-from numapin.policy.config import Config, as_saved
-from numapin.policy.ledger import ORDINARY_PAGES, Booking, ContainerGrant, Decision, Ledger, Owner
-from numapin.policy.plan import Plan
-from numapin.policy.pod_rules import PodRule, PodRules
-from numapin.policy.reasons import Why
-from numapin.policy.workloads import Pod, Role
 from numapin.quantity import format_bytes
 from numapin.text import quoted
 from numapin.topology import Topology

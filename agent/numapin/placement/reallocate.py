@@ -10,6 +10,9 @@ from enum import IntEnum, auto
 from functools import partial
 from typing import TypeVar
 
+from numapin.config.options import Options
+from numapin.model.ledger import Decision, Ledger, Owner
+from numapin.model.reasons import Refused, Why, fault
 from numapin.placement import repair
 from numapin.placement.adoption import adopt
 from numapin.placement.allocate import allocate, eligible, refuse
@@ -21,9 +24,6 @@ from numapin.placement.named_pools.selection import with_named_pool
 from numapin.placement.named_pools.spares import with_spares, without_leftovers
 from numapin.placement.node import NodeState, Reallocation
 from numapin.placement.shared import allocate_anywhere, allocate_shared, unpinned
-from numapin.policy.ledger import Decision, Ledger, Owner
-from numapin.policy.options import Options
-from numapin.policy.reasons import Refused, Why, fault
 
 _T = TypeVar("_T")
 

@@ -3,17 +3,17 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from numapin.config.options import Options
+from numapin.model.guarantees import Constraints
+from numapin.model.ledger import ClaimGrant, Grant, InstanceGrant, Ledger
+from numapin.model.reasons import ABOUT_SHAPE, Refused, Why
+from numapin.placement.capacity import kept_shared, spare_cpus
 from numapin.placement.choice import shortcomings
 from numapin.placement.exclusive import CpuSearch, compromises, find_cpus, usable_cpus
 from numapin.placement.memory import widened
 from numapin.placement.model import Allocation, ContainerRequest
 from numapin.placement.named_pools.instances import shaped_as
 from numapin.placement.node import NodeState, WiderMemory
-from numapin.policy.capacity import kept_shared, spare_cpus
-from numapin.policy.guarantees import Constraints
-from numapin.policy.ledger import ClaimGrant, Grant, InstanceGrant, Ledger
-from numapin.policy.options import Options
-from numapin.policy.reasons import ABOUT_SHAPE, Refused, Why
 
 
 def for_machine(node: NodeState) -> Ledger:

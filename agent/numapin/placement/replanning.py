@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable
 
+from numapin.config.keys import Config
+from numapin.config.plan import Plan, check_config, make_plan
 from numapin.errors import InputError
+from numapin.model.ledger import Grant, Ledger
+from numapin.placement.capacity import headroom
 from numapin.placement.model import ContainerRequest
 from numapin.placement.named_pools.spares import missing, shortfall
 from numapin.placement.node import NodeState
 from numapin.placement.reallocate import reallocate
-from numapin.policy.capacity import headroom
-from numapin.policy.config import Config
-from numapin.policy.ledger import Grant, Ledger
-from numapin.policy.plan import Plan, check_config, make_plan
 from numapin.quantity import format_millis
 
 

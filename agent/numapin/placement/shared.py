@@ -4,6 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 
+from numapin.config.options import OFF
+from numapin.model.guarantees import Level
+from numapin.model.ledger import Booking, Decision
+from numapin.model.reasons import Reason, Refused, Why
+from numapin.model.workloads import NO_QUOTA, Pinning, Role
 from numapin.placement.eligibility import Pool, is_system
 from numapin.placement.hints import EVERY_NODE, NO_HINTS, Hints, NumaHint
 from numapin.placement.locality import affinity_hints, confines_shared, nodes_to_keep, requires_one_node
@@ -11,11 +16,6 @@ from numapin.placement.memory import roaming_hugepages, share_memory
 from numapin.placement.model import Allocation, ContainerRequest, Held
 from numapin.placement.node import NodeState
 from numapin.placement.pools import PoolMember, SharedPool, SharedPools
-from numapin.policy.guarantees import Level
-from numapin.policy.ledger import Booking, Decision
-from numapin.policy.options import OFF
-from numapin.policy.reasons import Reason, Refused, Why
-from numapin.policy.workloads import NO_QUOTA, Pinning, Role
 from numapin.scheduling import WorkloadStats, ZoneStats, rank_zones
 from numapin.topology.cpuset import lowest
 

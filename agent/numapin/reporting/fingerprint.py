@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from xxhash import xxh64_hexdigest, xxh64_intdigest
 
-from numapin.policy.workloads import Pod, PodContainer, Qos, Role
+from numapin.model.workloads import Pod, PodContainer, Qos, Role
 
 
 class Fingerprint(NamedTuple):

@@ -19,7 +19,7 @@ from numapin.kube.outage import LONGEST_BACKOFF_SECONDS
 from numapin.kube.threads import in_thread
 from numapin.kube.watch import Watch
 from numapin.manager.ports import Snapshot
-from numapin.policy.devices import DRIVER
+from numapin.placement.devices import DRIVER
 from numapin.problems import Problem, ProblemKind
 from numapin.reporting.extended import ExtendedResourcesSubject
 from numapin.reporting.queue import SnapshotQueue

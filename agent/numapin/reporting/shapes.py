@@ -18,7 +18,7 @@ from pathlib import Path
 
 from numapin.kube.client import Json
 from numapin.manager.ports import Snapshot
-from numapin.policy.devices import COMPATIBLE_DRIVER, DRIVER, configured_shape, divisible_among, held_devices
+from numapin.placement.devices import COMPATIBLE_DRIVER, DRIVER, configured_shape, divisible_among, held_devices
 
 log = logging.getLogger(__name__)
 

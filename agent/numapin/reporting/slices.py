@@ -7,10 +7,10 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple
 
+from numapin.config.keys import Dra
 from numapin.kube.client import ApiError, Json, KubeClient
 from numapin.manager.ports import Snapshot
-from numapin.policy.config import Dra
-from numapin.policy.devices import DRIVER, DRIVERS, configured_shape, drivers
+from numapin.placement.devices import DRIVER, DRIVERS, configured_shape, drivers
 from numapin.reporting.shapes import SETTINGS, Shapes
 from numapin.reporting.slice_devices import MAPPING_FIELDS, render_devices
 from numapin.reporting.stamps import NodeOwned, Objects, is_stamped, versions_of

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
 
+from numapin.config.plan import Plan
 from numapin.kube.client import ApiError, Json, KubeClient
 from numapin.manager.ports import Snapshot
-from numapin.placement import published
-from numapin.policy import capacity
-from numapin.policy.guarantees import Level
-from numapin.policy.ledger import ORDINARY_PAGES
-from numapin.policy.plan import Plan
+from numapin.model.guarantees import Level
+from numapin.model.ledger import ORDINARY_PAGES
+from numapin.placement import capacity, published
 from numapin.quantity import format_bytes
 from numapin.reporting.fingerprint import fingerprint
 from numapin.reporting.stamps import NodeOwned, Objects, is_stamped

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from numapin.errors import Refusal
 from numapin.kube.client import Json
 from numapin.manager.ports import Snapshot
-from numapin.policy.devices import (
+from numapin.placement.devices import (
     ANY_DRIVER,
     COMPATIBLE_DRIVER,
     DRIVER,

@@ -5,10 +5,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from numapin.app.describing import container_view, containers_of
-from numapin.app.snapshot import NodeSnapshot
-from numapin.app.views import ContainerView
 from numapin.cluster.pods import is_device
+from numapin.config.file import read_config
+from numapin.config.keys import Config, as_saved
+from numapin.config.plan import make_plan
+from numapin.control.describing import container_view, containers_of
+from numapin.control.snapshot import NodeSnapshot
+from numapin.control.views import ContainerView
 from numapin.dra.claims import EXTENDED_RESOURCE_CLAIM, read_claim
 from numapin.errors import NumapinError, Refusal
 from numapin.kube.client import Json
@@ -16,13 +19,10 @@ from numapin.kube.pods import read_pod
 from numapin.manager.cache import Locate
 from numapin.manager.manager import ResourceManager
 from numapin.manager.ports import Event, EventKind, Snapshot
+from numapin.model.ledger import ClaimGrant, Ledger
+from numapin.model.workloads import Container, Pod, PodContainer, Role, Sandbox
 from numapin.placement.pods import container_of, sandbox_of
 from numapin.placement.published import decode_measured
-from numapin.policy.config import Config, as_saved
-from numapin.policy.config_file import read_config
-from numapin.policy.ledger import ClaimGrant, Ledger
-from numapin.policy.plan import make_plan
-from numapin.policy.workloads import Container, Pod, PodContainer, Role, Sandbox
 from numapin.reporting.topology import render
 from numapin.simulation.allocator import Allocator
 from numapin.simulation.manifests import Manifests, PodManifest

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from numapin.errors import InputError, Refusal
 from numapin.manager.ports import Snapshot
-from numapin.policy.capacity import EXTENDED_RESOURCES, extended_resources
-from numapin.policy.devices import ANY_DRIVER, EXTENDED_RESOURCE
-from numapin.policy.workloads import ClaimUse, Pod, Role
+from numapin.model.workloads import ClaimUse, Pod, Role
+from numapin.placement.capacity import EXTENDED_RESOURCES, extended_resources
+from numapin.placement.devices import ANY_DRIVER, EXTENDED_RESOURCE
 from numapin.quantity import format_millis, parse_bytes, rounded_bytes
 from numapin.simulation import schema
 from numapin.text import quoted

@@ -18,11 +18,11 @@ from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from numapin.config.file import read_config
+from numapin.config.keys import Config, as_saved
 from numapin.errors import InputError, StoreError
-from numapin.policy.config import Config, as_saved
-from numapin.policy.config_file import read_config
-from numapin.policy.ledger import ClaimGrant, Grant, Ledger
-from numapin.policy.records import from_record, key_of, to_record
+from numapin.model.ledger import ClaimGrant, Grant, Ledger
+from numapin.model.records import from_record, key_of, to_record
 from numapin.problems import Problem, ProblemKind
 from numapin.store.syncer import Syncer, connect
 from numapin.tuning.driver import Original, Originals

@@ -8,11 +8,11 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from numapin.config.options import HostSetting, Options
 from numapin.errors import StoreError
 from numapin.host.cpusets import Cpusets, ancestors
 from numapin.manager.ports import MEMBER, Partition, PartitionState
 from numapin.placement import NodeState
-from numapin.policy.options import HostSetting, Options
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
 from numapin.tuning.driver import Change, Driver, NodeView, Original, Setting
 from numapin.tuning.reconciler import Tuner

@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from numapin.config.options import HostSetting, Options
+from numapin.config.plan import Plan
 from numapin.errors import StoreError
 from numapin.manager.ports import ExclusiveContainer
+from numapin.model.ledger import Ledger, Owner
+from numapin.model.workloads import Pod, Sandbox
 from numapin.placement import NodeState
 from numapin.placement.eligibility import is_listed
-from numapin.policy.ledger import Ledger, Owner
-from numapin.policy.options import HostSetting, Options
-from numapin.policy.plan import Plan
-from numapin.policy.workloads import Pod, Sandbox
 from numapin.problems import Problem, ProblemKind
 
 

@@ -15,10 +15,10 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from numapin.config.options import HostSetting, Options
 from numapin.errors import StoreError
 from numapin.host.irqs import Irq, Irqs
 from numapin.host.kernel_files import cpus_in_list, cpus_in_mask
-from numapin.policy.options import HostSetting, Options
 from numapin.problems import Problem, ProblemKind
 from numapin.text import quoted
 from numapin.topology.cpuset import format_cpulist

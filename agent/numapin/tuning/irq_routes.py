@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from numapin.host.kernel_files import cpus_in_mask, format_mask
-from numapin.policy.ledger import ClaimGrant
+from numapin.model.ledger import ClaimGrant
 from numapin.topology.cpuset import union
 from numapin.tuning.driver import NodeView, TunedContainer, tuned_containers
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from numapin.errors import StoreError
 from numapin.host.cgroups import Cgroups
 from numapin.manager.ports import ExclusiveContainer
+from numapin.model.workloads import NO_QUOTA, QUOTA_PER_MILLICORE, Pod, Qos, Role, Sandbox
 from numapin.placement import ContainerRequest
-from numapin.policy.workloads import NO_QUOTA, QUOTA_PER_MILLICORE, Pod, Qos, Role, Sandbox
 from numapin.problems import ProblemKind
 from numapin.tuning.driver import Driver, NodeView, Original, Setting, restored
 

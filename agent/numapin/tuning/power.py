@@ -7,10 +7,10 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from numapin.config.options import NEVER_SLEEP, HostSetting, Options
 from numapin.errors import StoreError
 from numapin.host.kernel_files import read_value, write_value
 from numapin.host.power import GOVERNOR, RESUME_LATENCY, CpuPower
-from numapin.policy.options import NEVER_SLEEP, HostSetting, Options
 from numapin.problems import Problem, ProblemKind
 from numapin.topology.cpuset import format_cpulist, lowest, members
 from numapin.tuning.driver import (

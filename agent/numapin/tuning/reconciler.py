@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 from numapin.errors import StoreError
 from numapin.manager.ports import Event, EventKind, Snapshot
+from numapin.model.workloads import Sandbox
 from numapin.periodic import periodic
-from numapin.policy.workloads import Sandbox
 from numapin.problems import Problem, ProblemKind
 from numapin.text import printable
 from numapin.tuning.driver import Change, Driver, NodeView, Original, OriginalsStore, Outcome, Setting, restored

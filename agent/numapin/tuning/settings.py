@@ -1,8 +1,8 @@
 """The table of host settings. A new setting is a driver, and a line here."""
 
+from numapin.config.options import HostSetting, Options
+from numapin.config.process_policies import MemoryMode
 from numapin.host.paths import HostPaths
-from numapin.policy.options import HostSetting, Options
-from numapin.policy.process_policies import MemoryMode
 from numapin.tuning.cpusets import ExclusiveCpus
 from numapin.tuning.driver import Driver, cause_of
 from numapin.tuning.interrupts import Interrupts

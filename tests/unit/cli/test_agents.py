@@ -10,10 +10,10 @@ import pytest
 from aiohttp import web
 from kubernetes.client import Configuration
 
-from numapin.app.http import socket_address
-from numapin.app.views import SOCKET_NAME
 from numapin.cli import tunnel
 from numapin.cli.agents import Agent, Finder
+from numapin.control.http import socket_address
+from numapin.control.views import SOCKET_NAME
 from numapin.errors import NumapinError
 
 

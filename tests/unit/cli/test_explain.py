@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from numapin.app.views import ContainerView, Explanation, Noise, Reasoning, Settings
 from numapin.cli.explain import describe_pod
 from numapin.cli.output import show
+from numapin.control.views import ContainerView, Explanation, Noise, Reasoning, Settings
 
 
 def explained(capsys, **fields):

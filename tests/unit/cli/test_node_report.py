@@ -2,10 +2,10 @@ import re
 
 import pytest
 
-from numapin.app import describing
-from numapin.app.views import Advised, Status, Summary
 from numapin.cli.node_report import describe_node
 from numapin.cli.output import show
+from numapin.control import describing
+from numapin.control.views import Advised, Status, Summary
 from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.example import synthetic, two_socket
 from numapin.validation import validated

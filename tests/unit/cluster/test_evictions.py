@@ -5,7 +5,7 @@ import pytest
 
 from numapin.cluster.evictions import Planner, fits_without, read_budget
 from numapin.cluster.pods import read_cluster_pod
-from numapin.policy.reasons import Refused
+from numapin.model.reasons import Refused
 from numapin.topology.example import synthetic
 from tests.support.cluster_objects import container
 from tests.support.crowded_cluster import CrowdedCluster, manifest

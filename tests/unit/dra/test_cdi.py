@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from numapin.dra.cdi import CdiDirectory, device_id, recover_claims
-from numapin.policy.ledger import RequestGrant
+from numapin.model.ledger import RequestGrant
 from tests.support.snapshots import claimed
 
 GRANT = claimed("db", "4,12", "numa-1")

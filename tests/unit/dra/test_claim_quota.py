@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from numapin.host.cgroups import Cgroups
-from numapin.policy.workloads import NO_QUOTA, Qos
+from numapin.model.workloads import NO_QUOTA, Qos
 from tests.support.builders import demand, sandbox
 from tests.unit.tuning.test_pod_quotas import Host
 

@@ -6,17 +6,17 @@ from dataclasses import replace
 
 import pytest
 
-from numapin.app.snapshot import NodeSnapshot, take_snapshot
+from numapin.config.file import ConfigFile
+from numapin.control.snapshot import NodeSnapshot, take_snapshot
 from numapin.dra.cdi import recover_claims
 from numapin.dra.claims import EXTENDED_RESOURCE_CLAIM
 from numapin.dra.health import device_faults
 from numapin.errors import InputError
 from numapin.host.kubelet import KubeletSettings
 from numapin.manager.isolation import wanted_partitions
-from numapin.policy.config_file import ConfigFile
-from numapin.policy.devices import ANY_DRIVER, DRIVER
-from numapin.policy.ledger import Ledger
-from numapin.policy.workloads import NO_QUOTA
+from numapin.model.ledger import Ledger
+from numapin.model.workloads import NO_QUOTA
+from numapin.placement.devices import ANY_DRIVER, DRIVER
 from numapin.simulation.node import SimulatedNode
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
 from numapin.topology.example import synthetic, two_socket

@@ -14,9 +14,9 @@ from numapin.dra.wire.dra_pb2 import ClaimsRequest
 from numapin.errors import StoreError
 from numapin.kube.client import ApiError
 from numapin.manager.manager import ResourceManager
-from numapin.policy.devices import DRIVER
-from numapin.policy.ledger import Ledger
-from numapin.policy.workloads import ClaimUse, Container, Pod, PodContainer, Qos, Sandbox
+from numapin.model.ledger import Ledger
+from numapin.model.workloads import ClaimUse, Container, Pod, PodContainer, Qos, Sandbox
+from numapin.placement.devices import DRIVER
 from tests.support.kubelet import allocated_claim
 from tests.support.snapshots import PLAN
 

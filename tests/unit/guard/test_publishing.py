@@ -13,7 +13,7 @@ from numapin.errors import Refusal
 from numapin.guard.publishing import TableWriter
 from numapin.guard.table import decode, owner_key, table_path
 from numapin.host.paths import HostPaths
-from numapin.policy.workloads import Qos
+from numapin.model.workloads import Qos
 from numapin.topology.cpuset import parse_cpulist, union
 from tests.support import builders
 from tests.support.problems import reported

@@ -2,8 +2,8 @@ import pytest
 
 from numapin.host.cgroups import Cgroups, cgroup_directory
 from numapin.host.meminfo import read_memory_used
-from numapin.policy.ledger import ORDINARY_PAGES
-from numapin.policy.workloads import NO_QUOTA, Pinning
+from numapin.model.ledger import ORDINARY_PAGES
+from numapin.model.workloads import NO_QUOTA, Pinning
 from numapin.topology.machine import NumaNode
 from tests.support.cgroups import CgroupTree, write_meminfo
 

@@ -1,8 +1,8 @@
 import pytest
 
+from numapin.config.file import read_config
+from numapin.config.plan import make_plan
 from numapin.host.kubelet import KubeletSettings, read_kubelet
-from numapin.policy.config_file import read_config
-from numapin.policy.plan import make_plan
 from numapin.topology.cpuset import format_cpulist
 from numapin.topology.example import synthetic, two_socket
 

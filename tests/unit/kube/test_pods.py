@@ -2,7 +2,7 @@ import pytest
 
 from numapin.errors import InputError
 from numapin.kube.pods import read_pod
-from numapin.policy.workloads import ClaimUse, Qos, Resources, Role
+from numapin.model.workloads import ClaimUse, Qos, Resources, Role
 
 
 def container(name="app", requests=None, limits=None, **more):

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from numapin.errors import Refusal
-from numapin.policy.workloads import Qos
+from numapin.model.workloads import Qos
 from numapin.topology.cpuset import format_cpulist, union
 from numapin.topology.example import synthetic
 from tests.support.builders import GIB, Node

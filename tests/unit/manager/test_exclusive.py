@@ -4,7 +4,7 @@ import pytest
 
 from numapin.errors import Refusal
 from numapin.manager.ports import EventKind
-from numapin.policy.workloads import NO_QUOTA, Pinning, Qos
+from numapin.model.workloads import NO_QUOTA, Pinning, Qos
 from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.example import synthetic
 from tests.support.builders import CONFINED, GIB, Node, demand, pod_object, spec

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from numapin.manager.ports import EventKind
-from numapin.policy.workloads import Qos
+from numapin.model.workloads import Qos
 from numapin.topology.example import synthetic
 from tests.support.builders import GIB, Node
 

@@ -5,7 +5,7 @@ import pytest
 from numapin.errors import Refusal
 from numapin.manager.manager import CREATION_TIMEOUT
 from numapin.manager.ports import EventKind
-from numapin.policy.workloads import Pinning, Qos, Role
+from numapin.model.workloads import Pinning, Qos, Role
 from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.example import synthetic
 from tests.support.builders import Node, container, demand, pod_object, spec

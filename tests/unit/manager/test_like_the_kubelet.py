@@ -10,7 +10,7 @@ from dataclasses import replace
 from random import Random
 
 from numapin.host.kubelet import KubeletSettings
-from numapin.policy.workloads import PodContainer, Qos, Resources, Role
+from numapin.model.workloads import PodContainer, Qos, Resources, Role
 from numapin.topology import Topology
 from numapin.topology.cpuset import members, union
 from numapin.topology.example import synthetic

@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from numapin.errors import Refusal
+from numapin.model.workloads import PodContainer, Qos
 from numapin.placement import published
-from numapin.policy.workloads import PodContainer, Qos
 from numapin.reporting.topology import render
 from numapin.topology.example import synthetic, two_socket
 from numapin.topology.reported import ReportedNode

@@ -7,8 +7,8 @@ import pytest
 
 from numapin.errors import InputError, Refusal
 from numapin.manager.ports import EventKind
-from numapin.policy.capacity import EXCLUSIVE_CPUS, extended_resources
-from numapin.policy.workloads import NO_QUOTA, Qos, Role
+from numapin.model.workloads import NO_QUOTA, Qos, Role
+from numapin.placement.capacity import EXCLUSIVE_CPUS, extended_resources
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
 from numapin.topology.example import synthetic
 from tests.support.builders import GIB, Node, demand, pod_object, spec

@@ -4,7 +4,7 @@ import pytest
 
 from numapin.errors import Refusal
 from numapin.kube.pods import read_pod
-from numapin.policy.workloads import Qos, Role
+from numapin.model.workloads import Qos, Role
 from tests.support.builders import Node, demand, pod_object, spec
 
 

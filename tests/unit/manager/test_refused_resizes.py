@@ -4,7 +4,7 @@ import pytest
 
 from numapin.errors import Refusal
 from numapin.manager.ports import EventKind
-from numapin.policy.workloads import NO_QUOTA
+from numapin.model.workloads import NO_QUOTA
 from tests.support.builders import GIB, Node, demand, pod_object, spec
 
 ONE_NODE = {"single-numa-node": "require"}

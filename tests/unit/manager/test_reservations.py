@@ -2,13 +2,13 @@
 
 import pytest
 
+from numapin.config.file import read_config
+from numapin.config.keys import Config, as_saved
 from numapin.errors import Refusal
 from numapin.host.kubelet import KubeletSettings
 from numapin.manager.ports import EventKind
-from numapin.policy import capacity
-from numapin.policy.config import Config, as_saved
-from numapin.policy.config_file import read_config
-from numapin.policy.workloads import Qos, Resources
+from numapin.model.workloads import Qos, Resources
+from numapin.placement import capacity
 from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.example import synthetic
 from tests.support.builders import GIB, Node, demand, pod_object, spec

@@ -5,7 +5,7 @@ import pytest
 from numapin.errors import InputError, Refusal
 from numapin.manager import ResourceManager
 from numapin.manager.ports import EventKind
-from numapin.policy.workloads import Pinning, Qos
+from numapin.model.workloads import Pinning, Qos
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
 from tests.support.builders import Node, Snapshots
 

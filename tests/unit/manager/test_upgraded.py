@@ -2,7 +2,7 @@
 
 import pytest
 
-from numapin.policy.config import as_saved
+from numapin.config.keys import as_saved
 from tests.support.builders import GIB, Node
 
 

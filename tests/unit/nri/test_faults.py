@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 import numapin
+from numapin.config.file import read_config
+from numapin.config.plan import make_plan
 from numapin.host.devices import DeviceLocator
 from numapin.manager import ResourceManager
 from numapin.nri.connection import CallFailed
@@ -16,8 +18,6 @@ from numapin.nri.events import Events
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.nri.wire.ttrpc_pb2 import Status
 from numapin.placement import allocate
-from numapin.policy.config_file import read_config
-from numapin.policy.plan import make_plan
 from numapin.topology.example import two_socket
 from tests.support.builders import MemoryStore, Snapshots, pod_object, spec
 from tests.support.plugin_socket import Refused

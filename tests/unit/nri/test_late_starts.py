@@ -9,9 +9,9 @@ import pytest
 
 from numapin.host.paths import HostPaths
 from numapin.manager.ports import EventKind
+from numapin.model.workloads import Qos, Role
 from numapin.nri import late_starts
 from numapin.nri.late_starts import LateStarts
-from numapin.policy.workloads import Qos, Role
 from numapin.topology.cpuset import parse_cpulist
 from tests.support.agent import host_root
 from tests.support.builders import Node, Running, container, demand, pod_object, sandbox, spec

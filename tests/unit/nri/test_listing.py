@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 
 from numapin.manager.ports import EventKind
-from numapin.policy.ledger import Ledger
-from numapin.policy.workloads import Pod, PodContainer, Qos, Resources
+from numapin.model.ledger import Ledger
+from numapin.model.workloads import Pod, PodContainer, Qos, Resources
 from tests.support import cgroup_values
 from tests.support.isolated_node import IsolatedNode
 from tests.support.oci_runtimes import CONTAINERD, CRIO, NEW_CRUN, OLD_CRUN, RUNC, SystemdRuntime

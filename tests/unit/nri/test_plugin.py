@@ -7,14 +7,14 @@ from unittest.mock import Mock
 
 import pytest
 
+from numapin.config.keys import Config
+from numapin.config.plan import make_plan
 from numapin.host.devices import DeviceLocator
 from numapin.manager.manager import ResourceManager
+from numapin.model.ledger import Ledger
 from numapin.nri import events, ttrpc
 from numapin.nri.plugin import NriPlugin
 from numapin.nri.pushing import takes_unsolicited_updates
-from numapin.policy.config import Config
-from numapin.policy.ledger import Ledger
-from numapin.policy.plan import make_plan
 from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.example import two_socket
 from tests.support.agent import OWN_POD_UID, eventually, host_root

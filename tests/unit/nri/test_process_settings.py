@@ -4,18 +4,18 @@ from functools import partial
 
 import pytest
 
-from numapin.app.monitor import Monitor
-from numapin.app.monitor.policies import ENOUGH_MEMORY
-from numapin.app.monitor.sample import Sample
+from numapin.config.annotations import read_annotations
+from numapin.config.file import read_config
+from numapin.config.options import HostSetting
 from numapin.errors import InputError
 from numapin.guard.answers import Answers
 from numapin.guard.publishing import TableWriter
 from numapin.manager.ports import EventKind
+from numapin.monitor.monitor import Monitor
+from numapin.monitor.policies import ENOUGH_MEMORY
+from numapin.monitor.sample import Sample
 from numapin.nri.replies import dropped_by
 from numapin.nri.wire import nri_pb2 as wire
-from numapin.policy.annotations import read_annotations
-from numapin.policy.config_file import read_config
-from numapin.policy.options import HostSetting
 from numapin.topology.cpuset import parse_cpulist
 from tests.support import cgroup_values
 from tests.support.cpuset_kernel import path_of

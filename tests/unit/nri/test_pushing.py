@@ -3,7 +3,7 @@
 import pytest
 
 from numapin.manager.updates import SMALL_BATCH, Delivery, Updates
-from numapin.policy.workloads import Container, Pinning
+from numapin.model.workloads import Container, Pinning
 from tests.support.agent import OWN_POD_UID, eventually
 from tests.support.runtime import BURSTABLE, NEW_NRI, OLD_NRI
 from tests.unit.nri.test_plugin import POOL, connected, manager

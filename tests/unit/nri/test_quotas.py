@@ -7,12 +7,12 @@ from unittest.mock import Mock
 
 import pytest
 
-from numapin.app.monitor import Monitor
-from numapin.app.monitor.drift import CHECKS_FOR_AN_UPDATE
-from numapin.app.monitor.sample import Sample
 from numapin.manager.ports import EventKind
-from numapin.policy.ledger import Ledger
-from numapin.policy.workloads import unreachable_quota
+from numapin.model.ledger import Ledger
+from numapin.model.workloads import unreachable_quota
+from numapin.monitor.drift import CHECKS_FOR_AN_UPDATE
+from numapin.monitor.monitor import Monitor
+from numapin.monitor.sample import Sample
 from tests.support import cgroup_values
 from tests.support.cgroups import CgroupTree
 from tests.support.cpuset_kernel import path_of

@@ -1,9 +1,9 @@
 import pytest
 from google.protobuf.json_format import ParseDict
 
+from numapin.model.workloads import Pinning, Qos, Resources
 from numapin.nri import reading
 from numapin.nri.wire import nri_pb2 as wire
-from numapin.policy.workloads import Pinning, Qos, Resources
 from tests.support import cgroup_values
 
 

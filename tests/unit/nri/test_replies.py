@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from numapin.model.workloads import NO_QUOTA, Pinning
 from numapin.nri import replies
 from numapin.nri.wire import nri_pb2 as wire
-from numapin.policy.workloads import NO_QUOTA, Pinning
 from numapin.topology.cpuset import format_cpulist
 
 PINNINGS = [Pinning(0b1110, 1), Pinning(cpus=int("10" * 512, 2)), Pinning(6, 2, NO_QUOTA), Pinning(quota=200_000)]

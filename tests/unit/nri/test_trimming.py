@@ -2,11 +2,11 @@ import random
 
 import pytest
 
+from numapin.config.annotations import MOST_ANNOTATIONS, read_annotations
+from numapin.model.workloads import Qos
 from numapin.nri import marks, reading
 from numapin.nri.trimming import MOST_LABELS, trimmed
 from numapin.nri.wire import nri_pb2 as wire
-from numapin.policy.annotations import MOST_ANNOTATIONS, read_annotations
-from numapin.policy.workloads import Qos
 
 JUNK = {f"k{number:x}": "" for number in range(30_000)}
 OURS = {"numapin.dev/zones": "1", "cpu.preserve.resource-policy.nri.io": "true", "cpu-quota.crio.io": "disable"}

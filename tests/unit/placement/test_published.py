@@ -13,9 +13,9 @@ import pytest
 
 from numapin.errors import InputError, Refusal
 from numapin.host.sysfs import read_topology
+from numapin.model.workloads import Pod, PodContainer, Qos, Role
 from numapin.placement import published
 from numapin.placement.pods import allocate_pod, container_of, sandbox_of
-from numapin.policy.workloads import Pod, PodContainer, Qos, Role
 from numapin.reporting.topology import render
 from numapin.topology import Topology
 from numapin.topology.example import synthetic

@@ -2,9 +2,9 @@ import ast
 import json
 from string import Formatter
 
+from numapin.model.reasons import ABOUT_MEMORY
+from numapin.model.records import from_record, to_record
 from numapin.placement import Why
-from numapin.policy.reasons import ABOUT_MEMORY
-from numapin.policy.records import from_record, to_record
 from tests.support.builders import GIB, Node
 from tests.support.shared import CHECKOUT
 

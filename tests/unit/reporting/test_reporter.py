@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from numapin.kube.client import ApiError
-from numapin.policy.capacity import EXCLUSIVE_CPUS
+from numapin.placement.capacity import EXCLUSIVE_CPUS
 from numapin.reporting import reporter as pacing
 from numapin.reporting.reporter import Reporter
 from tests.support.api_model import KINDS, NODE, SLICE, TOPOLOGY, Fault, ModelApi

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from numapin.policy.ledger import ORDINARY_PAGES, Booking
+from numapin.model.ledger import ORDINARY_PAGES, Booking
 from numapin.reporting.fingerprint import digest
 from numapin.reporting.topology import render
 from numapin.topology.cpuset import parse_cpulist

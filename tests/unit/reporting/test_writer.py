@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from numapin.kube.client import ApiError
+from numapin.placement.capacity import EXCLUSIVE_CPUS
 from numapin.placement.node import Measured
-from numapin.policy.capacity import EXCLUSIVE_CPUS
 from numapin.reporting import extended, stamps
 from tests.support.api_model import KINDS, NODE, SLICE, TOPOLOGY, Fault, ModelReporting
 from tests.support.snapshots import plain, snapshot

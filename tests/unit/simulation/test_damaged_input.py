@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from numapin.app.snapshot import NodeSnapshot, take_snapshot
+from numapin.control.snapshot import NodeSnapshot, take_snapshot
 from numapin.host.kubelet import KubeletSettings
 from numapin.topology.example import two_socket
 from tests.support.builders import Node, pod_object, spec

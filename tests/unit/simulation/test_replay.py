@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from numapin.app.snapshot import NodeSnapshot, take_snapshot
+from numapin.control.snapshot import NodeSnapshot, take_snapshot
 from numapin.host.kubelet import KubeletSettings
-from numapin.policy.workloads import Role
+from numapin.model.workloads import Role
 from numapin.reporting.topology import render
 from numapin.topology.example import two_socket
 from tests.support.builders import Node, demand, pod_object, spec

@@ -8,9 +8,9 @@ from random import Random
 
 import pytest
 
-from numapin.app.snapshot import NodeSnapshot, take_snapshot
 from numapin.cluster.dry_runs import dry_run
 from numapin.cluster.pods import read_cluster_pod
+from numapin.control.snapshot import NodeSnapshot, take_snapshot
 from numapin.errors import Refusal
 from numapin.host.kubelet import KubeletSettings
 from numapin.kube.pods import read_pod

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from numapin.app.snapshot import NodeSnapshot
+from numapin.control.snapshot import NodeSnapshot
 from numapin.host.kubelet import KubeletSettings
 from numapin.topology.example import synthetic, two_socket
 from tests.support.manifests import ask, claim, placed, pod, user

@@ -4,9 +4,9 @@ from contextlib import closing
 
 import pytest
 
+from numapin.config.file import read_config
 from numapin.errors import NumapinError, StoreError
-from numapin.policy.config_file import read_config
-from numapin.policy.ledger import Booking, Ledger, Owner
+from numapin.model.ledger import Booking, Ledger, Owner
 from numapin.store.lock import locked
 from numapin.store.sqlite import FILE_NAME, FORMAT_VERSION, SqliteStore
 from numapin.tuning.driver import Original

@@ -4,12 +4,12 @@ from functools import partial
 
 import pytest
 
-from numapin.app.monitor import Monitor
-from numapin.app.monitor.drift import CHECKS_FOR_AN_UPDATE
-from numapin.app.monitor.noise import NoiseWatch
-from numapin.app.monitor.sample import Sample
 from numapin.manager.ports import EventKind, PartitionState
 from numapin.manager.updates import Pushing
+from numapin.monitor.drift import CHECKS_FOR_AN_UPDATE
+from numapin.monitor.monitor import Monitor
+from numapin.monitor.noise import NoiseWatch
+from numapin.monitor.sample import Sample
 from numapin.topology.cpuset import parse_cpulist
 from tests.support.cpuset_kernel import CPUS, path_of
 from tests.support.isolated_node import IsolatedNode

@@ -7,14 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from numapin.app.monitor import Monitor
-from numapin.app.monitor.drift import CHECKS_FOR_AN_UPDATE
-from numapin.app.monitor.sample import Sample
 from numapin.manager.isolation import PATIENCE_SECONDS, RETRY_SECONDS, Way
 from numapin.manager.ports import EventKind
 from numapin.manager.updates import OVERDUE_SECONDS, Delivery, Pushing, Updates
-from numapin.policy.ledger import Ledger
-from numapin.policy.workloads import Container, Pinning
+from numapin.model.ledger import Ledger
+from numapin.model.workloads import Container, Pinning
+from numapin.monitor.drift import CHECKS_FOR_AN_UPDATE
+from numapin.monitor.monitor import Monitor
+from numapin.monitor.sample import Sample
 from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.example import two_socket
 from tests.support.cpuset_kernel import CPUS, EXCLUSIVE, PARTITION, path_of

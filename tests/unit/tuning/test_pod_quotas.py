@@ -7,8 +7,8 @@ import pytest
 from numapin.errors import StoreError
 from numapin.host.cgroups import Cgroups
 from numapin.manager.ports import EventKind
-from numapin.policy.ledger import Ledger
-from numapin.policy.workloads import NO_QUOTA, Qos
+from numapin.model.ledger import Ledger
+from numapin.model.workloads import NO_QUOTA, Qos
 from numapin.tuning import reconciler
 from numapin.tuning.pod_quotas import PodQuotas
 from numapin.tuning.reconciler import Tuner

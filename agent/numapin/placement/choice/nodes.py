@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 
+from numapin.model.reasons import Reason, Why
 from numapin.placement.choice.cover import fewest, preferring
 from numapin.placement.choice.packing import Fit, Flaws, Packing
 from numapin.placement.choice.request import Choice, Rank
-from numapin.policy.reasons import Reason, Why
 from numapin.topology.cpuset import mask_of, members
 from numapin.topology.machine import Machine
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from numapin.policy.reasons import Reason
+from numapin.model.reasons import Reason
 
 Rank = Mapping[int, tuple[float, ...]]
 """By node id; lower is better."""

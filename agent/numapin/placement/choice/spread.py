@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from numapin.model.reasons import Why
 from numapin.placement.choice.packing import Fit, Packing
 from numapin.placement.choice.request import Choice, CpuRequest, Rank
-from numapin.policy.reasons import Why
 from numapin.topology.cpuset import union
 from numapin.topology.machine import Machine
 

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from numapin.config.options import Options
+from numapin.model.ledger import ContainerGrant, Decision, InstanceGrant
 from numapin.placement.eligibility import Pool
 from numapin.placement.model import Allocation
 from numapin.placement.named_pools.instances import running_cpus
 from numapin.placement.pools import PoolLayout, PoolMember
-from numapin.policy.ledger import ContainerGrant, Decision, InstanceGrant
-from numapin.policy.options import Options
 from numapin.topology.machine import Machine
 
 

@@ -4,15 +4,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import count
 
+from numapin.config.named_pools import BY_LABEL, NamedPool
+from numapin.config.options import OFF, Isolation, Options
+from numapin.config.plan import Plan
+from numapin.model.guarantees import Constraints, Level
+from numapin.model.ledger import Decision, InstanceGrant, InstanceId, Ledger
+from numapin.model.reasons import ABOUT_SHAPE, Refused, Why
+from numapin.model.workloads import Sandbox
 from numapin.placement.choice import drop_newest
 from numapin.placement.exclusive import compromises, required, shrink, usable_cpus
-from numapin.policy.guarantees import Constraints, Level
-from numapin.policy.ledger import Decision, InstanceGrant, InstanceId, Ledger
-from numapin.policy.named_pools import BY_LABEL, NamedPool
-from numapin.policy.options import OFF, Isolation, Options
-from numapin.policy.plan import Plan
-from numapin.policy.reasons import ABOUT_SHAPE, Refused, Why
-from numapin.policy.workloads import Sandbox
 from numapin.topology.machine import Machine
 
 _ONE_THREAD = Constraints(one_thread_per_core=True)

@@ -2,6 +2,12 @@
 
 from dataclasses import replace
 
+from numapin.config.named_pools import NamedPool
+from numapin.config.options import OFF, Isolation
+from numapin.model.guarantees import Level
+from numapin.model.ledger import ContainerGrant, Decision, InstanceGrant, InstanceId
+from numapin.model.reasons import Reason, Refused, Why
+from numapin.model.workloads import QUOTA_PER_MILLICORE
 from numapin.placement.eligibility import Pool, is_listed, isolated_closed_to, isolation
 from numapin.placement.exclusive import CpuSearch, find_cpus
 from numapin.placement.grants import grant_for, reusable_grants
@@ -22,12 +28,6 @@ from numapin.placement.named_pools.instances import (
 from numapin.placement.named_pools.selection import ABOUT_THE_CPUS, overrules_annotations
 from numapin.placement.node import NodeState
 from numapin.placement.shared import part_of_pod_request, pinning_for
-from numapin.policy.guarantees import Level
-from numapin.policy.ledger import ContainerGrant, Decision, InstanceGrant, InstanceId
-from numapin.policy.named_pools import NamedPool
-from numapin.policy.options import OFF, Isolation
-from numapin.policy.reasons import Reason, Refused, Why
-from numapin.policy.workloads import QUOTA_PER_MILLICORE
 
 
 def is_member(request: ContainerRequest, held: Held) -> bool:

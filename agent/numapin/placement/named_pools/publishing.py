@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from pydantic import NonNegativeInt
 
-from numapin.policy.ledger import ContainerGrant, Decision, Grant, InstanceGrant, InstanceId, Ledger, Owner
-from numapin.policy.reasons import Why
+from numapin.model.ledger import ContainerGrant, Decision, Grant, InstanceGrant, InstanceId, Ledger, Owner
+from numapin.model.reasons import Why
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
 
 _UNKNOWN = Decision(Why.NOT_PLACED())

@@ -4,16 +4,16 @@ from collections.abc import Collection
 from dataclasses import fields, replace
 from functools import partial
 
+from numapin.config.annotations import PodOptions, read_annotations
+from numapin.config.named_pools import NamedPool
+from numapin.config.options import Options
+from numapin.config.plan import Plan
+from numapin.model.guarantees import Constraints
+from numapin.model.workloads import Sandbox
 from numapin.placement.claims import claims_of
 from numapin.placement.model import ContainerRequest
 from numapin.placement.named_pools.instances import pool_of
 from numapin.placement.node import NodeState
-from numapin.policy.annotations import PodOptions, read_annotations
-from numapin.policy.guarantees import Constraints
-from numapin.policy.named_pools import NamedPool
-from numapin.policy.options import Options
-from numapin.policy.plan import Plan
-from numapin.policy.workloads import Sandbox
 
 ABOUT_THE_CPUS = frozenset(field.name for field in fields(Constraints)) | {
     *("isolated", "near_device", "device", "same_node", "spread", "named_requirement"),

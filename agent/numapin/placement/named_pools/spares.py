@@ -3,6 +3,10 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
+from numapin.config.named_pools import NamedPool
+from numapin.model.ledger import Decision, InstanceGrant, Ledger
+from numapin.model.reasons import Reason, Refused, Why
+from numapin.model.workloads import Resources
 from numapin.placement.exclusive import CpuSearch, find_cpus
 from numapin.placement.hints import Hints
 from numapin.placement.locality import spreading_hint
@@ -16,10 +20,6 @@ from numapin.placement.named_pools.instances import (
     suits_as_spare,
 )
 from numapin.placement.node import NodeState
-from numapin.policy.ledger import Decision, InstanceGrant, Ledger
-from numapin.policy.named_pools import NamedPool
-from numapin.policy.reasons import Reason, Refused, Why
-from numapin.policy.workloads import Resources
 
 
 def with_spares(node: NodeState) -> Ledger:

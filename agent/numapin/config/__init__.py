@@ -1,0 +1,1 @@
+"""What people write: the configuration, annotations and claim parameters. No I/O and no clock."""

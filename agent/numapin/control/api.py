@@ -1,0 +1,286 @@
+"""The control API, behind `numapin status`, `explain`, `snapshot` and `release`.
+
+It names pods and can release the node, so it listens only where no other pod can reach: on a socket in the state
+directory, and on the pod's own loopback address, which takes the right to port-forward to the pod. A sidecar shares
+that address, so a release there also takes a token, which only the agent's container has mounted.
+"""
+
+import asyncio
+import hmac
+import json
+import logging
+import os
+import socket
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import astuple, replace
+from datetime import UTC, datetime
+from http import HTTPStatus
+from pathlib import Path
+
+from numapin import __version__
+from numapin.control import describing
+from numapin.control.http import HttpServer, Query, Response, listen_tcp, socket_address
+from numapin.control.journal import Entry
+from numapin.control.parts import Parts
+from numapin.control.problems import problems_of
+from numapin.control.releasing import Releaser
+from numapin.control.views import (
+    SOCKET_NAME,
+    Advised,
+    ContainerView,
+    Explanation,
+    Happening,
+    Interrupt,
+    Noise,
+    NoiseSources,
+    PartitionView,
+    Settings,
+    Status,
+    Summary,
+    View,
+)
+from numapin.errors import Refusal
+from numapin.host.cgroups import Cgroups
+from numapin.host.cpusets import Cpusets
+from numapin.host.devices import DeviceLocator
+from numapin.kube.threads import in_thread
+from numapin.manager.cache import ContainerEntry
+from numapin.model.workloads import Pinning
+from numapin.monitor.noise import Figures
+from numapin.problems import by_kind
+
+log = logging.getLogger(__name__)
+
+TOKEN_VARIABLE = "NUMAPIN_RELEASE_TOKEN_FILE"
+
+_BUSIEST_INTERRUPTS = 3
+
+
+class ControlServer:
+    def __init__(self, parts: Parts, port: int | None) -> None:
+        self._parts = parts
+        self._releaser = Releaser(parts)
+        self._path = parts.paths.state_dir / SOCKET_NAME
+        self._loopback = None if port is None else listen_tcp("127.0.0.1", port)
+
+    async def run(self) -> None:
+        answers = {
+            ("GET", "/v1/summary"): self._summary,
+            ("GET", "/v1/status"): self._status,
+            ("GET", "/v1/explain"): self._explain,
+            ("GET", "/v1/snapshot"): self._snapshot,
+            ("GET", "/v1/noise"): self._noise_sources,
+            ("POST", "/v1/release"): self._release,
+        }
+        with_token = answers | {("POST", "/v1/release"): self._release_with_token}
+        if self._loopback:
+            log.info("serving commands on the loopback address", extra={"port": self._loopback.getsockname()[1]})
+        served = ((self._loopback, with_token), (_listen_privately(self._path), answers))
+        await asyncio.gather(
+            *(
+                HttpServer({route: _as_json(answer) for route, answer in routes.items()}).serve(listener)
+                for listener, routes in served
+                if listener
+            )
+        )
+
+    async def _summary(self, _query: Query) -> Summary:
+        parts, manager, balance = self._parts, self._parts.manager, self._parts.monitor.balance
+        problems = problems_of(parts)
+        return Summary(
+            node=parts.node_name,
+            version=__version__,
+            mode=describing.mode_of(manager),
+            ready=parts.is_ready(by_kind(parts.problems())),
+            problems=tuple(str(problem) for problem in problems if problem.severity != "info"),
+            pools=describing.pools_of(manager),
+            containers=len(manager.containers()),
+            claims=describing.claims_of(manager),
+            pending_updates=describing.pending_updates(manager),
+            imbalance=balance.imbalance if balance else None,
+            findings=tuple(problems),
+            deferred_updates=describing.deferred_updates(manager),
+            isolation=parts.isolation.way.value,
+        )
+
+    async def _status(self, query: Query) -> Status:
+        parts, runtime, balance = self._parts, self._parts.nri.runtime, self._parts.monitor.balance
+        return Status(
+            summary=await self._summary(query),
+            runtime=f"{runtime.name} {runtime.version}" if runtime else "",
+            topology=parts.housekeeping.topology,
+            zones=describing.zones_of(parts.manager, balance.cpu_loads if balance else {}),
+            containers=describing.containers_of(parts.manager),
+            advice=tuple(Advised(*proposal) for proposal in balance.advice) if balance else (),
+            named_pools=describing.named_pools_of(parts.manager),
+        )
+
+    async def _explain(self, query: Query) -> Explanation:
+        parts, manager = self._parts, self._parts.manager
+        namespace, name = wanted = query.get("namespace", ""), query.get("pod", "")
+        pods = [pod for pod in manager.pod_entries() if (pod.sandbox.namespace, pod.sandbox.name) == wanted]
+        claims = [
+            claim for claim in describing.claims_of(manager) if claim.namespace == namespace and name in claim.pods
+        ]
+        events = self._events(namespace, name)
+        if not (pods or claims or events):
+            raise Refusal(
+                f"the runtime of {parts.node_name} has no pod {namespace}/{name}: "
+                "it has not started, has ended, or is in another namespace"
+            )
+        entries = [entry for pod in pods for entry in pod.containers.values()]
+        cgroup_parent = pods[-1].sandbox.cgroup_parent if pods else ""
+        running = [describing.container_view(manager, entry) for entry in entries]
+        idle = [grant for grant in describing.idle_grants(manager) if (grant.namespace, grant.pod) == wanted]
+        stopped = [describing.stopped_view(manager, grant) for grant in idle]
+        actual = await in_thread(lambda: _read_cgroups(parts.paths.cgroups, entries))
+        pod_quota = await in_thread(lambda: Cgroups(parts.paths.cgroups).quota(cgroup_parent))
+        return Explanation(
+            node=parts.node_name,
+            mode=describing.mode_of(manager),
+            namespace=namespace,
+            pod=name,
+            containers=(*map(_compared, running, actual), *stopped),
+            refusals={container: why for pod in pods for container, why in pod.refusals.items()},
+            complaints=tuple(complaint for pod in pods for complaint in pod.complaints),
+            claims=tuple(claims),
+            events=events,
+            noise=await self._noise(entries),
+            pod_quota=pod_quota,
+            partitions={
+                entry.container.name: PartitionView(found.state.value, found.kind, found.cause)
+                for entry in entries
+                if (found := parts.isolation.partition(entry.container.id))
+            },
+            host_problems=tuple(
+                problem.message
+                for problem in parts.tuning.problems()
+                if any(each.sandbox.uid in problem.pod_uids or each.own_cpus & problem.cpus for each in entries)
+            ),
+        )
+
+    async def _noise(self, entries: list[ContainerEntry]) -> dict[str, Noise]:
+        if not any(entry.own_cpus for entry in entries):
+            return {}
+        watch = self._parts.monitor.noise
+        await watch.measure()
+        tallies = {entry.container.name: watch.tally_of(entry.container.id) for entry in entries}
+        return {name: _noise_view(tally.recent, watch.descriptions) for name, tally in tallies.items() if tally}
+
+    async def _noise_sources(self, _query: Query) -> NoiseSources:
+        from numapin.control.noise_sources import noise_sources  # only doctor asks
+
+        paths, plan = self._parts.paths, self._parts.manager.plan
+        return NoiseSources(await in_thread(lambda: tuple(noise_sources(paths, plan))))
+
+    def _events(self, namespace: str, name: str) -> tuple[Happening, ...]:
+        """Of the pod and of its claims, which may be why it has not started."""
+        pods = [
+            pod for pod in (self._parts.manager.pods or {}).values() if (pod.namespace, pod.name) == (namespace, name)
+        ]
+        claims = {use.claim for pod in pods for spec in pod.containers.values() for use in spec.claims}
+        subjects = {("Pod", name), *(("ResourceClaim", claim) for claim in claims)}
+        return tuple(
+            _happening(entry)
+            for entry in self._parts.journal
+            if entry.notice.namespace == namespace and (entry.notice.subject, entry.notice.name) in subjects
+        )
+
+    async def _snapshot(self, _query: Query) -> View:
+        from numapin.control.snapshot import NodeSnapshot, take_snapshot  # its classes would slow every start
+
+        parts = self._parts
+        idle = NodeSnapshot.of_idle_node(parts.node_name, parts.housekeeping.topology, parts.configs.kubelet_of_node())
+        idle = replace(idle, divisible_devices=dict(parts.reporter.device_shapes() if parts.reporter else {}))
+        return take_snapshot(idle, parts.manager, parts.configs.labels, DeviceLocator(parts.paths.sys).named)
+
+    async def _release(self, query: Query) -> View:
+        released = await self._releaser.release(force=query.get("force") == "true")
+        details = {"containers": released.containers, "problems": list(released.problems)}
+        log.warning("the node has been released; nothing is pinned until the agent restarts", extra=details)
+        return released
+
+    async def _release_with_token(self, query: Query) -> View:
+        try:
+            await in_thread(lambda: _check_token(query.get("token", "")))
+        except Refusal as refusal:
+            log.warning("refused to release the node", extra={"cause": str(refusal)})
+            raise
+        return await self._release(query)
+
+
+def _check_token(given: str) -> None:
+    """The file is read each time, since the kubelet replaces it when the Secret changes."""
+    instead = "or run `numapin release --host-root /` on the node"
+    if not (file := os.environ.get(TOKEN_VARIABLE)):
+        raise Refusal(f"a release through this port takes a token; give the agent {TOKEN_VARIABLE}, {instead}")
+    try:
+        token = Path(file).read_bytes().strip()
+    except OSError as error:
+        raise Refusal(f"the agent cannot read its release token ({error.strerror}); mend {file}, {instead}") from None
+    if not (token and hmac.compare_digest(token, given.encode())):
+        raise Refusal(
+            f"the release token is missing or wrong; wait a minute if the token's Secret has just changed, {instead}"
+        )
+
+
+def _as_json(answer: Callable[[Query], Awaitable[View]]) -> Callable[[Query], Awaitable[Response]]:
+    async def respond(query: Query) -> Response:
+        return Response(HTTPStatus.OK, json.dumps((await answer(query)).to_json()).encode(), "application/json")
+
+    return respond
+
+
+def _listen_privately(path: Path) -> socket.socket | None:
+    """A full or read-only disk must not stop the agent."""
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        path.unlink(missing_ok=True)
+        with socket_address(path) as address:
+            listener.bind(address)
+        path.chmod(0o600)  # before it listens, so nobody gets in first
+    except OSError as error:
+        listener.close()
+        log.warning("cannot serve commands on the node", extra={"path": path, "cause": error.strerror})
+        return None
+    return listener
+
+
+def _read_cgroups(root: Path, entries: list[ContainerEntry]) -> list[Pinning | None]:
+    cpusets = Cpusets(root)
+
+    def read(entry: ContainerEntry) -> Pinning | None:
+        found = cpusets.pinning(path := entry.container.cgroups_path)
+        # It may list CPUs that it cannot run on: those of others' partitions, or those that an ancestor lacks.
+        return found and found.updated(cpusets.effective_pinning(path))
+
+    return list(map(read, entries))
+
+
+def _compared(view: ContainerView, found: Pinning | None) -> ContainerView:
+    if found is None:
+        return replace(view, actual=None)
+    return replace(view, actual=Settings(*found), pending=not Pinning(*astuple(view.intended)).is_met_by(found))
+
+
+def _noise_view(figures: Figures, descriptions: Mapping[str, str]) -> Noise:
+    counted, rows = figures.interrupts is not None, figures.interrupts.most_common() if figures.interrupts else []
+    busiest = [
+        Interrupt(row, descriptions.get(row, ""), count)
+        for is_device in (True, False)
+        for row, count in [each for each in rows if each[0].isdecimal() is is_device][:_BUSIEST_INTERRUPTS]
+    ]
+    return Noise(
+        seconds=round(figures.seconds, 3),
+        device_interrupts=figures.device_interrupts if counted else None,
+        kernel_interrupts=figures.kernel_interrupts if counted else None,
+        busiest=tuple(busiest),
+        stranger_seconds=figures.stranger_seconds and round(figures.stranger_seconds, 3),
+        throttled_seconds=figures.throttled_seconds and round(figures.throttled_seconds, 3),
+        unknown=dict(figures.unknown),
+    )
+
+
+def _happening(entry: Entry) -> Happening:
+    notice, when = entry.notice, datetime.fromtimestamp(int(entry.last_time), UTC)
+    return Happening(when, notice.kind.value, notice.container, notice.message, entry.times)

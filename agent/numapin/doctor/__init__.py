@@ -1,0 +1,1 @@
+"""The checks of `numapin doctor`. `cli/examination.py` gathers what they look at."""

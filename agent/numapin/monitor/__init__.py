@@ -1,0 +1,1 @@
+"""Notices what no event announces, and tells the manager: drift, noise, load, hotplug and a new configuration."""

@@ -1,0 +1,68 @@
+"""Notices what no event announces: a new configuration, hotplug, a change of the kubelet's settings."""
+
+import asyncio
+import itertools
+import logging
+
+from numapin.errors import NumapinError
+from numapin.host.paths import HostPaths
+from numapin.host.sysfs import read_presence, read_topology
+from numapin.manager import ResourceManager
+from numapin.monitor.config_source import ConfigSource
+from numapin.periodic import periodic
+from numapin.problems import Problem, ProblemKind
+from numapin.topology import Topology
+from numapin.topology.cpuset import format_cpulist
+
+log = logging.getLogger(__name__)
+
+_PASS_SECONDS = 1
+_BREATH_SECONDS = 0.01  # for the replies that have waited
+_PASSES_PER_TICK = 5
+_PASSES_PER_SURVEY = 60
+
+
+class Housekeeping:
+    def __init__(self, manager: ResourceManager, configs: ConfigSource, paths: HostPaths, topology: Topology) -> None:
+        self._manager = manager
+        self._configs = configs
+        self._paths = paths
+        self._error: str | None = None
+        self._presence: tuple[int | None, ...] | None = None
+        self.topology = topology
+
+    def problems(self) -> list[Problem]:
+        return ProblemKind.TOPOLOGY.cases(self._error and f"the agent keeps the last known topology: {self._error}")
+
+    async def run(self) -> None:
+        numbers = itertools.count(1)
+        await asyncio.sleep(_PASS_SECONDS)  # the first pass reads all of sysfs, which would slow the start
+        await periodic(lambda: self._pass(next(numbers)), _PASS_SECONDS)
+
+    async def _pass(self, number: int) -> None:
+        await self._follow_machine(survey=number % _PASSES_PER_SURVEY == 0)
+        self._configs.apply(self._manager)
+        while self._manager.catch_up():
+            await asyncio.sleep(_BREATH_SECONDS)
+        if number % _PASSES_PER_TICK == 0:
+            await asyncio.to_thread(self._configs.read_kubelet)
+            self._manager.tick()
+
+    async def _follow_machine(self, survey: bool) -> None:
+        """A survey reads all of sysfs, which also shows hugepages and memory that were added."""
+        try:
+            presence = read_presence(self._paths.sys)
+            if not survey and presence == self._presence:
+                return
+            topology = await asyncio.to_thread(read_topology, self._paths.sys)
+            self._presence = presence
+        except NumapinError as error:
+            if str(error) != self._error:
+                log.error("keeping the last known topology", extra={"cause": str(error)})
+            self._error = str(error)
+            return
+        self._error = None
+        if topology != self.topology:
+            self.topology, machine = topology, topology.layout()
+            log.warning("the machine has changed", extra={"online": format_cpulist(machine.online)})
+            self._manager.machine_changed(machine)

@@ -1,0 +1,104 @@
+"""Watches what really happens on the node, and tells the manager.
+
+Each tick takes one `Sample`, and runs the checks that are due on it. A check reads files on a thread, so no NRI reply
+waits for them, and allows for the manager having moved on by the time the reading is back.
+"""
+
+import asyncio
+import logging
+import math
+from collections.abc import Awaitable, Callable, Iterator
+
+from numapin.host.paths import HostPaths
+from numapin.manager.manager import ResourceManager
+from numapin.manager.ports import Event
+from numapin.monitor.drift import DriftWatch
+from numapin.monitor.load import LoadWatch
+from numapin.monitor.noise import NoiseWatch
+from numapin.monitor.policies import PolicyWatch
+from numapin.monitor.rebalancer import Balance
+from numapin.monitor.sample import Sample
+from numapin.periodic import periodic
+from numapin.problems import Problem, ProblemKind
+
+log = logging.getLogger(__name__)
+
+_TICK_SECONDS = 1.0
+_MEMORY_SECONDS = 2.0
+_CHECK_SECONDS = 10.0
+
+
+class Monitor:
+    def __init__(
+        self, manager: ResourceManager, paths: HostPaths, notify: Callable[[Event], None] = lambda _event: None
+    ) -> None:
+        self._manager = manager
+        self._sample = Sample(manager, paths)
+        self._last_run: dict[str, float] = {}
+        self._load = LoadWatch(manager)
+        self.drift = DriftWatch(manager, notify)
+        self.policies = PolicyWatch(manager, notify)
+        self.noise = NoiseWatch(manager, paths)
+        self._errors: dict[str, str] = {}
+        """The checks whose last run raised an error."""
+
+    @property
+    def balance(self) -> Balance | None:
+        """None until the load has been measured, and while the rebalancer is off."""
+        return self._load.balance
+
+    def problems(self) -> Iterator[Problem]:
+        yield from (Problem(ProblemKind.MONITOR, f"{name} failed: {error}") for name, error in self._errors.items())
+        if not self._manager.pinning_enabled:
+            return
+        for container_id, what in self.drift.confined.items():
+            if entry := self._manager.container(container_id):
+                yield Problem(ProblemKind.CONFINED, f"{entry.full_name} {what}")
+        for container_id, verdict in self.policies.verdicts.items():
+            if verdict and (entry := self._manager.container(container_id)):
+                yield Problem(ProblemKind.NOT_APPLIED, f"{entry.full_name}: {verdict}")
+        for group, tally in self.noise.tallies.items():
+            recent = tally.recent
+            if recent.throttled_seconds and (entry := self._manager.container(min(group.containers).id)):
+                lost = f"{recent.throttled_seconds:.2f} s in the last {recent.seconds:.0f} s"
+                yield Problem(ProblemKind.THROTTLED, f"{entry.full_name} was throttled on its own CPUs for {lost}")
+
+    async def run(self) -> None:
+        await periodic(self.tick, lambda: min(self._manager.plan.config.rebalance.interval_seconds, _TICK_SECONDS))
+
+    async def tick(self) -> None:
+        # Drift must be the first to read cpusets, and noise the first to read CPU time: an earlier reading misleads.
+        # No check waits longer than the rebalancer's interval.
+        longest_waits: dict[Callable[[Sample], Awaitable[None]], float] = {
+            self._load.watch_memory: _MEMORY_SECONDS,
+            self.drift.check: _CHECK_SECONDS,
+            self.policies.check: _CHECK_SECONDS,
+            self._end_vanished_pods: _CHECK_SECONDS,
+            self.noise.measure_if_due: 0,
+            self._load.rebalance: math.inf,
+        }
+        sample, manager = self._sample.next(), self._manager
+        for check, seconds in longest_waits.items():
+            name, wait = check.__qualname__, min(seconds, manager.plan.config.rebalance.interval_seconds)
+            if not manager.synchronized or manager.released or sample.time - self._last_run.get(name, -math.inf) < wait:
+                continue
+            self._last_run[name] = sample.time
+            try:
+                await check(sample)
+                self._errors.pop(name, None)
+            except Exception as error:
+                if self._errors.get(name) != repr(error):
+                    log.exception("the monitor failed; trying again", extra={"part": name})
+                self._errors[name] = repr(error)
+
+    async def _end_vanished_pods(self, sample: Sample) -> None:
+        """A runtime that restarts can lose the event that a sandbox has stopped, and its CPUs would stay granted."""
+        holders = {owner.pod_uid for owner in self._manager.ledger.containers}
+        idle = [sandbox for sandbox in self._manager.idle_pods() if sandbox.uid in holders]
+        if not idle:
+            return
+        gone = await asyncio.to_thread(lambda: {each.id for each in idle if sample.cgroups.is_gone(each.cgroup_parent)})
+        for pod in self._manager.idle_pods():
+            if pod.id in gone:
+                log.info("a pod's cgroup is gone; freeing its CPUs", extra={"pod": f"{pod.namespace}/{pod.name}"})
+                self._manager.sandbox_stopped(pod.id)

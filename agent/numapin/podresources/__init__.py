@@ -1,0 +1,1 @@
+"""The kubelet's PodResources API, which the agent both asks and serves."""

@@ -1,1 +1,0 @@
-"""Evens out the measured load of the NUMA nodes. It chooses the moves, and the manager makes them."""

@@ -1,0 +1,77 @@
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from numapin.control import releasing
+from numapin.control.releasing import Releaser
+from numapin.errors import Refusal
+from numapin.guard.installing import Installer
+from numapin.host.paths import HostPaths
+from numapin.problems import ProblemKind
+from tests.support.builders import Node, demand
+from tests.support.cgroups import CgroupTree
+
+
+@pytest.fixture
+def node():
+    return Node()
+
+
+@pytest.fixture
+def parts(node, tmp_path, monkeypatch):
+    async def reconcile():
+        return []
+
+    monkeypatch.setattr(releasing, "RELEASE_SECONDS", 0)
+    monkeypatch.setattr(releasing, "_CHECK_SECONDS", 0)
+    node.snapshots.publish = lambda _snapshot: node.deliver()
+    return SimpleNamespace(
+        node_name="node1",
+        paths=HostPaths.under(tmp_path),
+        manager=node.manager,
+        nri=SimpleNamespace(problems=list),
+        tuning=SimpleNamespace(reconcile=reconcile),
+        isolation=SimpleNamespace(restore=list),
+        guard_installer=Installer(HostPaths.under(tmp_path), bytes, enabled=False),
+        reporter=None,
+    )
+
+
+async def test_a_claim_prepared_since_the_commands_own_check_stops_it(node, parts):
+    node.claim("fast", {1: 2})
+    with pytest.raises(Refusal, match="default/fast is prepared for a pod that has not started"):
+        await Releaser(parts).release(force=False)
+    assert not node.manager.released
+
+
+async def test_it_is_incomplete_at_every_attempt_while_the_runtime_is_away(node, parts):
+    node.guaranteed(2)
+    parts.nri.problems = lambda: ProblemKind.NRI.cases("the runtime is away")
+    releaser = Releaser(parts)
+    for _ in range(2):
+        assert (await releaser.release(force=False)).problems == ("the runtime is away",)
+
+
+async def test_an_update_that_was_sent_but_not_applied_leaves_it_incomplete(node, parts, tmp_path):
+    node.create(node.pod("db", cpu=2), "main", demand(2), cgroups_path="/kubepods/db")
+    cgroups, releaser = CgroupTree(tmp_path), Releaser(parts)
+    cgroups.set_cpuset("/kubepods/db", "1,9", "0")
+    assert (await releaser.release(force=False)).problems == ("the runtime has not unpinned 1 container",)
+    cgroups.set_cpuset("/kubepods/db", "0-15", "0-1")
+    cgroups.set_quota("/kubepods/db", 200_000)
+    assert (await releaser.release(force=False)).problems == ()
+
+
+async def test_an_object_that_cannot_be_withdrawn_is_named(parts):
+    problems = ProblemKind.RESOURCE_SLICE.cases("forbidden")
+    parts.reporter = SimpleNamespace(flush=asyncio.Event().wait, problems=lambda: problems)
+    assert (await Releaser(parts).release(force=False)).problems == ("resourceslice not withdrawn: forbidden",)
+
+
+async def test_a_setting_that_cannot_be_restored_is_named_even_if_no_cpuset_is_left_to_undo(parts):
+    async def reconcile():
+        return ["cannot restore it"] if parts.manager.released else []
+
+    parts.tuning.reconcile = reconcile
+    assert (await Releaser(parts).release(force=False)).problems == ("cannot restore it",)

@@ -1,0 +1,107 @@
+import asyncio
+import tempfile
+from pathlib import Path
+
+import grpc
+import pytest
+
+from numapin.podresources.client import PodResources
+from tests.support.problems import reported
+
+
+def field(number, *parts):
+    """A length-delimited field, encoded by hand so that the test checks the field numbers of the .proto file."""
+    body = b"".join(part.encode() if isinstance(part, str) else part for part in parts)
+    assert len(body) < 128
+    return bytes([number << 3 | 2, len(body)]) + body
+
+
+def container(name, *nodes):
+    topology = field(3, *(field(1, bytes([8, node]) if node else b"") for node in nodes))
+    return field(3, field(1, name), field(2, field(1, "example.com/vf"), field(2, "vf-1"), topology))
+
+
+def pod(name, *containers):
+    return field(1, field(1, name), field(2, "net"), *containers)
+
+
+class Kubelet:
+    def __init__(self, socket):
+        self.socket = socket
+        self.answer = b""
+        self.calls = asyncio.Queue()
+
+    async def start(self):
+        async def answer(request, _):
+            self.calls.put_nowait(request)
+            return self.answer
+
+        methods = {"List": grpc.unary_unary_rpc_method_handler(answer)}
+        self.server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("v1.PodResourcesLister", methods)])
+        self.server.add_insecure_port(f"unix:{self.socket}")
+        await self.server.start()
+
+
+@pytest.fixture
+async def kubelet():
+    with tempfile.TemporaryDirectory() as directory:  # pytest's own can be too long for a socket
+        kubelet = Kubelet(Path(directory, "kubelet.sock"))
+        await kubelet.start()
+        yield kubelet
+        await kubelet.server.stop(None)
+
+
+@pytest.fixture
+async def watching(kubelet, monkeypatch):
+    monkeypatch.setattr("numapin.podresources.client._POLL_SECONDS", 3600)
+    changes = asyncio.Queue()
+    client = PodResources(kubelet.socket, changes.put_nowait)
+    task = asyncio.create_task(client.run())
+    await kubelet.calls.get()
+    yield client, changes
+    task.cancel()
+    await asyncio.gather(task, return_exceptions=True)
+
+
+async def test_a_poke_reports_the_nodes_of_containers_that_have_any(kubelet, watching):
+    client, changes = watching
+    kubelet.answer = pod("dpdk", container("pmd", 0), container("both", 1, 2)) + pod("web", container("app"))
+    client.poke()
+    assert await changes.get() == {("net", "dpdk", "pmd"): 0b1, ("net", "dpdk", "both"): 0b110}
+
+
+async def test_the_same_answer_and_a_garbled_one_change_nothing(kubelet, watching):
+    client, changes = watching
+    for answer in (pod("a", container("c", 1)), pod("a", container("c", 1)), b"\xff", pod("b", container("c", 1))):
+        kubelet.answer = answer
+        client.poke()
+        await kubelet.calls.get()
+    assert [await changes.get(), await changes.get()] == [{("net", "a", "c"): 2}, {("net", "b", "c"): 2}]
+
+
+async def test_a_kubelet_restart_is_one_warning(kubelet, watching, caplog):
+    client, changes = watching
+    await kubelet.server.stop(1)
+    while not caplog.records:
+        client.poke()
+        await asyncio.sleep(0.01)
+    client.poke()
+    await asyncio.sleep(0.15)
+    kubelet.answer = pod("a", container("c", 1))
+    await kubelet.start()
+    client.poke()
+    assert await changes.get() == {("net", "a", "c"): 2}
+    assert [record.socket for record in caplog.records] == [str(kubelet.socket)]
+
+
+async def test_the_problem_names_its_true_cause(tmp_path, monkeypatch):
+    monkeypatch.setattr("numapin.podresources.client._TIMEOUT_SECONDS", 0.05)
+    client = PodResources(tmp_path / "k", lambda located: None)
+    await client._refresh()
+    assert reported(client)["devices"].endswith("mount its pod-resources directory")
+    connections = []
+    async with await asyncio.start_unix_server(lambda _, writer: connections.append(writer), tmp_path / "k"):
+        await client._refresh()
+        for writer in connections:
+            writer.close()
+    assert reported(client)["devices"].endswith("it did not answer within 0.05 s")
