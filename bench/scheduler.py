@@ -21,7 +21,7 @@ from numapin.cluster.pods import read_cluster_pod
 from numapin.config.file import read_config
 from numapin.config.plan import make_plan
 from numapin.errors import Refusal
-from numapin.kube.nodes import NODES
+from numapin.kube.client import NODES
 from numapin.manager.ports import Snapshot
 from numapin.model.ledger import Ledger, Owner
 from numapin.placement import NodeState

@@ -12,7 +12,7 @@ from numapin.config.peer_annotations import PEER_DOMAIN, PEER_READERS
 from numapin.documents import parse_documents
 from numapin.errors import InputError
 from numapin.host.go_yaml import parse_go_yaml
-from numapin.nri import mux, ttrpc
+from numapin.nri import ttrpc
 from numapin.placement.affinity import RuleBook, read_rules
 from numapin.topology.cpuset import HIGHEST_CPU, format_cpulist, parse_cpulist
 
@@ -26,18 +26,18 @@ def check_multiplexer(data: bytes) -> None:
     """How the socket cuts the bytes makes no difference, and what is framed comes out again."""
 
     def streams(chunks: list[bytes]) -> object:
-        demultiplexer = mux.Demultiplexer()
+        demultiplexer = ttrpc.Demultiplexer()
         received: dict[int, bytes] = {}
         try:
             for chunk in chunks:
                 for connection, piece in demultiplexer.feed(chunk):
                     received[connection] = received.get(connection, b"") + piece
-        except mux.ProtocolError as error:
+        except ttrpc.ProtocolError as error:
             return str(error)
         return received
 
     assert streams([data]) == streams(_cut(data))
-    assert streams([mux.frame(1, data * 3)]) == ({1: data * 3} if data else {})
+    assert streams([ttrpc.frame(1, data * 3)]) == ({1: data * 3} if data else {})
 
 
 def check_ttrpc(data: bytes) -> None:
@@ -45,7 +45,7 @@ def check_ttrpc(data: bytes) -> None:
         reader = ttrpc.Reader()
         try:
             return [(stream, body.SerializeToString()) for chunk in chunks for stream, body in read(reader, chunk)]
-        except mux.ProtocolError as error:
+        except ttrpc.ProtocolError as error:
             return str(error)
 
     for read in (ttrpc.Reader.requests, ttrpc.Reader.responses):
@@ -117,7 +117,7 @@ def _check_message(message: str) -> None:
 _CALL = ttrpc.request(1, "nri.pkg.api.v1alpha1.Plugin", "Configure", b"\x12\x04fake")
 
 TARGETS = {
-    "multiplexer": Target(check_multiplexer, [mux.frame(1, _CALL) + mux.frame(2, ttrpc.response(1, b""))]),
+    "multiplexer": Target(check_multiplexer, [ttrpc.frame(1, _CALL) + ttrpc.frame(2, ttrpc.response(1, b""))]),
     "ttrpc": Target(check_ttrpc, [_CALL * 2, ttrpc.error_response(3, 2, "no") + ttrpc.response(5, b"yes")]),
     "cpulist": Target(check_cpulist, [b"0-3,8, 10 - 12,\n", b"0-99999999999"]),
     "documents": Target(

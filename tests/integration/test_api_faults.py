@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from numapin.kube.nodes import NODES
+from numapin.kube.client import NODES
 from numapin.reporting.slices import SLICES
 from numapin.topology.cpuset import parse_cpulist, union
 from tests.support.agent import eventually

@@ -8,9 +8,8 @@ import pytest
 from numapin.dra import status
 from numapin.dra.claims import claim_path, read_claim
 from numapin.dra.wire.dra_health_pb2 import HEALTHY, UNHEALTHY
-from numapin.reporting.queue import SnapshotQueue
 from numapin.reporting.slices import SLICES, SliceSubject
-from numapin.reporting.writer import Writer
+from numapin.reporting.writer import SnapshotQueue, Writer
 from tests.support.agent import eventually
 from tests.support.builders import Node
 from tests.support.cli import run_json

@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from numapin.cli.main import numapin
-from numapin.kube.nodes import NODES
+from numapin.kube.client import NODES
 from tests.support.cluster_objects import node, pod, topology
 from tests.support.control_plane import TOPOLOGIES, ControlPlane
 

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from numapin.errors import Refusal
-from numapin.simulation.allocator import Allocator
+from numapin.simulation.scheduler import Allocator
 from numapin.simulation.schema import ClaimSpec
 from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.example import synthetic

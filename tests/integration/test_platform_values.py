@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from numapin.host.kubelet import read_kubelet
-from numapin.host.kubelet_launch import LaunchFinder
+from numapin.host.kubelet import LaunchFinder, read_kubelet
 from numapin.host.paths import HostPaths
 from numapin.host.platforms import PLATFORMS, on_host
 from tests.integration.test_chart import CHART, agent_pod, helm, host_mounts, render

@@ -3,12 +3,11 @@ import time
 
 import pytest
 
-from numapin.kube.nodes import NODES
+from numapin.kube.client import NODES
 from numapin.placement.capacity import EXCLUSIVE_CPUS
-from numapin.reporting.fingerprint import digest
 from numapin.reporting.reporter import PAUSE_SECONDS
 from numapin.reporting.slices import SLICES
-from numapin.reporting.topology import TOPOLOGIES
+from numapin.reporting.topology import TOPOLOGIES, digest
 from numapin.topology.cpuset import format_cpulist
 from tests.support.agent import eventually
 from tests.support.live_node import KINDS, UNTOUCHED

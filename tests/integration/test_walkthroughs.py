@@ -18,7 +18,7 @@ import grpc
 import pytest
 import yaml
 
-from numapin.kube.nodes import NODES
+from numapin.kube.client import NODES
 from numapin.quantity import parse_bytes, parse_millis
 from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.example import synthetic

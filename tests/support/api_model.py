@@ -18,16 +18,13 @@ import zlib
 from enum import Enum
 from typing import NamedTuple
 
-from numapin.kube.client import ApiError, KubeClient
-from numapin.kube.nodes import NODES
-from numapin.kube.outage import Outage
+from numapin.kube.client import NODES, ApiError, KubeClient, Outage
 from numapin.placement import published
 from numapin.placement.capacity import EXTENDED_RESOURCES
-from numapin.reporting.queue import SnapshotQueue
 from numapin.reporting.reporter import make_writers
 from numapin.reporting.slices import SLICES
-from numapin.reporting.stamps import versions_of
 from numapin.reporting.topology import TOPOLOGIES
+from numapin.reporting.writer import SnapshotQueue, versions_of
 
 KINDS = TOPOLOGY, NODE, SLICE = TOPOLOGIES, NODES, SLICES
 

@@ -10,10 +10,20 @@ from numapin.control.describing import reasoning_of
 from numapin.errors import StoreError
 from numapin.host.kubelet import KubeletSettings
 from numapin.manager import ResourceManager
-from numapin.model.guarantees import Constraints
 from numapin.model.ledger import Ledger
 from numapin.model.records import from_record, to_record
-from numapin.model.workloads import Claim, ClaimPart, Container, Pinning, Pod, PodContainer, Qos, Resources, Sandbox
+from numapin.model.workloads import (
+    Claim,
+    ClaimPart,
+    Constraints,
+    Container,
+    Pinning,
+    Pod,
+    PodContainer,
+    Qos,
+    Resources,
+    Sandbox,
+)
 from numapin.topology.cpuset import format_cpulist
 from numapin.topology.example import two_socket
 

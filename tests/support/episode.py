@@ -4,9 +4,8 @@ import random
 from dataclasses import replace
 
 from numapin.config.file import read_config
-from numapin.model.guarantees import Constraints, Level
 from numapin.model.ledger import Owner
-from numapin.model.workloads import Claim, ClaimPart, Container, Pinning, PodContainer, Qos
+from numapin.model.workloads import Claim, ClaimPart, Constraints, Container, Level, Pinning, PodContainer, Qos
 from numapin.topology.cpuset import members, parse_cpulist
 from numapin.topology.example import synthetic, two_socket
 from tests.support.api_model import KINDS, Fault

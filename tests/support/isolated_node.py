@@ -8,8 +8,7 @@ from numapin.errors import StoreError
 from numapin.host.devices import DeviceLocator
 from numapin.manager import ResourceManager
 from numapin.manager.updates import Pushing
-from numapin.model.guarantees import Constraints
-from numapin.model.workloads import CLAIM_VARIABLE, Claim, ClaimPart
+from numapin.model.workloads import CLAIM_VARIABLE, Claim, ClaimPart, Constraints
 from numapin.nri.connection import CallFailed
 from numapin.nri.events import Events
 from numapin.nri.wire import nri_pb2 as wire

@@ -4,7 +4,7 @@ import contextlib
 import uuid
 
 from numapin.dra.claims import claim_path
-from numapin.kube.nodes import NODES
+from numapin.kube.client import NODES
 from numapin.placement.capacity import EXCLUSIVE_CPUS
 from numapin.placement.devices import DRIVER
 from numapin.reporting.slices import SLICES

@@ -17,7 +17,7 @@ import uuid
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from numapin.kube.nodes import NODES
+from numapin.kube.client import NODES
 from numapin.kube.pods import read_pod
 from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.example import two_socket

@@ -5,12 +5,12 @@ import re
 import pytest
 from pydantic import BaseModel
 
+from numapin.config.affinity import RULE_ANNOTATIONS
 from numapin.config.annotations import read_annotations
 from numapin.config.file import WrittenConfig, read_config
 from numapin.config.keys import Config
 from numapin.config.options import READERS
 from numapin.config.peer_annotations import PEER_READERS, WITHOUT_EQUIVALENT
-from numapin.config.pod_rules import RULE_ANNOTATIONS
 from numapin.documents import parse_documents
 from tests.support.manual import section
 from tests.support.shared import CHECKOUT

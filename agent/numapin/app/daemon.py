@@ -31,7 +31,7 @@ from numapin.guard.publishing import TableWriter
 from numapin.guard.table import boot_id
 from numapin.host.cgroups import Cgroups
 from numapin.host.devices import DeviceLocator
-from numapin.host.kubelet_launch import LaunchFinder
+from numapin.host.kubelet import LaunchFinder
 from numapin.host.paths import HostPaths
 from numapin.host.sysfs import read_topology
 from numapin.kube.client import KubeClient, connect
@@ -65,7 +65,7 @@ _SWITCH_SECONDS = 0.0001  # by default a watch's thread could keep an NRI reply 
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class DaemonSettings:
     node_name: str
     paths: HostPaths
     config: Path | None
@@ -125,7 +125,7 @@ class _IsolationChecks:
         self._manager.check_isolation(everything=everything)
 
 
-def run(settings: Settings) -> None:
+def run(settings: DaemonSettings) -> None:
     sys.setswitchinterval(_SWITCH_SECONDS)
     paths = settings.paths
     topology = read_topology(paths.sys)
@@ -147,7 +147,9 @@ async def _until_signalled(daemon: _Runner) -> None:
 
 
 class _Daemon:
-    def __init__(self, settings: Settings, topology: Topology, client: KubeClient | None, store: SqliteStore) -> None:
+    def __init__(
+        self, settings: DaemonSettings, topology: Topology, client: KubeClient | None, store: SqliteStore
+    ) -> None:
         self._settings = settings
         self._topology = topology
         self._client = client

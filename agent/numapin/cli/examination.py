@@ -12,7 +12,7 @@ from numapin.config.keys import Config
 from numapin.config.plan import Plan, check_config, make_plan
 from numapin.control.noise_sources import noise_sources
 from numapin.control.views import SOCKET_NAME, NoiseSources, Status
-from numapin.doctor import admission, cluster, rivals
+from numapin.doctor import cluster, rivals
 from numapin.doctor.findings import ON_THE_NODE, Check, Finding
 from numapin.doctor.gpus import check_gpus
 from numapin.doctor.kubelet import (
@@ -24,22 +24,20 @@ from numapin.doctor.kubelet import (
     check_reserved_room,
     check_which_cpus,
 )
-from numapin.doctor.neighbours import check_neighbours
 from numapin.doctor.platform import check_cri_socket, check_platform, check_selinux, platform_of
-from numapin.doctor.runtime import Runtime, check_runtime
+from numapin.doctor.rivals import check_neighbours
+from numapin.doctor.runtime import RuntimeVersion, check_runtime
 from numapin.doctor.scheduler import check_scheduler
 from numapin.documents import parse_documents
 from numapin.errors import InputError, NumapinError
-from numapin.host.kubelet import KubeletSettings, read_kubelet
-from numapin.host.kubelet_launch import LaunchFinder
+from numapin.host.kubelet import KubeletSettings, LaunchFinder, read_kubelet
 from numapin.host.paths import HostPaths
 from numapin.host.platforms import OPENSHIFT, TALOS, Platform, platform_at
 from numapin.host.sysfs import SysfsError, read_topology
-from numapin.kube.client import ApiError, Json
-from numapin.kube.nodes import NODES
+from numapin.kube.client import NODES, ApiError, Json
 from numapin.kube.pods import read_pod
-from numapin.reporting.stamps import is_stamped
 from numapin.reporting.topology import TOPOLOGIES
+from numapin.reporting.writer import is_stamped
 from numapin.text import counted, quoted, suggestion
 from numapin.topology.machine import Machine
 
@@ -83,9 +81,9 @@ class Examination:
         return platform_of(self.node) or (platform_at(self.paths.root) if self.paths else None)
 
     @property
-    def _runtime_in_use(self) -> Runtime | None:
+    def _runtime_in_use(self) -> RuntimeVersion | None:
         named = self.node.get("status", {}).get("nodeInfo", {}).get("containerRuntimeVersion")
-        return Runtime.parse(named or (self.status.runtime if self.status else ""))
+        return RuntimeVersion.parse(named or (self.status.runtime if self.status else ""))
 
     def findings(self) -> Iterator[Finding]:
         try:
@@ -155,9 +153,9 @@ class Examination:
 
     def _admission(self) -> Iterator[Finding]:
         if self.installation:
-            yield from admission.check_installed_pods(self.finder.client, self.installation)
+            yield from cluster.check_installed_pods(self.finder.client, self.installation)
         elif self._platform is not OPENSHIFT:  # which labels a namespace by the constraints that its accounts may use
-            yield from admission.check_namespace(self.finder.client, self.finder.agent_namespace or "numapin")
+            yield from cluster.check_namespace(self.finder.client, self.finder.agent_namespace or "numapin")
 
     def _no_such_node(self, name: str) -> Json:
         try:

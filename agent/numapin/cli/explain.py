@@ -11,7 +11,7 @@ from numapin.cli import options
 from numapin.cli.agents import Finder, finder_options
 from numapin.cli.node_report import MODE_WORDS, cpulist, describe_change, pool_name
 from numapin.cli.output import Part, print_data, show, table
-from numapin.control.views import ClaimView, ContainerView, Explanation, Noise, Reasoning, Settings
+from numapin.control.views import CgroupSettings, ClaimView, ContainerView, Explanation, Noise, Reasoning
 from numapin.errors import NumapinError
 from numapin.kube.credentials import default_namespace
 from numapin.model.workloads import NO_QUOTA
@@ -158,7 +158,7 @@ def _reasoning_fields(reasoning: Reasoning) -> Iterator[Field]:
         yield "Passed over", f"NUMA {'node' if nodes.bit_count() == 1 else 'nodes'} {format_cpulist(nodes)}: {why}"
 
 
-def _describe_settings(settings: Settings, no_quota: str = "no quota of its own") -> str:
+def _describe_settings(settings: CgroupSettings, no_quota: str = "no quota of its own") -> str:
     parts = [
         f"{name} {format_cpulist(mask)}"
         for name, mask in (("CPUs", settings.cpus), ("memory nodes", settings.mems))

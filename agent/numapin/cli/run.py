@@ -68,7 +68,7 @@ def command(
     gc.disable()  # until the daemon is up: collecting among the imports finds nothing, and delays the first reply
     from numapin.app import daemon
 
-    settings = daemon.Settings(
+    settings = daemon.DaemonSettings(
         node_name, paths, config, kubeconfig, standalone, http, control_port, install_guard, refuse
     )
     daemon.run(settings)

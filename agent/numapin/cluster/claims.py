@@ -9,8 +9,7 @@ from numapin.config.plan import Plan
 from numapin.dra.claims import allocations, read_claim
 from numapin.kube.client import Json
 from numapin.kube.fields import section, sections, text
-from numapin.model.guarantees import Constraints, Level
-from numapin.model.workloads import Claim, ClaimPart
+from numapin.model.workloads import Claim, ClaimPart, Constraints, Level
 from numapin.placement import NodeState
 from numapin.placement.devices import COMPATIBLE_DRIVER, DRIVER, DRIVERS, Device, claim_step, drivers
 from numapin.quantity import parse_millis

@@ -10,9 +10,8 @@ from numapin.cluster.nodes import ClusterNode, read_node
 from numapin.cluster.pods import PODS, UNFINISHED, ClusterPod, read_cluster_pod
 from numapin.cluster.view import ClusterView, read_report
 from numapin.errors import InputError, NumapinError
-from numapin.kube.client import ApiError, Json, KubeClient
+from numapin.kube.client import NODES, ApiError, Json, KubeClient
 from numapin.kube.fields import section
-from numapin.kube.nodes import NODES
 from numapin.reporting.topology import TOPOLOGIES
 from numapin.text import counted, quoted
 

@@ -22,8 +22,7 @@ from numapin.scheduling import (
     imbalance,
     possible_moves,
 )
-from numapin.scheduling.balancer import gains
-from numapin.scheduling.moves import Step
+from numapin.scheduling.moves import Step, gains
 
 # Every pod to every node would be tens of millions of moves, and the best are nearly always between the extremes.
 _MOST_SOURCES = 20

@@ -17,8 +17,7 @@ from numapin.errors import InputError
 from numapin.kube.client import Json
 from numapin.kube.fields import section, sections, text, timestamp
 from numapin.kube.pods import read_pod
-from numapin.model.guarantees import Level
-from numapin.model.workloads import Pod, Qos
+from numapin.model.workloads import Level, Pod, Qos
 from numapin.placement import NodeState
 from numapin.placement.affinity import read_rules
 from numapin.placement.capacity import EXTENDED_RESOURCES

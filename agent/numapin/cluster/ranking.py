@@ -23,8 +23,7 @@ from numapin.cluster.nodes import (
 from numapin.cluster.pods import NEARNESS, Demand, is_device
 from numapin.config.annotations import read_annotations
 from numapin.config.keys import Config
-from numapin.model.guarantees import Level
-from numapin.model.workloads import Role
+from numapin.model.workloads import Level, Role
 from numapin.placement import NodeState
 from numapin.placement.affinity import read_rules
 from numapin.placement.eligibility import Pool, eligibility

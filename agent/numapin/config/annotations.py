@@ -5,12 +5,17 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
-from numapin.config.affinity import LONGEST_VALUE
-from numapin.config.crio_annotations import CRIO_DOMAIN, CRIO_READERS
+from numapin.config.affinity import LONGEST_VALUE, RULE_ANNOTATIONS
 from numapin.config.irq_affinity import LONGEST_IRQ_AFFINITY
 from numapin.config.options import BUILT_IN_POOLS, READERS, Options, Reader, Settings
-from numapin.config.peer_annotations import MEMORY_POLICY_READERS, PEER_DOMAIN, PEER_READERS, WITHOUT_EQUIVALENT
-from numapin.config.pod_rules import RULE_ANNOTATIONS
+from numapin.config.peer_annotations import (
+    CRIO_DOMAIN,
+    CRIO_READERS,
+    MEMORY_POLICY_READERS,
+    PEER_DOMAIN,
+    PEER_READERS,
+    WITHOUT_EQUIVALENT,
+)
 from numapin.config.process_policies import MEMORY_POLICY_DOMAIN
 from numapin.errors import InputError
 from numapin.text import quoted, suggestion

@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import Any, TypeVar
 
 from numapin.errors import InputError
-from numapin.model.guarantees import Constraints, CoreKind, Level
+from numapin.model.workloads import Constraints, CoreKind, Level
 from numapin.text import quoted, suggestion
 
 _Choice = TypeVar("_Choice", bound=StrEnum)

@@ -18,7 +18,7 @@ from numapin.config.named_pools import MOST_POOLS, NamedPool, check_names_differ
 from numapin.config.process_policies import read_scheduling_policy
 from numapin.config.values import Bytes, CpuCount, CpuList, Namespaces, Section, read_off
 from numapin.errors import InputError
-from numapin.model.guarantees import Level
+from numapin.model.workloads import Level
 from numapin.quantity import parse_millis
 from numapin.scheduling import Weights
 

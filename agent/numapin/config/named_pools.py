@@ -11,9 +11,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, model_validator
 
-from numapin.config.affinity import LONGEST_VALUE
+from numapin.config.affinity import LONGEST_VALUE, RULE_ANNOTATIONS
 from numapin.config.options import BUILT_IN_POOLS, READERS, Options, Settings
-from numapin.config.pod_rules import RULE_ANNOTATIONS
 from numapin.config.values import CpuCount, CpuList, Namespaces, Section, read_label
 from numapin.errors import InputError
 from numapin.model.workloads import Qos

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from numapin.config.irq_affinity import IrqAffinity
 from numapin.config.process_policies import MemoryMode, MemoryPolicy, SchedulingPolicy, read_scheduling_policy
 from numapin.errors import InputError
-from numapin.model.guarantees import Constraints, CoreKind, Level
+from numapin.model.workloads import Constraints, CoreKind, Level
 from numapin.text import quoted, suggestion
 from numapin.topology.cpuset import parse_cpulist
 

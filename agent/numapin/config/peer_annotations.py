@@ -1,9 +1,23 @@
-"""The annotations of nri-plugins, so that its users' manifests work unchanged."""
+"""The annotations of nri-plugins and of CRI-O's high-performance hooks, so that their manifests work unchanged."""
 
 from collections.abc import Mapping
 
 from numapin.config.irq_affinity import read_irq_affinity
-from numapin.config.options import MEMORY_TYPES, OFF, Reader, Settings, boolean, memory_types, one_of, picks, pool, sets
+from numapin.config.options import (
+    MEMORY_TYPES,
+    NEVER_SLEEP,
+    NO_LATENCY_LIMIT,
+    OFF,
+    Reader,
+    Settings,
+    boolean,
+    memory_types,
+    microseconds,
+    one_of,
+    picks,
+    pool,
+    sets,
+)
 from numapin.config.process_policies import (
     ALLOWED_MEMS,
     CPU_NODES,
@@ -11,12 +25,19 @@ from numapin.config.process_policies import (
     MemoryPolicy,
     read_peer_memory_policy,
 )
-from numapin.model.guarantees import CoreKind, Level
+from numapin.errors import InputError
+from numapin.model.workloads import CoreKind, Level
+from numapin.text import quoted
 
 PEER_DOMAIN = "resource-policy.nri.io"
 
 _HINT_SOURCES = dict.fromkeys(("mounts", "devices", "pod-resources"))
 _CORE_KINDS = {"high": CoreKind.PERFORMANCE, "low": CoreKind.EFFICIENCY, "normal": None, "none": None, "default": None}
+
+CRIO_DOMAIN = "crio.io"
+
+_ENABLED = {"disable": False, "true": False, "enable": True, "false": True}
+_INTERRUPTS = {word: "keep" if on else "away" for word, on in _ENABLED.items()} | {"housekeeping": "housekeeping"}
 
 
 def _when_true(field: str, value: object) -> Reader:
@@ -76,3 +97,26 @@ WITHOUT_EQUIVALENT = (
     "rdtclass",
     "unlimited-burstable",
 )
+
+
+def _c_states(text: str) -> Settings:
+    """CRI-O fails the start for a value that it cannot read, so the error is kept for a refusal."""
+    name, _, limit = text.lower().partition(":")
+    try:
+        if name == "max_latency":
+            latency = microseconds(limit.strip())
+        else:
+            latency = one_of(text, {"enable": NO_LATENCY_LIMIT, "disable": NEVER_SLEEP})
+    except InputError:
+        error = f"cpu-c-states.crio.io is {quoted(text)}; use enable, disable or max_latency:<microseconds above 0>"
+        return {"resume_latency": "", "resume_latency_required": True, "resume_latency_error": error}
+    return {"resume_latency": latency, "resume_latency_required": True, "resume_latency_error": ""}
+
+
+CRIO_READERS: Mapping[str, Reader] = {
+    "irq-load-balancing": picks("interrupts", _INTERRUPTS),
+    "cpu-load-balancing": picks("load_balancing", _ENABLED),
+    "cpu-quota": picks("lift_quota", {word: not on for word, on in _ENABLED.items()}),
+    "cpu-c-states": lambda text: _c_states(text) if text else {},
+    "cpu-freq-governor": lambda text: {"governor": text.lower(), "governor_required": bool(text)},
+}

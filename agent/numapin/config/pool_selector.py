@@ -16,7 +16,7 @@ from numapin.text import quoted, suggestion
 _Test = Callable[[str], object]
 
 
-class _Candidate(NamedTuple):
+class _PoolCandidate(NamedTuple):
     """A selector of which only the labels are left to check."""
 
     pool: NamedPool
@@ -60,10 +60,10 @@ class PoolSelector:
         grouping = {pool.per.removeprefix(BY_LABEL) for pool in pools if pool.per and pool.per.startswith(BY_LABEL)}
         return grouping | {key for pool in pools for match in pool.match for key in match.labels}
 
-    def _listed_candidates(self, namespace: str, container: str, qos: Qos) -> tuple[_Candidate, ...]:
+    def _listed_candidates(self, namespace: str, container: str, qos: Qos) -> tuple[_PoolCandidate, ...]:
         return tuple(self._find_candidates(namespace, container, qos))
 
-    def _find_candidates(self, namespace: str, container: str, qos: Qos) -> Iterator[_Candidate]:
+    def _find_candidates(self, namespace: str, container: str, qos: Qos) -> Iterator[_PoolCandidate]:
         """`reservedNamespaces` comes first. Where it is not written out, a pool can take kube-system by its name."""
         is_reserved = _any_of(self._config.reserved_namespaces)(namespace)
         for pool in self._config.pools:
@@ -71,7 +71,7 @@ class PoolSelector:
                 continue
             for match in pool.match if self.named(namespace, pool.name) else ():
                 if _selects(match, namespace, container, qos):
-                    yield _Candidate(pool, tuple((key, _any_of(values)) for key, values in match.labels.items()))
+                    yield _PoolCandidate(pool, tuple((key, _any_of(values)) for key, values in match.labels.items()))
 
 
 def _selects(match: PoolMatch, namespace: str, container: str, qos: Qos) -> bool:

@@ -27,6 +27,7 @@ from numapin.control.releasing import Releaser
 from numapin.control.views import (
     SOCKET_NAME,
     Advised,
+    CgroupSettings,
     ContainerView,
     Explanation,
     Happening,
@@ -34,16 +35,15 @@ from numapin.control.views import (
     Noise,
     NoiseSources,
     PartitionView,
-    Settings,
     Status,
     Summary,
     View,
 )
 from numapin.errors import Refusal
 from numapin.host.cgroups import Cgroups
-from numapin.host.cpusets import Cpusets
+from numapin.host.cpusets import CpusetFiles
 from numapin.host.devices import DeviceLocator
-from numapin.kube.threads import in_thread
+from numapin.kube.client import in_thread
 from numapin.manager.cache import ContainerEntry
 from numapin.model.workloads import Pinning
 from numapin.monitor.noise import Figures
@@ -247,7 +247,7 @@ def _listen_privately(path: Path) -> socket.socket | None:
 
 
 def _read_cgroups(root: Path, entries: list[ContainerEntry]) -> list[Pinning | None]:
-    cpusets = Cpusets(root)
+    cpusets = CpusetFiles(root)
 
     def read(entry: ContainerEntry) -> Pinning | None:
         found = cpusets.pinning(path := entry.container.cgroups_path)
@@ -260,7 +260,7 @@ def _read_cgroups(root: Path, entries: list[ContainerEntry]) -> list[Pinning | N
 def _compared(view: ContainerView, found: Pinning | None) -> ContainerView:
     if found is None:
         return replace(view, actual=None)
-    return replace(view, actual=Settings(*found), pending=not Pinning(*astuple(view.intended)).is_met_by(found))
+    return replace(view, actual=CgroupSettings(*found), pending=not Pinning(*astuple(view.intended)).is_met_by(found))
 
 
 def _noise_view(figures: Figures, descriptions: Mapping[str, str]) -> Noise:

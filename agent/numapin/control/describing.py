@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from numapin.control.views import (
+    CgroupSettings,
     ClaimView,
     ContainerView,
     InstanceView,
@@ -11,7 +12,6 @@ from numapin.control.views import (
     NamedPoolView,
     Pools,
     Reasoning,
-    Settings,
     ZoneView,
 )
 from numapin.manager.cache import ContainerEntry
@@ -69,8 +69,8 @@ def container_view(manager: ResourceManager, entry: ContainerEntry) -> Container
         running=True,
         own_cpus=instance.cpus if instance else grant.cpus if grant else 0,
         claims=tuple(claim.name for claim in entry.allocation.claims),
-        intended=Settings(*entry.desired),
-        actual=Settings(*entry.delivery.effective),
+        intended=CgroupSettings(*entry.desired),
+        actual=CgroupSettings(*entry.delivery.effective),
         pending=entry.pending,
         reasoning=reasoning_of(manager.decision(entry)),
         deferred=manager.pinning_enabled and entry.delivery.deferred,
@@ -90,7 +90,7 @@ def stopped_view(manager: ResourceManager, grant: ContainerGrant) -> ContainerVi
         running=False,
         own_cpus=cpus,
         claims=(),
-        intended=Settings(cpus, manager.plan.machine.memory_nodes if grant.unbound else grant.mems, 0),
+        intended=CgroupSettings(cpus, manager.plan.machine.memory_nodes if grant.unbound else grant.mems, 0),
         actual=None,
         pending=False,
         reasoning=reasoning_of(grant.decision),

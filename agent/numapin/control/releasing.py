@@ -7,7 +7,7 @@ from numapin.control.parts import Parts
 from numapin.control.views import RELEASE_SECONDS, Released
 from numapin.errors import Refusal
 from numapin.host.cgroups import Cgroups
-from numapin.kube.threads import in_thread
+from numapin.kube.client import in_thread
 from numapin.problems import ProblemKind, by_kind
 from numapin.text import counted
 

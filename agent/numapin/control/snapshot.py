@@ -10,7 +10,7 @@ from pydantic import AfterValidator, NonNegativeInt, PositiveInt
 from numapin import __version__
 from numapin.config.annotations import is_read
 from numapin.config.keys import Config
-from numapin.control.views import Mask, SavedTopology, Settings, View
+from numapin.control.views import CgroupSettings, Mask, SavedTopology, View
 from numapin.documents import read_documents, source_name
 from numapin.errors import InputError
 from numapin.host.kubelet import KubeletSettings
@@ -64,7 +64,7 @@ class SavedDemand(View):
 class SavedContainer(View):
     name: str
     demand: SavedDemand
-    settings: Settings
+    settings: CgroupSettings
     claim_uids: tuple[str, ...]
     """Its tokens in a replay: a claim's uid, or what follows from that for some of the claim's requests."""
     announced_cpus: Mask
@@ -77,7 +77,7 @@ class SavedContainer(View):
         return cls(
             name=container.name,
             demand=SavedDemand.of(container.resources),
-            settings=Settings(*entry.delivery.effective),
+            settings=CgroupSettings(*entry.delivery.effective),
             claim_uids=tuple(_tokens_for_replay(entry)),
             announced_cpus=container.announced_cpus,
             has_devices=container.has_devices,

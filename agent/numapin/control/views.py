@@ -34,7 +34,7 @@ def _adapter(view: type) -> TypeAdapter[View]:
 
 
 @dataclass(frozen=True)
-class Settings(View):
+class CgroupSettings(View):
     """Of a cgroup. What is empty or 0 is not set; a quota of -1 is lifted."""
 
     cpus: Mask
@@ -103,8 +103,8 @@ class ContainerView(View):
     own_cpus: Mask
     """Granted to it alone or to its instance of a named pool, without those of its claims."""
     claims: tuple[str, ...]
-    intended: Settings
-    actual: Settings | None
+    intended: CgroupSettings
+    actual: CgroupSettings | None
     """In an explanation, read from the cgroup; elsewhere, what the runtime last said or was told."""
     pending: bool
     """The two differ. In observe mode this is what would change."""

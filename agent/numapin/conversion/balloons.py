@@ -8,12 +8,28 @@ from typing import NamedTuple
 from numapin.config.named_pools import BY_LABEL, MOST_POOLS
 from numapin.config.options import BUILT_IN_POOLS
 from numapin.conversion.keys import Json, Keys
-from numapin.conversion.nri_plugins import NEEDS_MACHINE, REASONS, convert_common, with_pools
-from numapin.conversion.scheduling import default_for
-from numapin.conversion.selectors import POD_LABEL, membership, names_one_container, read_selectors
+from numapin.conversion.nri_plugins import (
+    EVERY_NAMESPACE,
+    NEEDS_MACHINE,
+    REASONS,
+    convert_common,
+    default_for,
+    unique,
+    with_pools,
+)
+from numapin.model.workloads import Qos
 from numapin.text import quoted
 from numapin.topology.cpuset import format_cpulist
 from numapin.topology.machine import Machine
+
+POD_LABEL = "pod/labels/"
+_FIELDS = {
+    **dict.fromkeys(("name", "labels/io.kubernetes.container.name"), "containers"),
+    **dict.fromkeys(("namespace", "pod/namespace", "labels/io.kubernetes.pod.namespace"), "namespaces"),
+    **dict.fromkeys(("qosclass", "pod/qosclass"), "qos"),
+}
+_ANY_OF = ("Equals", "In", "Matches", "MatchesAny")
+_NONE_OF = ("NotEqual", "NotIn")
 
 _RESERVED, _DEFAULT = "reserved", "default"
 _BURSTS = {"numa": "numa", "system": "all", "package": "all", "die": "all"}
@@ -22,6 +38,50 @@ _NUMA_NODE = re.compile(r"/sys/devices/system/node/node([0-9]{1,4})/?")
 _DEVICE = re.compile(r"/sys/(?:class/net/([^/]+)|.*/([0-9a-f]{4}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]))/?")
 _VARIABLE = re.compile(r"\$\{([^}]*)\}")
 _DEEPEST_COMPONENT = 16
+
+
+def read_selectors(keys: Keys, consequence: str) -> list[Json]:
+    """A container matches if any one of them holds. `consequence` is what follows from losing an expression."""
+    selectors = [{"namespaces": names}] if (names := keys.take("namespaces", list[str], [])) else []
+    for expression in keys.sections("matchExpressions"):
+        key, operator = expression.take("key", str, ""), expression.take("operator", str, "")
+        selector = _selector(key, operator, [_text(each) for each in expression.take("values", list[object], [])])
+        if selector is None:
+            expression.lose("", f"a pool cannot match {quoted(f'{key} {operator}')}, so {consequence}")
+        else:
+            selectors.append(selector)
+    return selectors
+
+
+def membership(selectors: list[Json]) -> Json:
+    """With no selector, any namespace may name the pool in an annotation, as it could the balloon type."""
+    if not selectors:
+        return {"namespaces": [EVERY_NAMESPACE]}
+    if all(selector.keys() <= {"namespaces"} for selector in selectors):
+        names = [name for selector in selectors for name in selector.get("namespaces", [EVERY_NAMESPACE])]
+        return {"namespaces": unique(names), "match": {}}
+    return {"namespaces": [EVERY_NAMESPACE], "match": selectors if len(selectors) > 1 else selectors[0]}
+
+
+def names_one_container(selectors: list[Json]) -> bool:
+    """Whether at most one container of a pod can match."""
+    names = {name for selector in selectors for name in selector.get("containers", ["*"])}
+    return len(names) == 1 and not set("*?[") & set(*names)
+
+
+def _selector(key: str, operator: str, values: list[str]) -> Json | None:
+    field = _FIELDS.get(key)
+    if operator == "AlwaysTrue" or (field and (operator == "Exists" or (operator in _ANY_OF and "*" in values))):
+        return {}
+    if key.startswith(POD_LABEL) and (operator == "Exists" or (operator in _ANY_OF and values)):
+        return {"labels": {key.removeprefix(POD_LABEL): ["*"] if operator == "Exists" else values}}
+    if field == "qos" and operator in _NONE_OF:
+        operator, values = "In", [qos.value for qos in Qos if qos not in values]
+    return {field: values} if field and values and operator in _ANY_OF else None
+
+
+def _text(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 class _Policy(NamedTuple):

@@ -1,11 +1,16 @@
-"""What the two policies of nri-plugins have in common, and the topology-aware one."""
+"""What the two policies of nri-plugins have in common, such as scheduling classes, and the topology-aware policy."""
+
+from collections.abc import Mapping
 
 from numapin.config.keys import SYSTEM_NAMESPACE
 from numapin.conversion.keys import Json, Keys
-from numapin.conversion.scheduling import default_for, is_real_time, read_classes
 from numapin.errors import InputError
+from numapin.text import quoted
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
 from numapin.topology.machine import Machine
+
+_REAL_TIME = ("fifo", "rr")
+_OTHERS = {"batch": "batch", "idle": "idle", "other": "none", "none": "none"}
 
 EVERY_NAMESPACE = "*"
 NEEDS_MACHINE = "this depends on the node's CPUs; add --from with its snapshot, or --host-root"
@@ -21,6 +26,31 @@ REASONS = {
     "showContainersInNrt": "`numapin status` shows each container's CPUs",
     **dict.fromkeys(("cpuClass", "cpuClasses", "idleCPUClass", "defaultExclusiveCPUClass"), _CPU_CLASSES),
 }
+
+
+def read_classes(spec: Keys) -> dict[str, str]:
+    """By name, each as `scheduling-policy` spells it."""
+    classes = {}
+    for keys in spec.sections("schedulingClasses"):
+        name, policy = keys.take("name", str, ""), keys.take("policy", str, "") or "none"
+        if policy in _REAL_TIME:
+            classes[name] = f"{policy}:{keys.take('priority', int, 1)}"
+        else:
+            classes[name] = _OTHERS.get(policy, "none")
+            if policy not in _OTHERS:
+                keys.lose("policy", "numapin sets only fifo, rr, batch and idle")
+    return classes
+
+
+def default_for(name: str, classes: Mapping[str, str], keys: Keys, key: str) -> Json:
+    """A pool's `defaults` for the class that `key` names."""
+    if name and name not in classes:
+        raise keys.error(key, f"there is no scheduling class {quoted(name)}")
+    return {"scheduling-policy": classes[name]} if name else {}
+
+
+def is_real_time(policy: str) -> bool:
+    return policy.partition(":")[0] in _REAL_TIME
 
 
 def convert_common(spec: Keys, machine: Machine | None) -> Json:

@@ -18,7 +18,7 @@ _DEFAULT = "default"
 _LABELS = {"group": "config.nri/group", "node": "kubernetes.io/hostname"}  # a node's own object comes last, and wins
 
 
-class Found(NamedTuple):
+class FoundSettings(NamedTuple):
     kind: str
     name: str
     settings: Any
@@ -31,7 +31,7 @@ class Conversion(NamedTuple):
     losses: list[Loss]
 
 
-def find_settings(data: bytes, source: str, warn: Callable[[str], None]) -> list[Found]:
+def find_settings(data: bytes, source: str, warn: Callable[[str], None]) -> list[FoundSettings]:
     documents = parse_go_yaml(data, source, "Kubernetes", warn)
     if not (found := list(_settings_in(documents, source, warn))):
         kind = next((each["kind"] for each in documents if isinstance(each, dict) and "kind" in each), None)
@@ -40,7 +40,7 @@ def find_settings(data: bytes, source: str, warn: Callable[[str], None]) -> list
     return found
 
 
-def convert(found: list[Found], machine: Machine | None) -> Conversion:
+def convert(found: list[FoundSettings], machine: Machine | None) -> Conversion:
     """Raises InputError rather than give a configuration that the agent would refuse."""
     if len(kinds := sorted({each.kind for each in found})) > 1:
         raise InputError(f"only one program sets a node's CPUs; convert the {kinds[0]} or the {kinds[1]}, not both")
@@ -67,22 +67,22 @@ def convert(found: list[Found], machine: Machine | None) -> Conversion:
     return Conversion(config, losses)
 
 
-def _settings_in(documents: Iterable[Any], source: str, warn: Callable[[str], None]) -> Iterator[Found]:
+def _settings_in(documents: Iterable[Any], source: str, warn: Callable[[str], None]) -> Iterator[FoundSettings]:
     for document in documents:
         match document:
             case {"kind": "BalloonsPolicy" | "TopologyAwarePolicy" as kind}:
                 name = Keys(document, source).section("metadata").take("name", str, _DEFAULT)
-                yield Found(kind, name, document.get("spec") or {}, source, "spec")
+                yield FoundSettings(kind, name, document.get("spec") or {}, source, "spec")
             case {"kind": "KubeletConfiguration"}:
-                yield Found(_KUBELET, "", document, source, "")
+                yield FoundSettings(_KUBELET, "", document, source, "")
             case {"kubeletconfig": dict(settings)}:  # the kubelet's /configz
-                yield Found(_KUBELET, "", settings, source, "kubeletconfig")
+                yield FoundSettings(_KUBELET, "", settings, source, "kubeletconfig")
             case {"kind": "ConfigMap", "data": {"kubelet": str(text)}}:  # kubeadm's
                 yield from find_settings(text.encode(), f"{source}: kubelet", warn)
             case {"config": {"balloonTypes": _} as settings}:  # the values of a chart of nri-plugins
-                yield Found(_BALLOONS, _DEFAULT, settings, source, "config")
+                yield FoundSettings(_BALLOONS, _DEFAULT, settings, source, "config")
             case {"config": {"reservedResources": _} as settings}:
-                yield Found(_TOPOLOGY_AWARE, _DEFAULT, settings, source, "config")
+                yield FoundSettings(_TOPOLOGY_AWARE, _DEFAULT, settings, source, "config")
             case {"items": list(items)}:
                 yield from _settings_in(items, source, warn)
 

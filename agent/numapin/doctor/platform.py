@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from numapin.doctor.cluster import Installation
 from numapin.doctor.findings import Check, Finding
-from numapin.doctor.runtime import Runtime
+from numapin.doctor.runtime import RuntimeVersion
 from numapin.host.kubelet import KubeletSettings
 from numapin.host.platforms import OPENSHIFT, PLATFORMS, TALOS, Platform
 from numapin.host.runtime_config import CRI_O
@@ -46,7 +46,10 @@ def check_platform(platform: Platform, installation: Installation | None, needs_
 
 
 def check_cri_socket(
-    platform: Platform | None, runtime: Runtime | None, kubelet: KubeletSettings, installation: Installation | None
+    platform: Platform | None,
+    runtime: RuntimeVersion | None,
+    kubelet: KubeletSettings,
+    installation: Installation | None,
 ) -> Iterator[Finding]:
     """For a node whose agent does not answer. One that does reports this itself."""
     usual = "/run/crio/crio.sock" if runtime and runtime.name == CRI_O else None

@@ -24,7 +24,7 @@ _NRI_SWITCHES = {
 }
 
 
-class Runtime(NamedTuple):
+class RuntimeVersion(NamedTuple):
     name: str
     version: tuple[int, ...]
 
@@ -51,7 +51,7 @@ class Runtime(NamedTuple):
 
 
 def check_runtime(
-    runtime: Runtime | None, root: Path | None, agent_is_connected: bool, *, may_ship_nri_off: bool = False
+    runtime: RuntimeVersion | None, root: Path | None, agent_is_connected: bool, *, may_ship_nri_off: bool = False
 ) -> Iterator[Finding]:
     if runtime and not runtime.has_nri:
         if not agent_is_connected:
@@ -83,7 +83,7 @@ def check_runtime(
     yield _cdi_in_config(runtime, config, nri.result is Result.OK) if config else _cdi_by_default(runtime)
 
 
-def _nri_on_host(root: Path, runtime: Runtime | None, config: RuntimeConfig | None) -> Finding:
+def _nri_on_host(root: Path, runtime: RuntimeVersion | None, config: RuntimeConfig | None) -> Finding:
     """The socket is not dialled: the runtime's handshakes are serial, and can hold up containers."""
     if config and config.nri_blocker:
         fix = f"remove that setting, then restart {config.runtime}"
@@ -111,7 +111,7 @@ def _is_socket(path: Path) -> bool:
         return False
 
 
-def _nri_by_default(runtime: Runtime | None) -> Finding:
+def _nri_by_default(runtime: RuntimeVersion | None) -> Finding:
     if runtime is None:
         return NRI.unknown("the node does not name its runtime", ON_THE_NODE)
     if runtime.nri_by_default:
@@ -119,14 +119,14 @@ def _nri_by_default(runtime: Runtime | None) -> Finding:
     return NRI.unknown(f"off by default in {runtime}, and its settings cannot be seen from here", ON_THE_NODE)
 
 
-def _turn_nri_on(runtime: Runtime | None, config: RuntimeConfig | None) -> str:
+def _turn_nri_on(runtime: RuntimeVersion | None, config: RuntimeConfig | None) -> str:
     if config:
         return f"set {_NRI_SWITCHES[config.runtime]} in {config.file}, then restart {config.runtime}"
     names = [runtime.name] if runtime else list(_NRI_SWITCHES)
     return "; ".join(f"for {name}, set {_NRI_SWITCHES[name]} and restart it" for name in names)
 
 
-def _cdi_by_default(runtime: Runtime | None) -> Finding:
+def _cdi_by_default(runtime: RuntimeVersion | None) -> Finding:
     if runtime and runtime.cdi_by_default:
         return CDI.ok(f"on by default in {runtime}")
     return CDI.unknown(
@@ -135,7 +135,7 @@ def _cdi_by_default(runtime: Runtime | None) -> Finding:
     )
 
 
-def _cdi_in_config(runtime: Runtime | None, config: RuntimeConfig, nri_is_on: bool) -> Finding:
+def _cdi_in_config(runtime: RuntimeVersion | None, config: RuntimeConfig, nri_is_on: bool) -> Finding:
     is_on = config.cdi
     if is_on is None and runtime:
         is_on = runtime.cdi_by_default

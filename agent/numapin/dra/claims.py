@@ -11,8 +11,7 @@ from numapin.config.plan import Plan
 from numapin.errors import InputError, Refusal
 from numapin.kube.client import Json
 from numapin.kube.fields import section, sections, text
-from numapin.model.guarantees import Constraints
-from numapin.model.workloads import Claim, ClaimPart
+from numapin.model.workloads import Claim, ClaimPart, Constraints
 from numapin.placement.devices import (
     ANY_DRIVER,
     COMPATIBLE_DRIVER,
@@ -32,7 +31,7 @@ EXTENDED_RESOURCE_CLAIM = "resource.kubernetes.io/extended-resource-claim"
 _CAPACITY_NAMES = {DRIVER: ("cpu", f"{DRIVER}/cpu"), COMPATIBLE_DRIVER: (f"{COMPATIBLE_DRIVER}/cpu",)}
 
 
-class Allocation(NamedTuple):
+class AllocatedDevice(NamedTuple):
     """One entry of status.allocation.devices.results."""
 
     driver: str
@@ -53,10 +52,10 @@ def claim_path(namespace: str, name: str) -> str:
     return f"/apis/resource.k8s.io/v1/namespaces/{quote(namespace, '')}/resourceclaims/{quote(name, '')}"
 
 
-def allocations(document: Json, *wanted_drivers: str) -> Iterator[Allocation]:
+def allocations(document: Json, *wanted_drivers: str) -> Iterator[AllocatedDevice]:
     for result in sections(section(document, "status", "allocation", "devices"), "results"):
         if result.get("driver") in wanted_drivers:
-            yield Allocation(
+            yield AllocatedDevice(
                 driver=result["driver"],
                 pool=text(result, "pool"),
                 device=text(result, "device"),
@@ -105,7 +104,7 @@ def read_claim(document: Json, plan: Plan, held: int = 0) -> Claim:
     return Claim(*identity, parts=tuple(parts.values()), devices=dict(booked))
 
 
-def _devices(document: Json, plan: Plan) -> list[tuple[Allocation, Device]]:
+def _devices(document: Json, plan: Plan) -> list[tuple[AllocatedDevice, Device]]:
     known = {driver: devices_by_name(plan, driver) for driver in drivers(plan.config)}
     reserving = [allocation for allocation in allocations(document, *known) if not allocation.admin_access]
     for allocation in reserving:
@@ -114,7 +113,7 @@ def _devices(document: Json, plan: Plan) -> list[tuple[Allocation, Device]]:
     return [(allocation, known[allocation.driver][allocation.device]) for allocation in reserving]
 
 
-def _count(allocation: Allocation, device: Device) -> int:
+def _count(allocation: AllocatedDevice, device: Device) -> int:
     """The CPUs that the scheduler booked."""
     if allocation.driver == ANY_DRIVER:
         return 1
@@ -129,7 +128,7 @@ def _count(allocation: Allocation, device: Device) -> int:
     return millis // 1000
 
 
-def _parameters(document: Json, allocation: Allocation) -> tuple[Constraints, bool]:
+def _parameters(document: Json, allocation: AllocatedDevice) -> tuple[Constraints, bool]:
     entries = [
         entry
         for entry in sections(section(document, "status", "allocation", "devices"), "config")
@@ -143,6 +142,6 @@ def _parameters(document: Json, allocation: Allocation) -> tuple[Constraints, bo
         raise InputError(f"request {quoted(allocation.request)}: {error}") from None
 
 
-def _applies(entry: Json, allocation: Allocation) -> bool:
+def _applies(entry: Json, allocation: AllocatedDevice) -> bool:
     requests = entry.get("requests")
     return not requests or allocation.request in requests or allocation.main_request in requests

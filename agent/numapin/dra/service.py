@@ -14,12 +14,11 @@ from http import HTTPStatus
 
 from numapin.backoff import Backoff
 from numapin.dra.cdi import CdiDirectory, CdiError, device_id
-from numapin.dra.claims import Allocation, allocations, claim_path, read_claim
+from numapin.dra.claims import AllocatedDevice, allocations, claim_path, read_claim
 from numapin.dra.wire import dra_pb2 as wire
 from numapin.errors import NumapinError, Refusal, StoreError
-from numapin.kube.client import ApiError, Json, KubeClient
+from numapin.kube.client import ApiError, Json, KubeClient, in_thread
 from numapin.kube.fields import section
-from numapin.kube.threads import in_thread
 from numapin.manager.manager import ResourceManager
 from numapin.model.ledger import ClaimGrant
 from numapin.placement.devices import ANY_DRIVER, DRIVERS, drivers
@@ -164,7 +163,7 @@ class ClaimService:
             raise
         return grant
 
-    def _allocated_here(self, driver: str, claim: wire.ClaimReference, document: Json) -> list[Allocation]:
+    def _allocated_here(self, driver: str, claim: wire.ClaimReference, document: Json) -> list[AllocatedDevice]:
         if document["metadata"]["uid"] != claim.uid:
             raise Refusal("it has been replaced by another claim of the same name")
         allocated = list(allocations(document, driver))
@@ -197,7 +196,7 @@ class ClaimService:
             await asyncio.sleep(0.05)
 
 
-def _device(allocation: Allocation, grant: ClaimGrant | None) -> wire.Device:
+def _device(allocation: AllocatedDevice, grant: ClaimGrant | None) -> wire.Device:
     return wire.Device(
         request_names=[allocation.main_request],
         pool_name=allocation.pool,

@@ -15,11 +15,10 @@ from functools import partial
 from http import HTTPStatus
 
 from numapin.backoff import Backoff
-from numapin.dra.claims import Allocation, allocations, claim_path
+from numapin.dra.claims import AllocatedDevice, allocations, claim_path
 from numapin.dra.wire import dra_claim_pb2 as wire
-from numapin.kube.client import ApiError, Json, KubeClient
+from numapin.kube.client import ApiError, Json, KubeClient, in_thread
 from numapin.kube.fields import section, sections
-from numapin.kube.threads import in_thread
 from numapin.manager.ports import Snapshot
 from numapin.model.ledger import ClaimGrant
 from numapin.periodic import periodic
@@ -114,7 +113,7 @@ def _update_in_protobuf(client: KubeClient, path: str, version: str, own: list[i
     client.put_protobuf(f"{path}/status", _MAGIC + envelope.SerializeToString())
 
 
-def _entry(allocation: Allocation, grant: ClaimGrant) -> Json:
+def _entry(allocation: AllocatedDevice, grant: ClaimGrant) -> Json:
     data = {"cpuset": format_cpulist(grant.cpus_of(allocation.main_request) & grant.usable)}
     entry = {"driver": allocation.driver, "pool": allocation.pool, "device": allocation.device, "data": data}
     return entry | ({"shareID": allocation.share_id} if allocation.share_id else {})

@@ -16,8 +16,7 @@ from numapin.cluster.pods import ROOM_MADE, ClusterPod, Hold
 from numapin.cluster.view import ClusterView
 from numapin.extender.api import evict, is_preempting, record_event, set_condition
 from numapin.extender.waiting import Holds, Waiter, Waiters
-from numapin.kube.client import ApiError, KubeClient
-from numapin.kube.threads import in_thread
+from numapin.kube.client import ApiError, KubeClient, in_thread
 from numapin.text import counted
 
 COOLDOWN_SECONDS = 300.0

@@ -1,24 +1,31 @@
-"""The HTTP side: kube-scheduler's three verbs, the probes and the metrics."""
+"""The HTTP side: the requests and replies of kube-scheduler's three verbs, the probes and the metrics."""
 
 import asyncio
 import contextlib
 import json
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
+from typing import NamedTuple
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
+from numapin.cluster.pods import UNREAD, ClusterPod, read_cluster_pod
 from numapin.errors import InputError
-from numapin.extender import wire
-from numapin.extender.steering import Extender
+from numapin.extender.steering import Extender, Filtered
 from numapin.extender.watches import Watches
-from numapin.kube.client import ApiError, KubeClient
+from numapin.kube.client import ApiError, Json, KubeClient
+from numapin.kube.fields import section, sections, text
+from numapin.kube.parsing import parse
+from numapin.placement.pods import MOST_CONTAINERS
 from numapin.quantity import format_bytes
+from numapin.text import OBJECT_NAME, quoted
 
 log = logging.getLogger(__name__)
+
+MOST_NODES = 100_000
 
 LARGEST_REQUEST = 16 << 20
 _BIND_WAIT_SECONDS = 0.05
@@ -26,6 +33,94 @@ _DUE_BIND_WAIT_SECONDS = 0.5  # on a busy machine, even a bind that waits for no
 _START_WAIT_SECONDS = 0.8  # within the scheduler's httpTimeout of 1 s
 _PARALLEL_BINDS = 8
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1)
+
+
+class Question(NamedTuple):
+    """A request to filter or to prioritize."""
+
+    pod: ClusterPod
+    names: list[str]
+    nodes: list[Json] | None
+    """The Node objects, which a scheduler sends unless `nodeCacheCapable` is set."""
+
+    def filter_reply(self, filtered: Filtered) -> Json:
+        if self.nodes is None:
+            return {"NodeNames": filtered.passed, "FailedNodes": filtered.refused}
+        by_name = dict(zip(self.names, self.nodes, strict=True))
+        return {"Nodes": {"items": [by_name[name] for name in filtered.passed]}, "FailedNodes": filtered.refused}
+
+
+class BindRequest(NamedTuple):
+    name: str
+    namespace: str
+    uid: str
+    node: str
+
+    @property
+    def path(self) -> str:
+        return f"/api/v1/namespaces/{self.namespace}/pods/{self.name}/binding"
+
+    @property
+    def binding(self) -> Json:
+        """With the uid, the API server binds no later pod of the same name."""
+        metadata = {"name": self.name, "namespace": self.namespace, "uid": self.uid}
+        return {
+            "apiVersion": "v1",
+            "kind": "Binding",
+            "metadata": metadata,
+            "target": {"kind": "Node", "name": self.node},
+        }
+
+
+def read_question(body: bytes) -> Question:
+    """Raises InputError."""
+    request = _parsed(body)
+    document = section(request, "Pod")
+    if not document:
+        raise InputError("Pod is required")
+    try:
+        count = sum(len(sections(section(document, "spec"), key)) for key in ("initContainers", "containers"))
+        if not 0 < count <= MOST_CONTAINERS:
+            raise InputError(f"it has {count} containers, and a pod with 1 to {MOST_CONTAINERS} can be steered")
+        pod = read_cluster_pod(document)
+    except InputError as error:
+        raise InputError(f"Pod: {error}") from None
+    names, nodes = request.get("NodeNames"), None
+    if names is None:
+        if request.get("Nodes") is None:
+            raise InputError("either NodeNames or Nodes is required")
+        nodes = sections(section(request, "Nodes"), "items")
+        names = [text(section(node, "metadata"), "name") for node in nodes]
+    if not isinstance(names, list) or not {*map(type, names)} <= {str}:
+        raise InputError(f"NodeNames: a list of names belongs here, not {quoted(names)}")
+    if len(names) > MOST_NODES:
+        raise InputError(f"the request has {len(names)} nodes, and the limit is {MOST_NODES}")
+    return Question(pod, names, nodes)
+
+
+def read_bind_request(body: bytes) -> BindRequest:
+    """Raises InputError."""
+    request = _parsed(body)
+    values = {key: text(request, key) for key in ("PodName", "PodNamespace", "PodUID", "Node")}
+    for key, value in values.items():
+        if not value:
+            raise InputError(f"{key} is required")
+        if key != "PodUID" and not OBJECT_NAME.fullmatch(value):
+            raise InputError(f"{key}: {quoted(value)} is not a name")
+    return BindRequest(*values.values())
+
+
+def priorities(scores: Mapping[str, int]) -> list[Json]:
+    """kube-scheduler adds these to its own scores, so only the lead over the lowest matters."""
+    lowest = min(scores.values(), default=0)
+    return [{"Host": name, "Score": score - lowest} for name, score in scores.items() if score > lowest]
+
+
+def _parsed(body: bytes) -> Json:
+    try:
+        return parse(body, UNREAD)
+    except ValueError as error:
+        raise InputError(f"the request is not a JSON object: {error}") from None
 
 
 class _Metrics:
@@ -99,7 +194,7 @@ class Server:
         return handle
 
     async def _filter(self, body: bytes) -> object:
-        question = wire.read_question(body)
+        question = read_question(body)
         await self._until_ready()
         await self._until_guess_settled(question.pod.uid)
         filtered = self._extender.filter(question.pod, question.names)
@@ -108,12 +203,12 @@ class Server:
         return question.filter_reply(filtered)
 
     async def _prioritize(self, body: bytes) -> object:
-        question = wire.read_question(body)
+        question = read_question(body)
         await self._until_ready()
-        return wire.priorities(self._extender.prioritize(question.pod, question.names))
+        return priorities(self._extender.prioritize(question.pod, question.names))
 
     async def _bind(self, body: bytes) -> object:
-        request = wire.read_bind_request(body)
+        request = read_bind_request(body)
         self._extender.binding(request.uid, request.node)
         self._binds_are_prompt = True
         self._note_progress(request.uid)

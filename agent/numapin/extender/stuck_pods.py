@@ -15,8 +15,7 @@ from numapin.extender.api import Lease, evict, record_event, set_condition
 from numapin.extender.evicting import RefusedPods, RoomMaker
 from numapin.extender.steering import Extender
 from numapin.extender.waiting import Holds, Waiters, Wake
-from numapin.kube.client import ApiError, KubeClient
-from numapin.kube.threads import in_thread
+from numapin.kube.client import ApiError, KubeClient, in_thread
 from numapin.periodic import periodic
 
 log = logging.getLogger(__name__)

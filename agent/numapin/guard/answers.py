@@ -10,7 +10,7 @@ from numapin.guard.table import Row, Table, boot_id, decode, owner_key, table_pa
 from numapin.host.paths import HostPaths
 from numapin.model.workloads import NO_QUOTA
 from numapin.nri import marks
-from numapin.nri.estimates import MOST_SHARES, may_want_own_cpus, request_of
+from numapin.nri.marks import MOST_SHARES, may_want_own_cpus, request_of
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
 

@@ -19,7 +19,7 @@ from numapin.errors import NumapinError, Refusal
 from numapin.guard.answers import Answers, is_static, is_unanswered
 from numapin.guard.table import HOME, LAUNCHER, TABLE, table_path
 from numapin.host.paths import HostPaths
-from numapin.nri import mux, ttrpc
+from numapin.nri import ttrpc
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.nri.wire.nri_raw_pb2 import RawRequest
 from numapin.nri.wire.ttrpc_pb2 import Request
@@ -68,7 +68,7 @@ def run_for_runtime() -> None:
     stand_in = StandIn(HostPaths.under(Path("/")), launcher)
     with suppress(OSError):
         fcntl.flock(os.open(launcher.parent / HOME, os.O_RDONLY), fcntl.LOCK_SH)  # shows the agent that it runs
-    with socket.socket(fileno=int(os.environ["NRI_PLUGIN_SOCKET"])) as runtime, suppress(OSError, mux.ProtocolError):
+    with socket.socket(fileno=int(os.environ["NRI_PLUGIN_SOCKET"])) as runtime, suppress(OSError, ttrpc.ProtocolError):
         connection = _Connection(runtime, stand_in.create)
         connection.register()
         # The first request is always answered: containerd 1.7 exits if a plugin ends before it is configured.
@@ -108,7 +108,7 @@ class _Connection:
     def __init__(self, runtime: socket.socket, create: _Create) -> None:
         self.socket = runtime
         self._create = create
-        self._demultiplexer, self._calls, self._results = mux.Demultiplexer(), ttrpc.Reader(), ttrpc.Reader()
+        self._demultiplexer, self._calls, self._results = ttrpc.Demultiplexer(), ttrpc.Reader(), ttrpc.Reader()
         self.listening_at = deque([time.monotonic()], maxlen=2)
         """The last two times at which nothing was left to read. The next request was sent after the first of them."""
         self._deadline: float | None = None
@@ -119,15 +119,15 @@ class _Connection:
         index, name = LAUNCHER.split("-", 1)
         payload = wire.RegisterPluginRequest(plugin_name=name, plugin_idx=index).SerializeToString()
         request = ttrpc.request(1, ttrpc.RUNTIME_SERVICE_NAME, "RegisterPlugin", payload)
-        self.socket.sendall(mux.frame(mux.RUNTIME_SERVICE, request))
+        self.socket.sendall(ttrpc.frame(ttrpc.RUNTIME_SERVICE, request))
 
     def receive(self) -> None:
         if not (data := self.socket.recv(1 << 16)):
             raise ConnectionError("the runtime closed the connection")
         for service, piece in self._demultiplexer.feed(data):
-            if service == mux.PLUGIN_SERVICE:
+            if service == ttrpc.PLUGIN_SERVICE:
                 for stream, request in self._calls.requests(piece):
-                    self.socket.sendall(mux.frame(service, self._answer(stream, request)))
+                    self.socket.sendall(ttrpc.frame(service, self._answer(stream, request)))
             elif refusals := [each.status.message for _, each in self._results.responses(piece) if each.status.code]:
                 raise ConnectionError(f"the runtime refused to register the guard: {refusals[0]}")
 
@@ -184,7 +184,7 @@ def _serve_with_probe(connection: _Connection, ready_port: int | None) -> str:
                         connection.receive()
                     else:
                         ready.accept()[0].close()
-    except (OSError, mux.ProtocolError) as error:
+    except (OSError, ttrpc.ProtocolError) as error:
         return str(error)
 
 

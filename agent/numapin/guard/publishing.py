@@ -21,7 +21,7 @@ from numapin.nri import replies
 from numapin.nri.reading import CPUS_VARIABLE, MEMS_VARIABLE
 from numapin.periodic import periodic
 from numapin.placement import Allocation, NodeState
-from numapin.placement.process_settings import process_settings
+from numapin.placement.host_settings import process_settings
 from numapin.problems import Problem, ProblemKind
 from numapin.topology.cpuset import format_cpulist, union
 

@@ -21,7 +21,7 @@ def ancestors(path: str) -> list[str]:
     return ["/" + "/".join(steps[:count]) for count in range(1, len(steps))]
 
 
-class Cpusets(Cgroups):
+class CpusetFiles(Cgroups):
     def why_not_writable(self) -> str:
         mount = self._root if self._unified else f"{self._root}/cpuset"
         if not os.path.isdir(mount):

@@ -1,13 +1,17 @@
-"""Reads the CPU and NUMA topology from sysfs."""
+"""Reads the CPU and NUMA topology from sysfs, and how much of each node's memory and hugepages is in use."""
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from numapin.errors import InputError, NumapinError
+from numapin.host.kernel_files import read_value
+from numapin.model.ledger import ORDINARY_PAGES
 from numapin.text import quoted
 from numapin.topology.cpuset import lowest, parse_cpulist, union
+from numapin.topology.machine import NumaNode
 from numapin.topology.reported import ReportedNode, Topology, partition
 
 _CPUS = "devices/system/cpu"
@@ -18,6 +22,9 @@ _FIX = "mount the host's /sys there, or point --host-root at the directory that 
 _HYBRID_PMUS = ("cpu_core", "cpu_atom", "cpu_lowpower")  # Intel's names for its kinds of core, fastest first
 _SPEED_FILES = ("cpu_capacity", "cpufreq/cpuinfo_max_freq")
 _SAME_KIND = 0.9  # the favoured cores of one kind boost a few percent higher than the rest
+
+_FIGURE = re.compile(r"^Node \d+ (\S+): +(\d+) kB", re.MULTILINE)
+_AVAILABLE = ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable")
 
 
 class SysfsError(NumapinError):
@@ -204,3 +211,20 @@ def _unreadable(path: str, error: OSError) -> SysfsError:
     as_another_user = "run as a user that may read it, and check SELinux or AppArmor"
     fix = as_another_user if isinstance(error, PermissionError) else _FIX
     return SysfsError(f"cannot read {path}: {error.strerror}", fix)
+
+
+def read_memory_used(sys: Path, nodes: Iterable[NumaNode]) -> dict[tuple[int, int], int]:
+    """Returns bytes by node and page size, less what the kernel can reclaim. What cannot be read is left out."""
+    used = {}
+    for node in nodes:
+        directory = f"{sys}/devices/system/node/node{node.id}"
+        with suppress(OSError):
+            kib = {name: int(value) for name, value in _FIGURE.findall(read_value(f"{directory}/meminfo"))}
+            if node.memory and "MemTotal" in kib and "MemFree" in kib:
+                taken = 1024 * (kib["MemTotal"] - sum(kib.get(name, 0) for name in _AVAILABLE))
+                used[node.id, ORDINARY_PAGES] = max(0, taken - sum(node.hugepages.values()))
+        for size, total in node.hugepages.items():
+            with suppress(OSError, ValueError):
+                free = int(read_value(f"{directory}/hugepages/hugepages-{size // 1024}kB/free_hugepages"))
+                used[node.id, size] = max(0, total - free * size)
+    return used

@@ -1,18 +1,24 @@
-"""Blocking requests to the API server, on paths and with plain dicts."""
+"""Requests to the API server, on paths and with plain dicts. They block, so the event loop makes them `in_thread`."""
 
+import asyncio
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlencode
 
 from numapin import __version__
 from numapin.errors import NumapinError
 from numapin.kube.credentials import load_api
-from numapin.kube.outage import Outage
 from numapin.kube.parsing import parse
 from numapin.text import printable
+
+NODES = "/api/v1/nodes"
+
+LONGEST_BACKOFF_SECONDS = 30.0  # as client-go: every node retries against a server that is trying to recover
 
 Json = dict[str, Any]
 _Body = Json | list[Json] | bytes | None
@@ -23,6 +29,28 @@ _PROTOBUF = "application/vnd.kubernetes.protobuf"
 _LONGEST_RETRY_AFTER = 60.0
 _LIST_SECONDS = 30.0  # in a large cluster the server may scan every pod for one page
 _LONGEST_MESSAGE = 500
+
+T = TypeVar("T")
+
+
+class Outage:
+    """Hears how each request ends, on any thread, so that long waits between retries do not outlast an outage."""
+
+    def __init__(self) -> None:
+        self._is_on = False
+        self._listeners: list[Callable[[], object]] = []
+
+    def on_end(self, listener: Callable[[], object]) -> None:
+        self._listeners.append(listener)
+
+    def request_failed(self) -> None:
+        self._is_on = True
+
+    def request_succeeded(self) -> None:
+        if self._is_on:
+            self._is_on = False
+            for listener in self._listeners:
+                listener()
 
 
 class ApiError(NumapinError):
@@ -196,3 +224,19 @@ def _refusal(method: str, path: str, response: Any) -> ApiError:
 
 def _message_of(status: Json) -> str:
     return printable(str(status.get("message", "no reason given"))[:_LONGEST_MESSAGE])
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """Like `asyncio.to_thread`, but a request that hangs never delays the process's exit."""
+    outcome: Future[T] = Future()
+
+    def perform() -> None:
+        if not outcome.set_running_or_notify_cancel():
+            return
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=perform, daemon=True).start()
+    return await asyncio.wrap_future(outcome)

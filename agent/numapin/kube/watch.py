@@ -14,9 +14,7 @@ from http import HTTPStatus
 from typing import Generic, TypeVar
 
 from numapin.backoff import Backoff
-from numapin.kube.client import ApiError, Json, KubeClient
-from numapin.kube.outage import LONGEST_BACKOFF_SECONDS
-from numapin.kube.threads import in_thread
+from numapin.kube.client import LONGEST_BACKOFF_SECONDS, ApiError, Json, KubeClient, in_thread
 
 T = TypeVar("T")
 

@@ -24,7 +24,7 @@ from numapin.manager.events import EventRecorder
 from numapin.manager.ports import ISOLATED, MEMBER, ROOT, Cpusets, EventKind, Partition, PartitionState
 from numapin.manager.state import State
 from numapin.manager.updates import Delivery, Pushing, Updates
-from numapin.model.guarantees import Level
+from numapin.model.workloads import Level
 from numapin.placement import Allocation, NodeState
 from numapin.placement.eligibility import is_listed
 from numapin.text import printable

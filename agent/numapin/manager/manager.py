@@ -35,10 +35,10 @@ from numapin.placement import NodeState, Refused, Trigger, Why, allocate, alloca
 from numapin.placement.affinity import Advice, PodRules
 from numapin.placement.allocate import is_outdated
 from numapin.placement.hints import EVERY_NODE
+from numapin.placement.host_settings import ProcessSettings, process_settings
 from numapin.placement.moves import movable_from
 from numapin.placement.node import Measured, NewRules, Unassign, UnassignAll
-from numapin.placement.process_settings import ProcessSettings, process_settings
-from numapin.placement.replanning import replan
+from numapin.placement.reallocate import replan
 from numapin.placement.shared import present_decision
 from numapin.problems import ProblemKind
 from numapin.topology.cpuset import format_cpulist, members

@@ -24,7 +24,7 @@ from numapin.placement.affinity import PodRules, RuleBook
 from numapin.placement.allocate import needs_resident
 from numapin.placement.named_pools.spares import with_spares
 from numapin.placement.node import Unassign
-from numapin.placement.priority import Contender, allocate_by_priority, lacks_cpus
+from numapin.placement.pods import Contender, allocate_by_priority, lacks_cpus
 from numapin.placement.reallocate import Faults, fall_back, reallocate
 from numapin.problems import ProblemKind
 from numapin.topology.cpuset import format_cpulist

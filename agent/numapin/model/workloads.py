@@ -9,8 +9,6 @@ from enum import StrEnum
 from types import MappingProxyType
 from typing import NamedTuple
 
-from numapin.model.guarantees import Constraints
-
 NO_QUOTA = -1
 LARGEST_SHOWN_REQUEST = 256_000  # CPU shares go no higher
 DEFAULT_PERIOD = 100_000
@@ -18,6 +16,27 @@ DEFAULT_GRACE_SECONDS = 30
 QUOTA_PER_MILLICORE = 100  # at the kubelet's default period
 
 _SPARE_PER_CPU = 100_000  # a CPU draws its time ahead, in slices, and the timer that refills a quota can be late
+
+
+class Level(StrEnum):
+    PREFER = "prefer"
+    REQUIRE = "require"
+
+
+class CoreKind(StrEnum):
+    PERFORMANCE = "performance"
+    EFFICIENCY = "efficiency"
+
+
+@dataclass(frozen=True, slots=True)
+class Constraints:
+    """What a workload says about its exclusive CPUs. It can add requirements to the node's, but drop none."""
+
+    whole_cores: Level = Level.PREFER
+    single_numa_node: Level = Level.PREFER
+    single_cache: Level = Level.PREFER
+    one_thread_per_core: bool = False
+    core_kind: CoreKind | None = None
 
 
 def unreachable_quota(cpu_count: int, period: int) -> int:

@@ -15,10 +15,8 @@ from numapin.config.keys import Config
 from numapin.config.plan import check_config
 from numapin.documents import parse_documents, read_file
 from numapin.errors import InputError, NumapinError
-from numapin.host.kubelet import KubeletSettings, read_kubelet
-from numapin.host.kubelet_launch import Launch
-from numapin.kube.client import Json, KubeClient
-from numapin.kube.nodes import NODES
+from numapin.host.kubelet import KubeletSettings, Launch, read_kubelet
+from numapin.kube.client import NODES, Json, KubeClient
 from numapin.kube.watch import Watch
 from numapin.manager import ResourceManager
 from numapin.problems import Problem, ProblemKind

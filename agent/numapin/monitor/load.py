@@ -5,11 +5,10 @@ import logging
 from collections import deque
 from collections.abc import Mapping
 
-from numapin.host.meminfo import read_memory_used
+from numapin.host.sysfs import read_memory_used
 from numapin.manager.manager import ResourceManager
 from numapin.model.ledger import ORDINARY_PAGES
-from numapin.monitor.node_loads import Measurement, is_weighed
-from numapin.monitor.rebalancer import Balance, Rebalancer
+from numapin.monitor.rebalancer import Balance, Measurement, Rebalancer, is_weighed
 from numapin.monitor.sample import Sample
 from numapin.placement.memory import FreeMemory, capacity
 from numapin.topology.cpuset import mask_of

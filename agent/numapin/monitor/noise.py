@@ -34,7 +34,7 @@ class Member(NamedTuple):
     is_mixed: bool
 
 
-class Group(NamedTuple):
+class CpuGroup(NamedTuple):
     cpus: int
     containers: frozenset[Member]
 
@@ -120,7 +120,7 @@ class NoiseWatch:
         self._one_reading = asyncio.Lock()
         self._read_at = self._rested_at = float("-inf")
         self._version = -1
-        self.tallies: Mapping[Group, Tally] = {}
+        self.tallies: Mapping[CpuGroup, Tally] = {}
         self.descriptions: Mapping[str, str] = {}
         """What each row of /proc/interrupts counts."""
 
@@ -145,8 +145,8 @@ class NoiseWatch:
         tallies = self.tallies.items()
         return next((tally for group, tally in tallies for each in group.containers if each.id == container_id), None)
 
-    def _groups(self, sample: Sample) -> list[Group]:
-        groups: list[Group] = []
+    def _groups(self, sample: Sample) -> list[CpuGroup]:
+        groups: list[CpuGroup] = []
         seen = 0
         for entry in sample.running if self._manager.pinning_enabled else ():
             if not (cpus := entry.own_cpus):
@@ -158,11 +158,11 @@ class NoiseWatch:
             for other in [group for group in groups if group.cpus & cpus] if seen & cpus else ():
                 groups.remove(other)
                 cpus, containers = cpus | other.cpus, containers | other.containers
-            groups.append(Group(cpus, containers))
+            groups.append(CpuGroup(cpus, containers))
             seen |= cpus
         return groups
 
-    def _tally(self, sample: Sample, groups: Sequence[Group]) -> dict[Group, Tally]:
+    def _tally(self, sample: Sample, groups: Sequence[CpuGroup]) -> dict[CpuGroup, Tally]:
         """Runs on a thread. The loop reads only `total` and `recent`, whose values are replaced and never changed."""
         started, tallies = thread_time(), {}
         for group, figures in self._read(sample, groups):
@@ -175,7 +175,7 @@ class NoiseWatch:
         self._rested_at = monotonic() + (thread_time() - started) / _CPU_SHARE
         return tallies
 
-    def _read(self, sample: Sample, groups: Sequence[Group]) -> Iterator[tuple[Group, Figures]]:
+    def _read(self, sample: Sample, groups: Sequence[CpuGroup]) -> Iterator[tuple[CpuGroup, Figures]]:
         cgroups, cpus = sample.cgroups, list(members(union(group.cpus for group in groups)))
         no_cgroup = f"cannot read cpu.stat of its cgroup under {sample.paths.cgroups}"
         rows, task_seconds, unread = {}, {}, {}

@@ -14,7 +14,7 @@ from numapin.manager.cache import ContainerEntry
 from numapin.manager.manager import ResourceManager
 from numapin.manager.ports import Event, EventKind
 from numapin.monitor.sample import Sample
-from numapin.placement.process_settings import MEMORY, SCHEDULING, ProcessSettings, process_settings
+from numapin.placement.host_settings import MEMORY, SCHEDULING, ProcessSettings, process_settings
 from numapin.topology.cpuset import members
 
 ENOUGH_MEMORY = 64 << 20

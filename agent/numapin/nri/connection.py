@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import cast
 
 from numapin.errors import NumapinError
-from numapin.nri import mux, ttrpc
+from numapin.nri import ttrpc
 from numapin.nri.wire.ttrpc_pb2 import Request, Response
 
 
@@ -29,7 +29,7 @@ class Connection(asyncio.Protocol):
     def __init__(self, serve: Callable[[Request], bytes], served: Callable[[float], None]) -> None:
         self._serve = serve
         self._served = served
-        self._demultiplexer = mux.Demultiplexer()
+        self._demultiplexer = ttrpc.Demultiplexer()
         self._from_caller = ttrpc.Reader()
         self._from_callee = ttrpc.Reader()
         self._stream_ids = itertools.count(1, 2)
@@ -54,14 +54,14 @@ class Connection(asyncio.Protocol):
         arrived = time.perf_counter()
         try:
             for connection, piece in self._demultiplexer.feed(data):
-                if connection == mux.PLUGIN_SERVICE:
+                if connection == ttrpc.PLUGIN_SERVICE:
                     for stream, request in self._from_caller.requests(piece):
-                        self._transport.write(mux.frame(connection, self._answer(stream, request)))
+                        self._transport.write(ttrpc.frame(connection, self._answer(stream, request)))
                         self._served(time.perf_counter() - arrived)
-                elif connection == mux.RUNTIME_SERVICE:
+                elif connection == ttrpc.RUNTIME_SERVICE:
                     for stream, response in self._from_callee.responses(piece):
                         self._deliver(stream, response)
-        except mux.ProtocolError as error:
+        except ttrpc.ProtocolError as error:
             self.close(str(error))
 
     async def call(self, method: str, payload: bytes) -> None:
@@ -70,7 +70,7 @@ class Connection(asyncio.Protocol):
             raise CallFailed(self.closed.result())
         stream = next(self._stream_ids)
         request = ttrpc.request(stream, ttrpc.RUNTIME_SERVICE_NAME, method, payload)
-        self._transport.write(mux.frame(mux.RUNTIME_SERVICE, request))
+        self._transport.write(ttrpc.frame(ttrpc.RUNTIME_SERVICE, request))
         answer = self._calls[stream] = asyncio.get_running_loop().create_future()
         try:
             await asyncio.wait([answer])

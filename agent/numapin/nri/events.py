@@ -15,12 +15,12 @@ from numapin.manager.updates import SMALL_BATCH, Batch
 from numapin.model.workloads import Container, Sandbox
 from numapin.nri import marks, reading, replies, ttrpc
 from numapin.nri.connection import CallFailed
-from numapin.nri.estimates import may_want_own_cpus
 from numapin.nri.listing import Listed
+from numapin.nri.marks import may_want_own_cpus
 from numapin.nri.quotas import Quotas
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.placement.eligibility import is_listed
-from numapin.placement.process_settings import CPU_IDLE
+from numapin.placement.host_settings import CPU_IDLE
 
 log = logging.getLogger(__name__)
 

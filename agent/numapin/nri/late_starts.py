@@ -17,8 +17,7 @@ from numapin.host.paths import HostPaths
 from numapin.manager.cache import ContainerEntry
 from numapin.manager.manager import ResourceManager
 from numapin.manager.ports import Event, EventKind, Snapshot
-from numapin.model.guarantees import Level
-from numapin.model.workloads import Pod, Role
+from numapin.model.workloads import Level, Pod, Role
 from numapin.nri.connection import CallFailed
 from numapin.nri.cri import Cri
 from numapin.periodic import periodic

@@ -9,7 +9,7 @@ from numapin.host.cgroups import Cgroups
 from numapin.manager.manager import ResourceManager
 from numapin.model.ledger import Owner
 from numapin.model.workloads import LARGEST_SHOWN_REQUEST, NO_QUOTA, Container, Pinning, Qos, Sandbox
-from numapin.nri.estimates import shares_of
+from numapin.nri.marks import shares_of
 
 _SMALLEST_QUOTA = 1000  # what an old crun makes of -1
 _LARGEST_PAGE = 64 * 1024  # the kernel rounds a memory limit down to pages

@@ -4,12 +4,10 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from numapin.config.affinity import LONGEST_VALUE
+from numapin.config.affinity import LONGEST_VALUE, RULE_ANNOTATIONS
 from numapin.config.annotations import MOST_ANNOTATIONS, is_read
-from numapin.config.crio_annotations import CRIO_DOMAIN
 from numapin.config.irq_affinity import LONGEST_IRQ_AFFINITY
-from numapin.config.peer_annotations import PEER_DOMAIN
-from numapin.config.pod_rules import RULE_ANNOTATIONS
+from numapin.config.peer_annotations import CRIO_DOMAIN, PEER_DOMAIN
 from numapin.config.process_policies import MEMORY_POLICY_DOMAIN
 from numapin.errors import InputError
 from numapin.host.devices import DeviceLocator
@@ -24,8 +22,7 @@ from numapin.model.workloads import (
     Sandbox,
     is_unreachable_quota,
 )
-from numapin.nri.estimates import MOST_SHARES, qos_of, request_of
-from numapin.nri.marks import QUOTA_LIFTED, created_with, has_guards_cpuset
+from numapin.nri.marks import MOST_SHARES, QUOTA_LIFTED, created_with, has_guards_cpuset, qos_of, request_of
 from numapin.nri.trimming import MOST_VARIABLES, VARIABLE_PREFIX, Wanted
 from numapin.nri.wire import nri_pb2 as wire
 from numapin.topology.cpuset import parse_cpulist, union

@@ -17,7 +17,7 @@ from numapin.nri import marks
 from numapin.nri.quotas import Quota
 from numapin.nri.reading import CPUS_VARIABLE, MEMS_VARIABLE
 from numapin.nri.wire import nri_pb2 as wire
-from numapin.placement.process_settings import CPU_IDLE, ProcessSettings
+from numapin.placement.host_settings import CPU_IDLE, ProcessSettings
 from numapin.topology.cpuset import format_cpulist
 
 # The field that holds the updates:

@@ -12,9 +12,9 @@ from typing import NamedTuple
 from numapin.config.named_pools import NamedPool
 from numapin.config.options import OFF
 from numapin.config.plan import Plan
-from numapin.model.guarantees import Constraints
 from numapin.model.ledger import ContainerGrant, Decision, InstanceGrant, InstanceId, Ledger
 from numapin.model.reasons import Why
+from numapin.model.workloads import Constraints
 from numapin.placement.allocate import eligible
 from numapin.placement.capacity import kept_shared
 from numapin.placement.claims import claims_of

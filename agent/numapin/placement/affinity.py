@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from numapin.config.pod_rules import PodRule, PodRules, read_rules
+from numapin.config.affinity import PodRule, PodRules, read_rules
 from numapin.model.reasons import Reason, Why
 from numapin.scheduling import ApartRule, Rule, TogetherRule, ZoneRule
-from numapin.scheduling.compiler import UNLISTED, keep_rules, zone_lookup
+from numapin.scheduling.rules import UNLISTED, keep_rules, zone_lookup
 from numapin.scheduling.selection import Standing
 from numapin.topology.cpuset import members, union
 

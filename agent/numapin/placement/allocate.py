@@ -7,10 +7,16 @@ from numapin.config.options import Options
 from numapin.model.ledger import ORDINARY_PAGES, Booking, ContainerGrant, Decision
 from numapin.model.reasons import Reason, Refused, Why
 from numapin.model.workloads import LARGEST_SHOWN_REQUEST, Qos
-from numapin.placement.binding import binds_memory, with_binding
 from numapin.placement.claims import allocate_on_claims, check_claims_arrived, claims_of
 from numapin.placement.eligibility import Eligibility, Pool, eligibility, is_system
-from numapin.placement.grants import allocate_exclusive, exceeds_pod, on_grant, reusable_grants
+from numapin.placement.grants import (
+    allocate_exclusive,
+    binds_memory,
+    exceeds_pod,
+    on_grant,
+    reusable_grants,
+    with_binding,
+)
 from numapin.placement.host_settings import checked_host_settings, checked_real_time
 from numapin.placement.memory import charged
 from numapin.placement.model import Allocation, ContainerRequest, Held, Trigger

@@ -9,9 +9,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from numapin.config.plan import Plan
-from numapin.model.guarantees import Level
 from numapin.model.ledger import ORDINARY_PAGES, Ledger
-from numapin.model.workloads import Pod
+from numapin.model.workloads import Level, Pod
 from numapin.placement.devices import Device
 from numapin.topology.machine import NumaNode
 

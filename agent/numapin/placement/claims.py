@@ -6,10 +6,9 @@ from fnmatch import fnmatchcase
 
 from numapin.config.options import OFF, Isolation
 from numapin.config.plan import Plan
-from numapin.model.guarantees import Constraints, Level
 from numapin.model.ledger import ClaimGrant, Decision, Ledger, RequestGrant
 from numapin.model.reasons import ABOUT_SHAPE, Reason, Refused, Why
-from numapin.model.workloads import Claim, ClaimPart, Pinning
+from numapin.model.workloads import Claim, ClaimPart, Constraints, Level, Pinning
 from numapin.placement.eligibility import Pool, is_listed, isolated_closed_to
 from numapin.placement.exclusive import CpuSearch, compromises, find_cpus, required, usable_cpus
 from numapin.placement.grants import grant_for

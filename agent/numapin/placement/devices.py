@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from numapin.config.keys import Config
 from numapin.config.plan import Plan
-from numapin.model.guarantees import Level
 from numapin.model.ledger import Ledger
+from numapin.model.workloads import Level
 from numapin.topology.cpuset import lowest, members
 
 DRIVER = "cpu.numapin.dev"

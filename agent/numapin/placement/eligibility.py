@@ -8,9 +8,8 @@ from typing import NamedTuple
 from numapin.config.keys import SYSTEM_NAMESPACE, Config
 from numapin.config.options import OFF, Isolation, Options
 from numapin.config.plan import Plan
-from numapin.model.guarantees import Level
 from numapin.model.reasons import Reason, Why
-from numapin.model.workloads import Qos, Sandbox
+from numapin.model.workloads import Level, Qos, Sandbox
 
 
 class Pool(StrEnum):

@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 from numapin.config.keys import Config
 from numapin.config.options import OFF, Isolation
 from numapin.config.plan import Plan
-from numapin.model.guarantees import Constraints, CoreKind, Level
 from numapin.model.ledger import Ledger
 from numapin.model.reasons import Reason, Refused, Why, all_of
+from numapin.model.workloads import Constraints, CoreKind, Level
 from numapin.placement.capacity import kept_shared, spare_cpus
 from numapin.placement.choice import Choice, CpuRequest, choose_cpus, drop_newest, shortcomings
 from numapin.placement.hints import NO_HINTS, Hints
@@ -42,7 +42,7 @@ class CpuSearch(NamedTuple):
     """It takes one thread of each of `size` free cores, and leaves the other threads shared."""
 
 
-class Found(NamedTuple):
+class FoundCpus(NamedTuple):
     cpus: int
     unmet: tuple[Reason, ...]
     passed_over: Mapping[int, Reason]
@@ -58,7 +58,7 @@ def required(count: int, constraints: Constraints, config: Config, held: int = 0
     )
 
 
-def find_cpus(plan: Plan, ledger: Ledger, search: CpuSearch) -> Found:
+def find_cpus(plan: Plan, ledger: Ledger, search: CpuSearch) -> FoundCpus:
     machine, hints = plan.machine, search.hints
     request = required(search.size, search.constraints, plan.config, search.held)
     within = search.among & machine.cpus_of(hints.allowed) if hints.each else search.among
@@ -234,7 +234,7 @@ def _among_isolated(choice: Choice) -> Choice:
     return Choice(choice.cpus, passed_over)
 
 
-def _found(machine: Machine, choice: Choice, search: CpuSearch, unmet: list[Reason]) -> Found:
+def _found(machine: Machine, choice: Choice, search: CpuSearch, unmet: list[Reason]) -> FoundCpus:
     passed_over = choice.passed_over
     spread = False
     if search.spread or search.hints.each:
@@ -248,7 +248,7 @@ def _found(machine: Machine, choice: Choice, search: CpuSearch, unmet: list[Reas
         unmet += search.hints.unmet(nodes)
         passed_over = {node: search.hints.objection(node) or why for node, why in passed_over.items()}
     unmet += compromises(machine, choice.cpus, search.constraints, spread=spread)
-    return Found(choice.cpus, tuple(unmet), passed_over)
+    return FoundCpus(choice.cpus, tuple(unmet), passed_over)
 
 
 def _explained(cause: Reason, plan: Plan, ledger: Ledger, search: CpuSearch) -> Reason:

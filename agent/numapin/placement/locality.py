@@ -1,10 +1,9 @@
 """Works out a container's topology hints: from its devices, its pod, affinity rules, its memory and the load."""
 
 from numapin.config.options import OFF
-from numapin.model.guarantees import Level
 from numapin.model.ledger import ORDINARY_PAGES
 from numapin.model.reasons import Reason, Refused, Why
-from numapin.model.workloads import Resources
+from numapin.model.workloads import Level, Resources
 from numapin.placement.capacity import kept_shared
 from numapin.placement.eligibility import is_listed, isolation
 from numapin.placement.exclusive import is_mostly_idle, required

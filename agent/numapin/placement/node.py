@@ -16,8 +16,7 @@ from numapin.placement.affinity import Advice, RuleBook
 from numapin.placement.eligibility import Pool
 from numapin.placement.memory import FreeMemory
 from numapin.placement.model import Allocation, Held
-from numapin.placement.named_pools.following import on_instance
-from numapin.placement.named_pools.instances import instances_left, settled
+from numapin.placement.named_pools.instances import instances_left, on_instance, settled
 from numapin.placement.pools import SharedPools
 from numapin.topology.cpuset import union
 

@@ -10,7 +10,7 @@ import hashlib
 import json
 import zlib
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import chain
@@ -18,17 +18,25 @@ from typing import Any, NamedTuple
 
 from pydantic import NonNegativeInt
 
-from numapin.config.affinity import RuleType
+from numapin.config.affinity import PodRule, PodRules, RuleType
 from numapin.config.keys import Config, as_saved
 from numapin.config.plan import Plan
-from numapin.config.pod_rules import PodRule, PodRules
 from numapin.errors import InputError
-from numapin.model.ledger import ORDINARY_PAGES, Booking, ContainerGrant, Decision, Ledger, Owner
+from numapin.model.ledger import (
+    ORDINARY_PAGES,
+    Booking,
+    ContainerGrant,
+    Decision,
+    Grant,
+    InstanceGrant,
+    InstanceId,
+    Ledger,
+    Owner,
+)
 from numapin.model.reasons import Why
 from numapin.model.workloads import Pod, Role
 from numapin.placement.affinity import RuleBook
 from numapin.placement.hints import EVERY_NODE, NO_HINTS, Hints, NumaHint
-from numapin.placement.named_pools.publishing import PublishedInstance, grants_of, published_instances
 from numapin.placement.node import Measured, Mode, NodeState
 from numapin.placement.pools import PoolMember, SharedPool, SharedPools
 from numapin.quantity import format_bytes
@@ -37,6 +45,8 @@ from numapin.topology import Topology
 from numapin.topology.cpuset import format_cpulist, parse_cpulist, union
 from numapin.topology.machine import Machine
 from numapin.validation import validated
+
+_UNKNOWN = Decision(Why.NOT_PLACED())
 
 ATTRIBUTE = "numapin.dev/placement"
 FORMAT = "1"
@@ -50,6 +60,44 @@ Loads = list[tuple[_Count, float, _Count]]
 Pages = list[tuple[_Count, _Count, _Count]]
 """NUMA node, page size and bytes."""
 _Rule = tuple[RuleType, str, bool, tuple[tuple[_Count, _Count], ...]]
+
+
+class PublishedInstance(NamedTuple):
+    pool: str
+    per: str
+    key: str
+    """A number where it would name a pod."""
+    portions: tuple[str, ...]
+    siblings: str
+    requests: dict[str, NonNegativeInt]
+    """Its members' millicores, by the digest of their pod's uid."""
+
+    def summed(self) -> "PublishedInstance":
+        return self._replace(requests={"": sum(self.requests.values())}) if self.requests else self
+
+
+def published_instances(ledger: Ledger, digest: Callable[[str], str]) -> Iterator[PublishedInstance]:
+    """By their CPUs, so that the text changes only when they do."""
+    for number, instance in enumerate(sorted(ledger.instances.values(), key=lambda each: each.cpus)):
+        (pool, per, key), requests = instance.id, Counter[str]()
+        for member in ledger.members_of(instance.id):
+            requests[digest(member.owner.pod_uid)] += member.request
+        name = str(number) if per in ("container", "pod") else key
+        portions = tuple(map(format_cpulist, instance.portions))
+        yield PublishedInstance(pool, per, name, portions, instance.siblings, dict(sorted(requests.items())))
+
+
+def grants_of(instances: Iterable[PublishedInstance], exclusive: int) -> Iterator[Grant]:
+    """Each instance and its members, whose pods go by their digests. Raises ValueError."""
+    for number, each in enumerate(instances):
+        its_id = InstanceId(each.pool, each.per, each.key)
+        instance = InstanceGrant(its_id, tuple(map(parse_cpulist, each.portions)), each.siblings, _UNKNOWN)
+        if instance.cpus & ~exclusive:
+            raise ValueError("an instance has CPUs that are not its own")
+        exclusive &= ~instance.cpus
+        yield instance
+        for pod, request in each.requests.items():
+            yield ContainerGrant(Owner(pod, str(number)), "", "", "", request, (), 0, (), _UNKNOWN, instance=its_id)
 
 
 class _Member(NamedTuple):

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from numapin.config.options import Options
-from numapin.model.guarantees import Constraints
 from numapin.model.ledger import ClaimGrant, Grant, InstanceGrant, Ledger
 from numapin.model.reasons import ABOUT_SHAPE, Refused, Why
+from numapin.model.workloads import Constraints
 from numapin.placement.capacity import kept_shared, spare_cpus
 from numapin.placement.choice import shortcomings
 from numapin.placement.exclusive import CpuSearch, compromises, find_cpus, usable_cpus

@@ -5,10 +5,9 @@ from dataclasses import replace
 from functools import lru_cache
 
 from numapin.config.options import OFF
-from numapin.model.guarantees import Level
 from numapin.model.ledger import Booking, Decision
 from numapin.model.reasons import Reason, Refused, Why
-from numapin.model.workloads import NO_QUOTA, Pinning, Role
+from numapin.model.workloads import NO_QUOTA, Level, Pinning, Role
 from numapin.placement.eligibility import Pool, is_system
 from numapin.placement.hints import EVERY_NODE, NO_HINTS, Hints, NumaHint
 from numapin.placement.locality import affinity_hints, confines_shared, nodes_to_keep, requires_one_node

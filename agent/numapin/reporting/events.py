@@ -11,9 +11,8 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from numapin.backoff import Backoff
-from numapin.kube.client import ApiError, Json, KubeClient
+from numapin.kube.client import ApiError, Json, KubeClient, in_thread
 from numapin.kube.fields import timestamp
-from numapin.kube.threads import in_thread
 from numapin.manager.ports import Event, EventKind
 from numapin.periodic import periodic
 from numapin.text import printable

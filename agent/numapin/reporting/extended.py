@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 
-from numapin.kube.client import Json, KubeClient
-from numapin.kube.nodes import NODES
+from numapin.kube.client import NODES, Json, KubeClient
 from numapin.manager.ports import Snapshot
 from numapin.placement.capacity import EXTENDED_RESOURCES, extended_resources
-from numapin.reporting.stamps import SEQUENCE, Objects, is_stamped, preconditions
+from numapin.reporting.writer import SEQUENCE, Objects, is_stamped, preconditions
 
 STARTUP_TAINT = "numapin.dev/not-ready"
 

@@ -14,19 +14,15 @@ from http import HTTPStatus
 from pathlib import Path
 
 from numapin.backoff import Backoff
-from numapin.kube.client import ApiError, Json, KubeClient
-from numapin.kube.outage import LONGEST_BACKOFF_SECONDS
-from numapin.kube.threads import in_thread
+from numapin.kube.client import LONGEST_BACKOFF_SECONDS, ApiError, Json, KubeClient, in_thread
 from numapin.kube.watch import Watch
 from numapin.manager.ports import Snapshot
 from numapin.placement.devices import DRIVER
 from numapin.problems import Problem, ProblemKind
 from numapin.reporting.extended import ExtendedResourcesSubject
-from numapin.reporting.queue import SnapshotQueue
 from numapin.reporting.slices import SliceSubject
-from numapin.reporting.stamps import Versions
 from numapin.reporting.topology import TopologySubject
-from numapin.reporting.writer import Subject, Writer
+from numapin.reporting.writer import SnapshotQueue, Subject, Versions, Writer
 
 log = logging.getLogger(__name__)
 

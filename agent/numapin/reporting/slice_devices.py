@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from numapin.config.plan import Plan
 from numapin.kube.client import Json
 from numapin.manager.ports import Snapshot
-from numapin.model.guarantees import CoreKind
+from numapin.model.workloads import CoreKind
 from numapin.placement.capacity import booked_on_devices, device_capacities
 from numapin.placement.devices import ANY_DRIVER, COMPATIBLE_DRIVER, NO_NODE, Device, claim_step, devices
 from numapin.topology.cpuset import lowest

@@ -13,7 +13,7 @@ from numapin.manager.ports import Snapshot
 from numapin.placement.devices import DRIVER, DRIVERS, configured_shape, drivers
 from numapin.reporting.shapes import SETTINGS, Shapes
 from numapin.reporting.slice_devices import MAPPING_FIELDS, render_devices
-from numapin.reporting.stamps import NodeOwned, Objects, is_stamped, versions_of
+from numapin.reporting.writer import NodeOwned, Objects, is_stamped, versions_of
 
 log = logging.getLogger(__name__)
 

@@ -4,17 +4,20 @@ The names exported here are the public interface. Nothing does I/O or reads a cl
 order of its input.
 """
 
-from numapin.scheduling.balancer import Balancer
-from numapin.scheduling.bundles import possible_moves
-from numapin.scheduling.compiler import CompiledRules, RuleCache, compile_rules
-from numapin.scheduling.conflicts import Conflict
-from numapin.scheduling.criteria import Weights
+from numapin.scheduling.criteria import Weights, ZoneScore, rank_zones
 from numapin.scheduling.errors import SchedulingError
-from numapin.scheduling.moves import Method, Move, ScoredMove, best_moves
-from numapin.scheduling.ranking import ZoneScore, rank_zones
-from numapin.scheduling.rules import ApartRule, Rule, TogetherRule, ZoneRule
+from numapin.scheduling.moves import Balancer, Method, Move, ScoredMove, best_moves, imbalance, possible_moves
+from numapin.scheduling.rules import (
+    ApartRule,
+    CompiledRules,
+    Conflict,
+    Rule,
+    RuleCache,
+    TogetherRule,
+    ZoneRule,
+    compile_rules,
+)
 from numapin.scheduling.selection import Preference, select_zone
-from numapin.scheduling.spread import imbalance
 from numapin.scheduling.stats import WorkloadStats, ZoneStats
 from numapin.scheduling.topsis import topsis_scores
 from numapin.scheduling.usage import (

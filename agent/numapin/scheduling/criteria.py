@@ -1,11 +1,13 @@
-"""The four criteria by which starts and moves are scored, in time that does not grow with the number of zones."""
+"""Ranks zones by the four criteria that score starts and moves, each in time that does not grow with the zones."""
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from numapin.scheduling.errors import SchedulingError
-from numapin.scheduling.stats import ZoneStats, check_figure
+from numapin.scheduling.stats import WorkloadStats, ZoneStats, check_figure
+from numapin.scheduling.topsis import best_first, topsis_scores
 from numapin.text import quoted
 
 
@@ -73,3 +75,33 @@ def split_by_capacity(zones: Iterable[ZoneStats]) -> tuple[list[ZoneStats], list
         names.add(zone.name)
         (usable if zone.has_capacity else empty).append(zone)
     return usable, empty
+
+
+DEFAULT_WEIGHTS = Weights()
+
+
+class ZoneScore(NamedTuple):
+    name: str
+    score: float
+
+
+def rank_zones(
+    zones: Iterable[ZoneStats], workload: WorkloadStats, weights: Weights = DEFAULT_WEIGHTS
+) -> list[ZoneScore]:
+    """Every zone, best first, by how evenly all zones would be loaded with the workload there at its limits.
+
+    Scores run from 0 to 1 and compare only within one call. They do not say that the workload fits. Ties go by name,
+    and zones without capacity come last with a score of 0.
+    """
+    usable, empty = split_by_capacity(zones)
+    cpu = ResourceLoads([zone.cpu / zone.maxcpu for zone in usable])
+    memory = ResourceLoads([zone.mem / zone.maxmem for zone in usable])
+    rows = [
+        cpu.after_rise(index, (zone.cpu + (workload.maxcpu or zone.maxcpu)) / zone.maxcpu)
+        + memory.after_rise(index, (zone.mem + workload.maxmem) / zone.maxmem)
+        for index, zone in enumerate(usable)
+    ]
+    scores = topsis_scores(rows, signed(weights))
+    names = [zone.name for zone in usable]
+    ranked = [ZoneScore(names[index], scores[index]) for index in best_first(scores, names.__getitem__)]
+    return ranked + sorted(ZoneScore(zone.name, 0.0) for zone in empty)

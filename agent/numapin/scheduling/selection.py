@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from enum import StrEnum
 from typing import NamedTuple
 
-from numapin.scheduling.compiler import CompiledRules
 from numapin.scheduling.errors import SchedulingError, choice
+from numapin.scheduling.rules import CompiledRules
 from numapin.scheduling.topsis import best_first
 from numapin.scheduling.usage import Placement
 from numapin.text import quoted

@@ -24,9 +24,8 @@ from numapin.model.workloads import Container, Pod, PodContainer, Role, Sandbox
 from numapin.placement.pods import container_of, sandbox_of
 from numapin.placement.published import decode_measured
 from numapin.reporting.topology import render
-from numapin.simulation.allocator import Allocator
 from numapin.simulation.manifests import Manifests, PodManifest
-from numapin.simulation.scheduler import ExtendedClaimSpec, check_requests, with_extended_claim
+from numapin.simulation.scheduler import Allocator, ExtendedClaimSpec, check_requests, with_extended_claim
 from numapin.simulation.selectors import CelUnavailable
 from numapin.text import quoted
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from numapin.config.options import HostSetting, Options
 from numapin.errors import StoreError
-from numapin.host.cpusets import Cpusets, ancestors
+from numapin.host.cpusets import CpusetFiles, ancestors
 from numapin.manager.ports import MEMBER, Partition, PartitionState
 from numapin.placement import NodeState
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
@@ -52,11 +52,11 @@ class ExclusiveCpus(Driver):
         return settings
 
     def read(self, key: str) -> str | None:
-        cpus = Cpusets(self.mount).exclusive(key)
+        cpus = CpusetFiles(self.mount).exclusive(key)
         return None if cpus is None else format_cpulist(cpus)
 
     def write(self, key: str, value: str) -> None:
-        Cpusets(self.mount).set_exclusive(key, parse_cpulist(value))
+        CpusetFiles(self.mount).set_exclusive(key, parse_cpulist(value))
 
     def order(self, changes: Sequence[Change]) -> Sequence[Change]:
         """Siblings cannot list the same CPU. So CPUs are first taken out, bottom up, and then added, top down."""
@@ -77,13 +77,13 @@ class HostCpusets:
     """Implements `manager.ports.Cpusets`."""
 
     def __init__(self, cgroup_root: Path, tuner: Tuner) -> None:
-        self._files = Cpusets(cgroup_root)
+        self._files = CpusetFiles(cgroup_root)
         self._driver = ExclusiveCpus(cgroup_root)
         self._tuner = tuner
         self._failures: Mapping[str, OSError | StoreError] = {}
 
     def probe(self) -> tuple[str, str]:
-        self._files = Cpusets(self._driver.mount)
+        self._files = CpusetFiles(self._driver.mount)
         return self._files.why_not_writable(), self._files.why_no_partitions()
 
     def leaf(self, path: str) -> str:

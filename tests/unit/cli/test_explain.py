@@ -4,11 +4,11 @@ import pytest
 
 from numapin.cli.explain import describe_pod
 from numapin.cli.output import show
-from numapin.control.views import ContainerView, Explanation, Noise, Reasoning, Settings
+from numapin.control.views import CgroupSettings, ContainerView, Explanation, Noise, Reasoning
 
 
 def explained(capsys, **fields):
-    lifted = Settings(0b110, 1, -1)
+    lifted = CgroupSettings(0b110, 1, -1)
     container = ContainerView(
         "shop", "db", "app", "exclusive", True, 6, (), lifted, lifted, False, Reasoning("", (), {})
     )

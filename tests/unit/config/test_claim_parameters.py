@@ -2,7 +2,7 @@ import pytest
 
 from numapin.config.claim_parameters import KEYS, read_parameters
 from numapin.errors import InputError
-from numapin.model.guarantees import Constraints, CoreKind, Level
+from numapin.model.workloads import Constraints, CoreKind, Level
 from tests.support.shared import CHECKOUT
 
 

@@ -5,9 +5,9 @@ from fnmatch import fnmatchcase
 
 import pytest
 
-from numapin.config import pod_rules
+from numapin.config import affinity
+from numapin.config.affinity import read_rules
 from numapin.config.file import WrittenConfig, read_config
-from numapin.config.pod_rules import read_rules
 from numapin.errors import InputError
 from numapin.monitor import config_source
 from tests.support.builders import Node
@@ -100,7 +100,7 @@ def test_a_refused_file_is_parsed_once(text, tmp_path, monkeypatch):
 
 def test_a_rules_zones_are_parsed_once_for_all_pods(monkeypatch):
     config, parsed = read("rules: [{name: r, type: zones, selector: {}, zones: 1}]"), []
-    monkeypatch.setattr(pod_rules, "parse_zones", lambda text: parsed.append(text) or {1: 0})
+    monkeypatch.setattr(affinity, "parse_zones", lambda text: parsed.append(text) or {1: 0})
     assert [selected(config, app=str(pod)) for pod in range(3)] == [[0]] * 3
     assert parsed == ["1"]
 

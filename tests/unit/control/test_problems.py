@@ -15,7 +15,7 @@ from numapin.manager.ports import Event, EventKind, Partition, PartitionState
 from numapin.model.workloads import Pinning
 from numapin.monitor.housekeeping import Housekeeping
 from numapin.monitor.monitor import Monitor
-from numapin.monitor.noise import Figures, Group, Member, Tally
+from numapin.monitor.noise import CpuGroup, Figures, Member, Tally
 from numapin.problems import Problem, ProblemKind
 from numapin.topology.cpuset import parse_cpulist
 from tests.support.builders import Node, demand
@@ -128,7 +128,7 @@ def test_drift_throttling_ignored_annotations_and_a_failing_monitor_show(tmp_pat
     node.manager.drift_seen(database.id, Pinning(parse_cpulist("0-15")))
     monitor, tally = Monitor(node.manager, HostPaths.under(tmp_path)), Tally(Figures(0, Counter(), 0, 0))
     tally.add(Figures(30, Counter(), 0, 1.5))
-    monitor.noise.tallies[Group(2, frozenset([Member(database.id, "", "", False)]))] = tally
+    monitor.noise.tallies[CpuGroup(2, frozenset([Member(database.id, "", "", False)]))] = tally
     monitor._errors["DriftWatch.check"] = "KeyError()"
     found = shown(healthy_parts(node, *monitor.problems()))
     assert list(found) == ["monitor", "drift", "throttled", "annotations"]

@@ -12,7 +12,7 @@ from numapin.cli.main import numapin
 from numapin.config.file import read_config
 from numapin.doctor.cluster import Installation, check_guard
 from numapin.doctor.kubelet import Reservation, check_reservation
-from numapin.doctor.runtime import Runtime, check_runtime
+from numapin.doctor.runtime import RuntimeVersion, check_runtime
 from numapin.host.kubelet import KubeletSettings
 from numapin.topology.example import two_socket
 from tests.support.sysfs import write_file, write_sysfs
@@ -191,12 +191,12 @@ def test_reservations_are_compared_without_a_topology(keys, kubelet, result):
     ],
 )
 def test_from_afar_the_runtimes_version_tells_its_defaults(named, results):
-    assert [finding.result for finding in check_runtime(Runtime.parse(named), None, False)] == results
+    assert [finding.result for finding in check_runtime(RuntimeVersion.parse(named), None, False)] == results
 
 
 def test_containerd_1_has_cdi_off_by_default(root):
     write_file(root / CONTAINERD, NRI_ON)
-    assert list(check_runtime(Runtime.parse("containerd://1.7.24"), root, False))[-1].result == "failed"
+    assert list(check_runtime(RuntimeVersion.parse("containerd://1.7.24"), root, False))[-1].result == "failed"
 
 
 def test_the_nodes_text_cannot_steer_the_terminal(root):

@@ -2,10 +2,9 @@
 
 import pytest
 
-from numapin.doctor.neighbours import check_neighbours
 from numapin.doctor.platform import platform_of
-from numapin.doctor.rivals import programs_in_pods
-from numapin.doctor.runtime import Runtime, check_runtime
+from numapin.doctor.rivals import check_neighbours, programs_in_pods
+from numapin.doctor.runtime import RuntimeVersion, check_runtime
 from tests.support.sysfs import write_file
 from tests.unit.doctor.test_doctor import CDI_ON, CONTAINERD, NRI_ON, assert_only, root, troubles  # noqa: F401
 
@@ -62,7 +61,7 @@ def test_talos_is_judged_by_the_containerd_that_runs_pods(host):
     assert troubles(host) == []
     write_file(host / "etc/cri/conf.d/cri.toml", NRI_ON.replace("false", "true"))
     assert_only(troubles(host), "failed nri", "/etc/cri/containerd.toml")
-    from_afar = check_runtime(Runtime.parse("containerd://2.1.5"), None, False, may_ship_nri_off=True)
+    from_afar = check_runtime(RuntimeVersion.parse("containerd://2.1.5"), None, False, may_ship_nri_off=True)
     assert {each.check: each.result for each in from_afar}["nri"] == "unknown"
 
 

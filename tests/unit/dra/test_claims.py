@@ -2,7 +2,7 @@ import pytest
 
 from numapin.dra.claims import read_claim
 from numapin.errors import InputError, Refusal
-from numapin.model.guarantees import Level
+from numapin.model.workloads import Level
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
 from numapin.topology.example import synthetic
 from tests.support.kubelet import allocated_claim

@@ -8,7 +8,7 @@ import pytest
 
 from numapin.cluster.view import read_report
 from numapin.errors import InputError
-from numapin.extender import wire
+from numapin.extender import server
 from numapin.extender.steering import Filtered
 from numapin.placement import published
 from tests.support.cluster_objects import container, pod, topology
@@ -43,7 +43,7 @@ def encoded(request):
 )
 def test_a_wrong_question_is_refused_with_the_cause(request_, error):
     with pytest.raises(InputError, match=re.escape(error)):
-        wire.read_question(encoded(request_))
+        server.read_question(encoded(request_))
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_a_wrong_question_is_refused_with_the_cause(request_, error):
 )
 def test_a_wrong_bind_is_refused_with_the_cause(change, error):
     with pytest.raises(InputError, match=re.escape(error)):
-        wire.read_bind_request(encoded(BIND | change))
+        server.read_bind_request(encoded(BIND | change))
 
 
 def places(value, path=()):
@@ -87,7 +87,7 @@ def test_any_value_in_any_place_gets_an_answer_or_an_input_error():
                 parent = parent[key]
             parent[last] = value
             try:
-                question = wire.read_question(encoded(damaged))
+                question = server.read_question(encoded(damaged))
             except InputError:
                 continue
             steering.extender.prioritize(question.pod, steering.extender.filter(question.pod, question.names).passed)
@@ -100,7 +100,7 @@ def test_a_spec_that_is_nested_to_any_depth_gets_an_answer_or_an_input_error(key
     request = encoded({"Pod": DB | {"spec": DB["spec"] | {key: "?"}}, "NodeNames": []})
     for depth in (*range(sys.getrecursionlimit() - 200, sys.getrecursionlimit()), 5000, 9000, 20_000):
         with suppress(InputError):
-            assert wire.read_question(request.replace(b'"?"', b"[" * depth + b"]" * depth)).pod.name == "db"
+            assert server.read_question(request.replace(b'"?"', b"[" * depth + b"]" * depth)).pod.name == "db"
 
 
 @pytest.mark.parametrize(
@@ -108,12 +108,12 @@ def test_a_spec_that_is_nested_to_any_depth_gets_an_answer_or_an_input_error(key
     [({"a": 10, "b": 0}, [{"Host": "a", "Score": 10}]), ({"a": 10, "b": 10}, []), ({}, [])],
 )
 def test_only_the_nodes_that_lead_are_sent_a_score(scores, sent):
-    assert wire.priorities(scores) == sent
+    assert server.priorities(scores) == sent
 
 
 def test_a_scheduler_that_sends_node_objects_gets_them_back():
     nodes = [{"metadata": {"name": name}} for name in "ab"]
-    question = wire.read_question(encoded({"Pod": DB, "Nodes": {"items": nodes}, "NodeNames": None}))
+    question = server.read_question(encoded({"Pod": DB, "Nodes": {"items": nodes}, "NodeNames": None}))
     reply = question.filter_reply(Filtered(["b"], {"a": "no"}))
     assert reply == {"Nodes": {"items": nodes[1:]}, "FailedNodes": {"a": "no"}}
 

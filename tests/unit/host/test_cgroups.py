@@ -1,7 +1,7 @@
 import pytest
 
 from numapin.host.cgroups import Cgroups, cgroup_directory
-from numapin.host.meminfo import read_memory_used
+from numapin.host.sysfs import read_memory_used
 from numapin.model.ledger import ORDINARY_PAGES
 from numapin.model.workloads import NO_QUOTA, Pinning
 from numapin.topology.machine import NumaNode

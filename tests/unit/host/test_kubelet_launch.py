@@ -5,8 +5,7 @@ import shutil
 import pytest
 
 from numapin.config.file import read_config
-from numapin.host.kubelet import read_kubelet
-from numapin.host.kubelet_launch import LaunchFinder
+from numapin.host.kubelet import LaunchFinder, read_kubelet
 from numapin.host.paths import HostPaths
 from numapin.topology.cpuset import format_cpulist
 from tests.support.sysfs import write_file

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from numapin.kube.threads import in_thread
+from numapin.kube.client import in_thread
 
 
 async def test_work_runs_on_a_thread_that_the_process_does_not_wait_for():

@@ -4,8 +4,7 @@ import threading
 import pytest
 
 from numapin.backoff import Backoff
-from numapin.kube.client import ApiError
-from numapin.kube.outage import Outage
+from numapin.kube.client import ApiError, Outage
 from numapin.kube.watch import Watch
 
 

@@ -1,8 +1,7 @@
 from types import SimpleNamespace
 
 from numapin.kube import watch
-from numapin.kube.client import ApiError
-from numapin.kube.outage import Outage
+from numapin.kube.client import ApiError, Outage
 
 
 def waits_of(monkeypatch, is_up, seconds):

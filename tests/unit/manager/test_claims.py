@@ -1,8 +1,7 @@
 import pytest
 
 from numapin.errors import Refusal, StoreError
-from numapin.model.guarantees import Level
-from numapin.model.workloads import ClaimUse
+from numapin.model.workloads import ClaimUse, Level
 from numapin.topology.cpuset import format_cpulist, parse_cpulist
 from numapin.topology.example import synthetic
 from tests.support.builders import CONFINED, Node, demand, pod_object, spec

@@ -5,8 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from numapin.manager.ports import EventKind
-from numapin.monitor.node_loads import Measurement
-from numapin.monitor.rebalancer import Rebalancer
+from numapin.monitor.rebalancer import Measurement, Rebalancer
 from numapin.topology.cpuset import lowest
 from numapin.topology.example import synthetic
 from tests.support.builders import CONFINED, GIB, Node, demand

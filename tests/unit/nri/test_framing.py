@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from numapin.nri import mux, ttrpc
+from numapin.nri import ttrpc
 
 
 def frames_of(data):
@@ -15,7 +15,7 @@ def frames_of(data):
 
 
 def test_a_call_is_laid_out_as_the_protocol_says():
-    call = mux.frame(2, ttrpc.request(3, "s", "m", b"p"))
+    call = ttrpc.frame(2, ttrpc.request(3, "s", "m", b"p"))
     assert call.hex(" ", -4) == "00000002 00000013 00000009 00000003 01000a01 7312016d 1a0170"
 
 
@@ -28,7 +28,7 @@ def test_an_empty_answer_is_a_bare_header():
 )
 def test_the_first_frame_fits_the_runtimes_buffer_and_one_more_holds_the_rest(size, expected):
     message = bytes(range(250)) * (size // 250) + bytes(size % 250)
-    pieces = [piece for _, piece in frames_of(mux.frame(1, message))]
+    pieces = [piece for _, piece in frames_of(ttrpc.frame(1, message))]
     assert [len(piece) for piece in pieces] == expected
     assert b"".join(pieces) == message
 
@@ -37,9 +37,9 @@ def test_the_first_frame_fits_the_runtimes_buffer_and_one_more_holds_the_rest(si
 @given(sizes=st.lists(st.sampled_from([0, 1, 200, 4080, 4096, 9000]), max_size=4), chunk=st.integers(1, 5000))
 def test_calls_arrive_whole_however_the_socket_cuts_them(sizes, chunk):
     sent = [(2 * number + 1, bytes([number]) * size) for number, size in enumerate(sizes)]
-    noise = mux.frame(2, b"of the other connection") + mux.frame(1, b"")
-    data = b"".join(mux.frame(1, ttrpc.request(stream, "s", "m", payload)) + noise for stream, payload in sent)
-    demultiplexer, reader = mux.Demultiplexer(), ttrpc.Reader()
+    noise = ttrpc.frame(2, b"of the other connection") + ttrpc.frame(1, b"")
+    data = b"".join(ttrpc.frame(1, ttrpc.request(stream, "s", "m", payload)) + noise for stream, payload in sent)
+    demultiplexer, reader = ttrpc.Demultiplexer(), ttrpc.Reader()
     received = [
         (stream, request.payload)
         for start in range(0, len(data), chunk)
@@ -51,9 +51,9 @@ def test_calls_arrive_whole_however_the_socket_cuts_them(sizes, chunk):
 
 
 def test_an_oversized_frame_is_refused_at_its_header():
-    assert mux.Demultiplexer().feed(struct.pack(">II", 1, 16 << 20)) == []
-    with pytest.raises(mux.ProtocolError, match="over the limit"):
-        mux.Demultiplexer().feed(struct.pack(">II", 1, (16 << 20) + 1))
+    assert ttrpc.Demultiplexer().feed(struct.pack(">II", 1, 16 << 20)) == []
+    with pytest.raises(ttrpc.ProtocolError, match="over the limit"):
+        ttrpc.Demultiplexer().feed(struct.pack(">II", 1, (16 << 20) + 1))
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_an_oversized_frame_is_refused_at_its_header():
     ],
 )
 def test_a_bad_message_is_a_protocol_error(data, complaint):
-    with pytest.raises(mux.ProtocolError, match=complaint):
+    with pytest.raises(ttrpc.ProtocolError, match=complaint):
         ttrpc.Reader().requests(data)
 
 
@@ -76,5 +76,5 @@ def test_a_request_above_4_mib_is_read_because_old_runtimes_send_them():
 
 
 def test_nothing_is_sent_that_the_runtime_would_refuse():
-    with pytest.raises(mux.ProtocolError, match="runtime's limit"):
+    with pytest.raises(ttrpc.ProtocolError, match="runtime's limit"):
         ttrpc.response(1, bytes(4 << 20))

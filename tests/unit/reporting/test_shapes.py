@@ -2,9 +2,8 @@
 
 import pytest
 
-from numapin.reporting.queue import SnapshotQueue
 from numapin.reporting.slices import SliceSubject
-from numapin.reporting.writer import Writer
+from numapin.reporting.writer import SnapshotQueue, Writer
 from tests.support.api_model import SLICE, ModelApi
 from tests.support.snapshots import claimed, plain, plan_of, snapshot
 

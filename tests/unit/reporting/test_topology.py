@@ -3,8 +3,7 @@ from dataclasses import replace
 import pytest
 
 from numapin.model.ledger import ORDINARY_PAGES, Booking
-from numapin.reporting.fingerprint import digest
-from numapin.reporting.topology import render
+from numapin.reporting.topology import digest, render
 from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.example import synthetic
 from tests.support.snapshots import attributes_of, claimed, plain, plan_of, pod_object, snapshot, zone_of

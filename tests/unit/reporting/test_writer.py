@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from numapin.kube.client import ApiError
 from numapin.placement.capacity import EXCLUSIVE_CPUS
 from numapin.placement.node import Measured
-from numapin.reporting import extended, stamps
+from numapin.reporting import extended, writer
 from tests.support.api_model import KINDS, NODE, SLICE, TOPOLOGY, Fault, ModelReporting
 from tests.support.snapshots import plain, snapshot
 
@@ -70,7 +70,7 @@ def test_withdrawing_fences_a_first_write_that_is_still_on_its_way():
     reporting.publish(snapshot(offering=False))
     reporting.settle()
     assert not reporting.api.land()
-    assert not stamps.is_stamped(reporting.api.objects[NODE]["node1"])
+    assert not writer.is_stamped(reporting.api.objects[NODE]["node1"])
 
 
 def test_an_older_snapshot_does_not_replace_a_newer_one():
@@ -124,7 +124,7 @@ def test_observing_writes_nothing_and_leaves_other_agents_their_objects():
 @pytest.mark.parametrize("garbage", ["", "x", "-1", "9" * 5000, "²"])
 def test_a_garbled_sequence_number_stops_nothing(garbage):
     reporting = published()
-    reporting.api.patch(f"{NODE}/node1", {"metadata": {"annotations": {stamps.SEQUENCE: garbage}}})
+    reporting.api.patch(f"{NODE}/node1", {"metadata": {"annotations": {writer.SEQUENCE: garbage}}})
     reporting.publish(snapshot(HELD))
     reporting.settle()
     assert reporting.extended() == {EXCLUSIVE_CPUS: 12}

@@ -26,7 +26,7 @@ from numapin.scheduling import (
     rank_zones,
     select_zone,
 )
-from numapin.scheduling.spread import ESTIMATE_ERROR, Spread
+from numapin.scheduling.moves import ESTIMATE_ERROR, Spread
 from tests.support import direct_scheduling as direct
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)

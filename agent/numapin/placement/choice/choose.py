@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from numapin.model.reasons import Refused, Why
-from numapin.placement.choice.nodes import on_one_node, on_several_nodes
+from numapin.placement.choice.nodes import on_one_node, on_several_nodes, spread_evenly
 from numapin.placement.choice.packing import Packing
 from numapin.placement.choice.request import Choice, CpuRequest, Rank
-from numapin.placement.choice.spread import spread_evenly
 from numapin.text import counted
 from numapin.topology.cpuset import format_cpulist, union
 from numapin.topology.machine import Machine

@@ -1,14 +1,129 @@
-"""The best CPUs for one request inside a given area: one NUMA node, or several."""
+"""The best CPUs for one request inside an area, which is one NUMA node or several, and how they fall short.
 
-from collections.abc import Iterable, Iterator
+Caches are picked first, then cores. Cores may differ in size, so they are counted, never derived from a thread count.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
 
-from numapin.placement.choice.cores import best_mix, first_cpus, take_threads, take_whole_cores
-from numapin.placement.choice.cover import fewest, preferring
-from numapin.placement.choice.quality import forced_caches, forced_split_cores, split_cores
 from numapin.placement.choice.request import CpuRequest
-from numapin.topology.cpuset import union
+from numapin.topology.cpuset import lowest, mask_of, members, union
 from numapin.topology.machine import Machine
+
+
+def fewest(room: Mapping[int, int], need: int) -> list[int]:
+    """The roomiest zones, roomiest first, until they cover the need. Empty if all together do not."""
+    zones = []
+    for zone in sorted(room, key=room.__getitem__, reverse=True):
+        zones.append(zone)
+        need -= room[zone]
+        if need <= 0:
+            return zones
+    return []
+
+
+def preferring(order: Iterable[int], roomiest: list[int], room: Mapping[int, int], need: int) -> list[int]:
+    """As many zones as `roomiest` that also cover the need, and come as early in `order` as they can."""
+    unsettled = roomiest.copy()
+    slack = sum(room[zone] for zone in roomiest) - need
+    chosen = []
+    for zone in order:
+        if not unsettled:
+            break
+        if zone in unsettled:
+            unsettled.remove(zone)
+            chosen.append(zone)
+        elif room[unsettled[-1]] - room[zone] <= slack:
+            slack -= room[unsettled.pop()] - room[zone]
+            chosen.append(zone)
+    return chosen
+
+
+def best_mix(machine: Machine, whole: int, count: int) -> tuple[int, list[int]]:
+    """The most CPUs, up to `count`, that cores in `whole` add up to, and how many cores of each class that takes."""
+    if len(machine.core_classes) == 1:
+        size = machine.core_classes[0][0]
+        cores = min(count, whole.bit_count()) // size
+        return cores * size, [cores]
+
+    stock = [(size, min(count, (cpus & whole).bit_count()) // size) for size, cpus in machine.core_classes]
+    totals = [1]  # bit n of totals[i]: the last i classes can add up to n
+    for size, cores in reversed(stock):
+        totals.append(union(totals[-1] << size * taken for taken in range(cores + 1)))
+    best = left = (totals.pop() & (2 << count) - 1).bit_length() - 1
+    mix = []
+    for size, cores in stock:
+        later = totals.pop()
+        mix.append(next(taken for taken in range(min(cores, left // size), -1, -1) if later >> left - size * taken & 1))
+        left -= size * mix[-1]
+    return best, mix
+
+
+def take_whole_cores(machine: Machine, parts: Sequence[int], whole: int, count: int) -> int:
+    """Cores of `whole` with as near `count` CPUs as they can have, emptying the parts in order."""
+    taken = 0
+    for (_, alike), wanted in zip(machine.core_classes, best_mix(machine, whole, count)[1], strict=True):
+        for part in parts:
+            first_threads = part & whole & alike & machine.first_threads
+            while wanted and first_threads:
+                taken |= first_threads & -first_threads
+                first_threads &= first_threads - 1
+                wanted -= 1
+    return machine.with_siblings(taken)
+
+
+def take_threads(machine: Machine, parts: Sequence[int], whole: int, count: int) -> int:
+    """`count` CPUs from as few cores as possible, breaking into a whole core only when no used one has room."""
+    untouched = union(parts) & whole
+    scraps = []
+    for part in parts:
+        used = part & ~whole
+        while used:
+            scraps.append(machine.core_of[lowest(used)] & used)
+            used &= ~scraps[-1]
+    if fitting := [scrap for scrap in scraps if scrap.bit_count() >= count]:
+        return first_cpus(min(fitting, key=int.bit_count), count)
+    if untouched:
+        first = next(part & untouched for part in parts if part & untouched)
+        return first_cpus(machine.core_of[lowest(first)], count)
+    scraps.sort(key=int.bit_count, reverse=True)
+    return mask_of(islice((cpu for scrap in scraps for cpu in members(scrap)), count))
+
+
+def first_cpus(cpus: int, count: int) -> int:
+    return mask_of(islice(members(cpus), count))
+
+
+class Shortcomings(NamedTuple):
+    split_core: bool
+    """Holds parts of more cores than its size forces: 3 CPUs on two-thread cores must split one, 4 need not."""
+    several_nodes: bool
+    extra_cache: bool
+    """Touches more last-level caches than its size forces."""
+
+
+def shortcomings(machine: Machine, cpus: int) -> Shortcomings:
+    count = cpus.bit_count()
+    return Shortcomings(
+        split_core=split_cores(machine, cpus) > forced_split_cores(machine, count),
+        several_nodes=machine.nodes_of(cpus).bit_count() > 1,
+        extra_cache=len(machine.caches_of(cpus)) > forced_caches(machine, count),
+    )
+
+
+def split_cores(machine: Machine, cpus: int) -> int:
+    """The number of cores of which `cpus` has a part only."""
+    others = machine.with_siblings(cpus) & ~cpus
+    return others and (machine.with_siblings(others) & machine.first_threads).bit_count()
+
+
+def forced_split_cores(machine: Machine, count: int) -> int:
+    return 0 if best_mix(machine, machine.online, count)[0] == count else 1
+
+
+def forced_caches(machine: Machine, count: int) -> int:
+    return -(-count // machine.largest_cache)
 
 
 class Flaws(NamedTuple):

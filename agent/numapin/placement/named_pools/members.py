@@ -4,21 +4,20 @@ from dataclasses import replace
 
 from numapin.config.named_pools import NamedPool
 from numapin.config.options import OFF, Isolation
-from numapin.model.guarantees import Level
 from numapin.model.ledger import ContainerGrant, Decision, InstanceGrant, InstanceId
 from numapin.model.reasons import Reason, Refused, Why
-from numapin.model.workloads import QUOTA_PER_MILLICORE
+from numapin.model.workloads import QUOTA_PER_MILLICORE, Level
 from numapin.placement.eligibility import Pool, is_listed, isolated_closed_to, isolation
 from numapin.placement.exclusive import CpuSearch, find_cpus
 from numapin.placement.grants import grant_for, reusable_grants
 from numapin.placement.hints import NO_HINTS, Hints
 from numapin.placement.locality import affinity_hints, memory_hints, nodes_of_own_devices, spreading_hint
 from numapin.placement.model import Allocation, ContainerRequest, Held, Trigger
-from numapin.placement.named_pools.following import on_instance
 from numapin.placement.named_pools.instances import (
     instance_id,
     instances_of,
     isolation_of,
+    on_instance,
     requested,
     running_cpus,
     shrunk,

@@ -8,8 +8,7 @@ from numapin.config.annotations import PodOptions, read_annotations
 from numapin.config.named_pools import NamedPool
 from numapin.config.options import Options
 from numapin.config.plan import Plan
-from numapin.model.guarantees import Constraints
-from numapin.model.workloads import Sandbox
+from numapin.model.workloads import Constraints, Sandbox
 from numapin.placement.claims import claims_of
 from numapin.placement.model import ContainerRequest
 from numapin.placement.named_pools.instances import pool_of

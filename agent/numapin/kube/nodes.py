@@ -1,3 +1,0 @@
-"""Where Node objects are."""
-
-NODES = "/api/v1/nodes"
