@@ -26,6 +26,8 @@ def test_check_then_observe_then_take_over(cluster, pods):
     cluster.switch_cpu_manager("none")
     cluster.numapin("doctor", node.NAME)
     residents.move_in(cluster)
+    # Its pages are on NUMA node 1, where a pod without any would not be placed.
+    pods.start(guaranteed("heavy", 2, script="taskset 10 dd if=/dev/zero bs=64M count=1 | sleep 1d"))
 
     # Observing shows what would change, and changes and offers nothing.
     agent.install({"mode": "observe"})
@@ -42,7 +44,9 @@ def test_check_then_observe_then_take_over(cluster, pods):
     for attempt in eventually():
         with attempt:
             assert pods.cgroup("db").cpus == residents.DB_CPUS
-            assert pods.cgroup("web").cpus == residents.SHARED - {8, 9}
+            assert pods.cgroup("web").cpus == residents.SHARED - {4, 5, 8, 9}
             assert agent.cpuset(2, "exclusive") == {8, 9}
     assert pods.cgroup("legacy").cpus == {8, 9}
+    assert pods.cgroup("heavy").cpus == {4, 5}
+    assert pods.memory_by_zone("heavy", "memory.numa_stat", "anon")[1] >= 64 << 20
     cluster.numapin("doctor", node.NAME)

@@ -14,6 +14,8 @@ from numapin.placement.node import NodeState
 from numapin.scheduling import WorkloadStats, ZoneStats, rank_zones
 from numapin.topology.cpuset import mask_of, union
 
+_FEW_PAGES = 8 << 20  # bytes; less is not worth breaking into an empty NUMA node
+
 
 def affinity_hints(
     node: NodeState, request: ContainerRequest, *, exclusive: bool
@@ -36,7 +38,7 @@ def memory_hints(node: NodeState, request: ContainerRequest) -> list[TopologyHin
     """A running container is drawn to its pages before it is drawn to free memory."""
     hints = _free_memory_hints(node, request)
     if resident := request.container.resident:
-        rank = {each.id: (-resident.get(each.id, 0),) for each in node.plan.machine.cpu_nodes}
+        rank = {each.id: (-(resident.get(each.id, 0) // _FEW_PAGES),) for each in node.plan.machine.cpu_nodes}
         hints.insert(
             len(hints) if request.options.memory_nodes else 0, NumaHint(EVERY_NODE, False, Why.PAGES_THERE(), rank)
         )
