@@ -129,7 +129,7 @@ def test_the_installed_rights_and_configuration_are_checked(installed):
     assert "the kubelet reserves 2 CPUs, but numapin reserves 4 CPUs" in checks["reservation"]
 
     role = installed.client.get(f"{RBAC}/clusterroles/numapin")
-    role["rules"] = [rule for rule in role["rules"] if rule["resources"] != ["nodes/status"]]
+    role["rules"] = [rule for rule in role["rules"] if "nodes/status" not in rule["resources"]]
     installed.client.put(f"{RBAC}/clusterroles/numapin", role)
     installed.client.patch("/api/v1/namespaces/kube-system/configmaps/numapin", {"data": {"config.yaml": "mode: on"}})
     code, checks = doctor(installed.kubeconfig)
