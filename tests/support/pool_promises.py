@@ -112,7 +112,8 @@ class PoolPromises:
             if entry.desired.quota == -1:
                 assert instance.id.is_for_one_container, "members that share CPUs keep their quotas"
         elif self._pool_for(entry.sandbox, entry.container.name):
-            had_own_cpus = allocation.own_cpus or allocation.request.trigger is Trigger.RESIZE  # from before the pool
+            # It keeps CPUs from before the pool. A resize can take those away, and a move then leaves it as shared.
+            had_own_cpus = allocation.own_cpus or allocation.request.trigger in (Trigger.RESIZE, Trigger.MOVE)
             assert allocation.degraded or had_own_cpus, "a member without its instance"
 
     def _check_changes(self, before, may_move):
