@@ -69,10 +69,12 @@ def test_a_kept_cluster_is_used_only_if_it_finished_starting_on_the_wanted_runti
     kept.kubectl = lambda *arguments: "{}"
     assert not kept.is_usable()
 
-    (kept.directory / "started").write_text(repr(chosen_runtime({"NUMAPIN_E2E_OCI_RUNTIME": "crun"})))
-    assert not kept.is_usable()
+    other_runtime = repr(chosen_runtime({"NUMAPIN_E2E_OCI_RUNTIME": "crun"}))
+    for wanted, other in ((repr(kept.node.runtime), other_runtime), (" isolcpus=12-15", "")):
+        (kept.directory / "started").write_text(kept._description.replace(wanted, other))
+        assert not kept.is_usable()
 
-    (kept.directory / "started").write_text(repr(kept.node.runtime))
+    (kept.directory / "started").write_text(kept._description)
     assert kept.is_usable()
 
     kept.node.states = ["silent"]
