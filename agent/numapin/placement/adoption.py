@@ -65,9 +65,11 @@ def adopt(node: NodeState, requests: Sequence[ContainerRequest], cpusets: Iterab
         if key in found and key.instance not in node.ledger.instances and not mistaken_grants(node, group[0]):
             node = _with_instance(node, key.instance, pool, group, found[key])
     siblings = kept_shared(node.plan, node.ledger)  # also those of the instances that were just adopted
+    shared = union(others) & ~node.ledger.exclusive
     for request in sorted(strangers, key=_may_show_pods_request):
         cpus = found.get(request.container.id, 0)
-        if cpus & siblings or (_may_show_pods_request(request) and exceeds_pod(node, request, ())):
+        is_doubted = _may_show_pods_request(request) and _may_be_a_pool(node.plan, cpus, shared)
+        if cpus & siblings or (is_doubted and exceeds_pod(node, request, ())):
             cpus = 0
         if cpus or not request.current.cpus & ~union(claim.usable for claim in claims_of(node, request)):
             node = node._replace(ledger=node.ledger.changed(add=[_grant(node, request, cpus)]))
@@ -78,6 +80,11 @@ def _may_show_pods_request(request: ContainerRequest) -> bool:
     """The runtime shows a pod-level request as a container's, whose shared CPUs may then just be of that size."""
     was_granted = request.container.announced_cpus & request.current.cpus or request.current.quota == NO_QUOTA
     return not was_granted and request.resources.cpu_request == request.pod_cpu_request
+
+
+def _may_be_a_pool(plan: Plan, cpus: int, shared: int) -> bool:
+    """A shared pool has all the shared CPUs of its NUMA nodes."""
+    return bool(cpus & shared) or not plan.machine.cpus_of(plan.machine.nodes_of(cpus)) & plan.ordinary & shared
 
 
 def _candidate(node: NodeState, request: ContainerRequest) -> _Candidate | None:

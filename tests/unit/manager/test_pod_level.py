@@ -249,8 +249,11 @@ def test_shared_cpus_are_not_adopted_for_a_pod_whose_cpus_a_stopped_container_ha
     assert node.manager.ledger.exclusive.bit_count() == 11
 
 
-def test_a_container_whose_request_equals_its_sandboxs_outdated_one_keeps_its_cpus_through_a_lost_store():
-    node = Node(expects_pods=True)
+@pytest.mark.parametrize("lifts_quota", [True, False])
+def test_a_container_whose_request_equals_its_sandboxs_outdated_one_keeps_its_cpus_through_a_lost_store(lifts_quota):
+    node = Node(expects_pods=True, liftQuota=lifts_quota)
+    if not lifts_quota:  # then only a shared neighbour shows that its CPUs are not the shared ones
+        node.burstable(0.1)
     elsewhere, sandbox = node.guaranteed(6), node.pod("resized", cpu=2)
     first, second = (node.create(sandbox, name, demand(1)) for name in ("first", "second"))
     node.resize(second, 2)
