@@ -196,7 +196,12 @@ class Episode:
         self._check()
         with self.promises.request(may_refuse=not self.promises.must_run(pod.sandbox, name, wants)):
             ledger = world.manager.ledger
+            plain = world.manager.plain_pinning(pod.sandbox.id, name, wants.cpu_request)
             adjustment = world.manager.container_created(pod.sandbox, created)
+            if plain:
+                assert adjustment == (plain, 0, 0, "", None)
+                assert not world.manager.has_pending
+                world.outcomes["foretold a plain container"] += 1
             self.promises.check_created(pod.sandbox, created, ledger)
             assert adjustment.pinning.cpus or pod.sandbox.namespace == "kube-system"
             created = created._replace(announced_cpus=adjustment.own_cpus)

@@ -91,7 +91,9 @@ class IsolatedNode(MemoryStore):
                 request = wire.SynchronizeRequest.FromString(payload)
                 return self.events.synchronize(request.pods, request.containers)
             is_handled = method in self.events.handlers
-            return self.events.handle(method, wire.EventRequest.FromString(payload)) if is_handled else b""
+            reply = self.events.handle(method, wire.EventRequest.FromString(payload)) if is_handled else b""
+            self.events.replied()
+            return reply
         except CallFailed as error:
             raise Refused(Status(code=2, message=str(error))) from None
         except Killed:

@@ -44,6 +44,7 @@ from numapin.placement.inventory import Inventory
 from numapin.placement.loans import Loan
 from numapin.placement.moves import movable_from
 from numapin.placement.node import Measured, NewRules, OtherPool, Reallocation, Unassign, UnassignAll
+from numapin.placement.plain import plain_pinning
 from numapin.placement.pools import SharedPool
 from numapin.placement.reallocate import replan
 from numapin.placement.shared import present_decision
@@ -136,6 +137,16 @@ class ResourceManager:
         """`dropped` has the settings that this runtime would ignore, each with the cause."""
         self._cache.dropped_by_runtime = dropped or {}
         self._cache.on_crio = name.lower() == "cri-o"
+
+    def plain_pinning(self, sandbox_id: str, name: str, request: int) -> Pinning | None:
+        """Foretells `container_created` for a plain container without a cpuset. Then no update comes with it."""
+        pod = self._cache.by_sandbox.get(sandbox_id)
+        if not (pod and pod.is_read and pod.sandbox.id == sandbox_id) or self._updates:
+            return None
+        pod_object = self._cache.pod_object(pod)
+        if pod.sandbox.uid == self._cache.own_pod_uid or (pod_object and pod_object.own_resources):
+            return None
+        return plain_pinning(self._state.node, pod.sandbox, name, request)
 
     def container_created(self, sandbox: Sandbox, container: Container) -> Adjustment:
         pod = self._enter_sandbox(sandbox)

@@ -2,16 +2,16 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from numapin.errors import Refusal
 from numapin.host.cgroups import Cgroups
 from numapin.host.devices import DeviceLocator
-from numapin.manager.manager import ResourceManager
+from numapin.manager.manager import Adjustment, ResourceManager
 from numapin.manager.updates import SMALL_BATCH, Batch
-from numapin.model.workloads import Container, Sandbox
+from numapin.model.workloads import Container, Pinning, Sandbox
 from numapin.nri import marks, reading, replies, ttrpc
 from numapin.nri.connection import CallFailed
 from numapin.nri.listing import Listed
@@ -43,6 +43,8 @@ class Events:
         self._on_crio = False
         self._prompted = ""
         """The container whose own update has been prompted for, until the reply that carries it."""
+        self._answered: tuple[EventMessage, Pinning] | None = None
+        """A plain container's creation, from its reply until the manager is told."""
         self.wanted = reading.WANTED._replace(label_keys=self._label_keys)
         # Each event holds up the node's runtime, so those that tell nothing new are not asked for.
         self.handlers: dict[str, Callable[[EventMessage], bytes | None]] = {
@@ -65,11 +67,21 @@ class Events:
         self._manager.runtime_connected(runtime.runtime_name, replies.dropped_by(runtime))
 
     def handle(self, name: str, event: EventMessage) -> bytes:
-        """The reply. Raises CallFailed to make the runtime refuse the container or its resize."""
+        """The reply, which `replied` must follow. Raises CallFailed to make the runtime refuse the request."""
         self._manager.reply_applied()  # the runtime applies a reply before it sends the next event
+        return self._run(name, self.handlers[name], event)
+
+    def replied(self) -> None:
+        """Does what the runtime need not have waited for."""
+        if self._answered:
+            (event, pinning), self._answered = self._answered, None
+            with suppress(CallFailed):  # the container runs, and is taken in at its next event
+                self._run("CreateContainer", partial(self._place_answered, pinning), event)
+
+    def _run(self, name: str, handler: Callable[[EventMessage], bytes | None], event: EventMessage) -> bytes:
         try:
             self._quotas.lift_sent()
-            return self.handlers[name](event) or b""
+            return handler(event) or b""
         except Refusal as refusal:
             raise CallFailed(f"numapin: {refusal}") from refusal
         except Exception as fault:
@@ -154,9 +166,13 @@ class Events:
         self._manager.sandbox_stopped(event.pod.id)
 
     def _create(self, event: EventMessage) -> bytes:
-        sandbox = self._manager.sandbox(event.pod.id) or reading.read_sandbox(event.pod)
-        container = reading.read_container(event.container, sandbox.qos, self._devices)
-        adjustment = self._manager.container_created(sandbox, container)
+        container = event.container
+        cpu = container.linux.resources.cpu
+        plain = self._manager.plain_pinning(event.pod.id, container.name, marks.request_of(cpu.shares.value))
+        if plain and not cpu.cpus:
+            self._answered = event, plain
+            return replies.adjustment(plain) + marks.answered(container.id)
+        adjustment = self._place(event)
         if not self._manager.pinning_enabled:
             return b""
         own = replies.adjustment(adjustment.pinning, adjustment.own_cpus, adjustment.own_mems, adjustment.partition)
@@ -164,6 +180,16 @@ class Events:
         if settings := adjustment.settings:
             own += replies.process_settings(settings)
         return own + self._updates(replies.IN_CREATE_REPLY, event.container.id, hurried=True)
+
+    def _place(self, event: EventMessage) -> Adjustment:
+        sandbox = self._manager.sandbox(event.pod.id) or reading.read_sandbox(event.pod)
+        container = reading.read_container(event.container, sandbox.qos, self._devices)
+        return self._manager.container_created(sandbox, container)
+
+    def _place_answered(self, answer: Pinning, event: EventMessage) -> None:
+        if self._place(event).pinning != answer:
+            log.error("took a container for a plain one; correcting it", extra={"container": event.container.id})
+            self._manager.update_dropped(event.container.id)
 
     def _created(self, event: EventMessage) -> None:
         self._note_progress(event, started=False)

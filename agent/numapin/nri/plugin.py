@@ -83,6 +83,7 @@ class Session:
         raise CallFailed(f"numapin does not serve {method}", ttrpc.UNIMPLEMENTED)
 
     def served(self, seconds: float) -> None:
+        self._events.replied()
         self._on_reply(self._serving, seconds)
 
     def _trimmed(self, request: Request) -> bytes:

@@ -30,4 +30,5 @@ def test_the_promises_hold_after_every_step(caplog, tmp_path):
     of_pools |= {"left a pool its CPUs", "lent CPUs", "an instance gave way", "divided a pod's CPUs"}
     of_guard = {"the guard refused", "the guard restarted an owner", "the guard started one that shares"}
     others = {"granted", "refused", "moved", "restarted", "lost the store", "kept the headroom", "averaged a quota"}
-    assert outcomes.keys() == {"kept room for a crashed container", "caught up", *others, *of_pools, *of_guard}
+    others |= {"kept room for a crashed container", "caught up", "foretold a plain container"}
+    assert outcomes.keys() == {*others, *of_pools, *of_guard}

@@ -78,6 +78,8 @@ class Node:
             return self.events.handle(method, wire.EventRequest.FromString(payload)) if is_handled else b""
         except CallFailed as error:
             raise Refused(Status(code=2, message=str(error))) from None
+        finally:
+            self.events.replied()
 
     def push(self):
         while self.manager.has_pending:

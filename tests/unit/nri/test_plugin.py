@@ -6,19 +6,22 @@ import threading
 from unittest.mock import Mock
 
 import pytest
+import uvloop
 
 from numapin.config.keys import Config
 from numapin.config.plan import make_plan
 from numapin.host.devices import DeviceLocator
 from numapin.manager.manager import ResourceManager
 from numapin.model.ledger import Ledger
+from numapin.model.workloads import Claim, ClaimPart, Constraints, Pinning
 from numapin.nri import events, ttrpc
 from numapin.nri.plugin import NriPlugin
 from numapin.nri.pushing import takes_unsolicited_updates
 from numapin.topology.cpuset import parse_cpulist
 from numapin.topology.example import two_socket
+from tests.support import cgroup_values
 from tests.support.agent import OWN_POD_UID, eventually, host_root
-from tests.support.runtime import BURSTABLE, GUARANTEED, OLD_NRI, FakeRuntime, Refused
+from tests.support.runtime import BURSTABLE, GUARANTEED, OLD_NRI, FakeContainer, FakeRuntime, Refused
 
 POOL = parse_cpulist("1-7,9-15")
 BUG = Mock(side_effect=KeyError("a bug"))
@@ -32,7 +35,11 @@ def manager():
 
 @contextlib.contextmanager
 def connected(manager, on_reply=lambda method, seconds: None, **runtime_options):
-    with host_root() as root, FakeRuntime(root, **runtime_options) as runtime, asyncio.Runner() as runner:
+    with (
+        host_root() as root,
+        FakeRuntime(root, **runtime_options) as runtime,
+        asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner,
+    ):
         plugin = NriPlugin(manager, runtime.paths, DeviceLocator(runtime.paths.sys), on_reply)
         manager._publisher = plugin
         loop = runner.get_loop()
@@ -53,6 +60,30 @@ def runtime(manager):
         yield fake
 
 
+def test_a_plain_container_is_answered_before_it_is_placed(manager, runtime):
+    answered, place = threading.Event(), manager.container_created
+    manager.container_created = lambda *facts: answered.wait(10) and place(*facts)
+    pod = runtime.run_pod("web", BURSTABLE, cpu=0.1)
+    web = FakeContainer(pod, cgroup_values.container(pod, "web", 0.1))
+
+    runtime.begin_create(web)
+
+    assert not manager.containers()
+    answered.set()
+    runtime.finish_create(web)
+    runtime.start_container(web)
+    assert web.cpus == POOL
+    assert manager.node.pools.requests == 100
+
+
+def test_a_container_that_was_taken_for_a_plain_one_is_corrected(manager, runtime):
+    manager.plain_pinning = lambda *_: Pinning(POOL, 3)
+
+    dpdk = runtime.run("dpdk", cpu=2)
+
+    eventually(lambda: dpdk.cpus == manager.ledger.exclusive != 0)
+
+
 def test_a_fault_gives_the_shared_pool_to_containers_that_asked_for_nothing(manager, runtime, caplog):
     dpdk = runtime.run("dpdk", cpu=2)
     manager.container_created = manager.container_found = BUG
@@ -66,6 +97,7 @@ def test_a_fault_gives_the_shared_pool_to_containers_that_asked_for_nothing(mana
 
 @pytest.mark.parametrize("asks", [{"cpu": 2}, {"qos": BURSTABLE, "env": ["NUMAPIN_CLAIM_a=token"]}])
 def test_a_fault_holds_back_a_container_that_counts_on_its_own_cpus(manager, runtime, asks):
+    manager.claim_allocated(Claim("a", "default", "a", (ClaimPart("cpus", "numa-0", 2, POOL, False, Constraints()),)))
     manager.container_created = BUG
     with pytest.raises(Refused, match="could not place the container"):
         runtime.run("dpdk", **asks)
