@@ -27,6 +27,7 @@ _Body = Json | list[Json] | bytes | None
 NO_ANSWER = 0
 _JSON = "application/json"
 _PROTOBUF = "application/vnd.kubernetes.protobuf"
+_METADATA = f"{_JSON};as=PartialObjectMetadata;g=meta.k8s.io;v=v1,{_JSON}"
 _LONGEST_RETRY_AFTER = 60.0
 _LIST_SECONDS = 30.0  # in a large cluster the server may scan every pod for one page
 _LONGEST_MESSAGE = 500
@@ -146,11 +147,12 @@ class KubeClient:
         seconds: int,
         on_open: Callable[[], None] = lambda: None,
         unread: Collection[str] = (),
+        only_metadata: bool = False,
         **query: str,
     ) -> Iterator[Json]:
         """The events of one watch request, which the server ends after `seconds`."""
         query |= {"watch": "true", "timeoutSeconds": str(seconds)}
-        with self._open("GET", path, query, None, self._timeout) as response:
+        with self._open("GET", path, query, None, self._timeout, _METADATA if only_metadata else _JSON) as response:
             if response.connection and response.connection.sock:  # the headers come at once; events need not
                 response.connection.sock.settimeout(seconds + self._timeout)
             on_open()

@@ -29,7 +29,7 @@ class Watch(Generic[T]):
     """Requests, parsing and `read` run on a thread; the three callbacks run on the loop, in the server's order.
 
     `on_list` replaces everything known so far. It comes first, and again whenever events may have been missed.
-    A list is one request, unless there is a `page_size`.
+    A list is one request, unless there is a `page_size`. With `only_metadata`, events may lack all else.
     """
 
     def __init__(
@@ -44,6 +44,7 @@ class Watch(Generic[T]):
         on_delete: Callable[[T], None],
         unread: Collection[str] = (),
         page_size: int | None = None,
+        only_metadata: bool = False,
     ) -> None:
         self._client = client
         self._path = path
@@ -54,6 +55,7 @@ class Watch(Generic[T]):
         self._on_delete = on_delete
         self._unread = unread
         self._page_size = page_size
+        self._only_metadata = only_metadata
         self._watches = 0
         self._position: str | None = None
         self._stopped = threading.Event()
@@ -123,6 +125,7 @@ class Watch(Generic[T]):
             random.randint(*_WATCH_SECONDS),
             on_open,
             self._unread,
+            self._only_metadata,
             fieldSelector=self._selector,
             resourceVersion=self._position or "",
             allowWatchBookmarks="true",

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from enum import StrEnum
+from operator import attrgetter
 from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
@@ -13,6 +14,7 @@ from numapin.model.ledger import Ledger, Owner
 from numapin.model.workloads import Container, Pinning, Pod, Sandbox
 from numapin.placement import Allocation, NodeState
 from numapin.placement.capacity import spare_cpus
+from numapin.placement.owners import owners
 from numapin.problems import ProblemKind
 
 
@@ -70,13 +72,11 @@ class Snapshot(NamedTuple):
 
     @property
     def exclusive_containers(self) -> Sequence[ExclusiveContainer]:
-        """Empty unless the node is `offering`. This looks at every container, so keep it off the reply path."""
+        """Empty unless the node is `offering`."""
         return [
             ExclusiveContainer(request.sandbox, request.container, request.options, fixed, bool(member), request.quota)
-            for of_pod in (self.node.allocations.values() if self.offering else ())
-            for request, fixed, member in (
-                (each.request, each.fixed, each.member) for each in of_pod.values() if each.own_cpus
-            )
+            for request, fixed, member in map(attrgetter("request", "fixed", "member"), owners(self.node))
+            if self.offering
         ]
 
 

@@ -9,11 +9,13 @@ import base64
 import hashlib
 import json
 import zlib
+from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from pydantic import NonNegativeInt
@@ -196,10 +198,13 @@ class PublishedNode(NamedTuple):
 class _Listed(NamedTuple):
     """A pod or a claim that takes anything. Sorted, like ones come together, which compresses well."""
 
+    is_begun: bool
     likeness: str
     digest: str
     holding: _Holding
-    is_granted: bool
+
+
+_DIGEST, _HOLDING = attrgetter("digest"), attrgetter("holding")
 
 
 class Describer:
@@ -210,6 +215,7 @@ class Describer:
         self._grants: Mapping[Owner, object] = {}
         self._numbering: object = None
         self._listed: dict[str, _Listed] = {}
+        self._in_order: list[_Listed] = []
         self._plan: tuple[Plan, dict[str, Any]] | None = None
 
     def describe(self, node: NodeState, pods: Mapping[str, Pod]) -> dict[str, Any]:
@@ -219,18 +225,16 @@ class Describer:
         rule_pods, rule_groups = _rule_pods(node)
         members = dict(_members(node.pools))
         self._follow(node, pods, {key: place for place, key in enumerate(members)}, rule_groups)
-        in_order = sorted(self._listed.values())
-        granted = [each for each in in_order if each.is_granted]
-        begun = [each for each in in_order if not each.is_granted]
+        digests, granted = list(map(_DIGEST, self._in_order)), bisect_left(self._in_order, (True,))
         return {
             **self._plan[1],
             "exclusive": format_cpulist(node.ledger.exclusive),
             "booked": sorted((*key, amount) for key, amount in node.free_memory().booked.items() if amount),
             "members": list(members.values()),
             "rules": rule_pods,
-            "granted": [each.digest for each in granted],
-            "begun": [each.digest for each in begun],
-            "held": [each.holding for each in granted + begun],
+            "granted": digests[:granted],
+            "begun": digests[granted:],
+            "held": list(map(_HOLDING, self._in_order)),
             "instances": list(published_instances(node.ledger, _digest)),
             **_described_inventory(node.inventory, pods),
         }
@@ -245,10 +249,12 @@ class Describer:
         if (places, rules) != self._numbering:
             changed.update(self._listed)
         for uid in changed:
+            if earlier := self._listed.pop(uid, None):
+                del self._in_order[bisect_left(self._in_order, earlier)]
             if holding := _holding(node, uid, places, rules):
-                self._listed[uid] = _Listed(repr(holding), _digest(uid), holding, _is_granted(node, uid, pods.get(uid)))
-            else:
-                self._listed.pop(uid, None)
+                is_begun = not _is_granted(node, uid, pods.get(uid))
+                self._listed[uid] = listed = _Listed(is_begun, repr(holding), _digest(uid), holding)
+                insort(self._in_order, listed)
         self._sources, self._grants, self._numbering = sources, grants, (places, rules)
 
 
@@ -304,7 +310,7 @@ def encode(described: Mapping[str, Any], measured: Measured) -> str | None:
     ]
     for cut in cuts:
         whole |= cut
-        data = json.dumps(whole, separators=(",", ":")).encode()
+        data = json.dumps(whole, separators=(",", ":"), check_circular=False).encode()
         text = f"{FORMAT}:{base64.b64encode(zlib.compress(data, _COMPRESSION)).decode()}"
         if len(text) <= LARGEST and len(data) <= _LARGEST_JSON:
             return text
@@ -426,11 +432,14 @@ def _members(pools: SharedPools) -> Iterator[tuple[str | SharedPool, _Member]]:
     numbers = {pool: number for number, pool in enumerate(pools.layout.every)}
     displaced = {container_id: number for number, container_id in enumerate(pools.displaced)}
     for pool, number in numbers.items():
-        members = pools.members(pool).values()
-        stopped = pools.unplaced.stopped if pool is pools.layout.machine else 0
-        if requested := stopped + sum(each.request for each in members if not each.preferred_pool.outer):
+        # The machine's pool has nearly all containers, so it is gone through only if a confined one may be among them.
+        members = pools.members(pool).values() if pool.outer or displaced else ()
+        confined = [each for each in members if each.preferred_pool.outer]
+        inner = (pools.loads[each].requested for each in numbers if each.outer[:1] == (pool,))
+        requested = pools.loads[pool].requested - sum(inner) - sum(each.request for each in confined)
+        if requested := requested + (pools.unplaced.stopped if pool is pools.layout.machine else 0):
             yield pool, _Member(number, requested)
-        for each in (each for each in members if each.preferred_pool.outer):
+        for each in confined:
             preferred = numbers[each.preferred_pool] if each.id in displaced else None
             allowed = each.hints.allowed
             nodes = None if allowed == EVERY_NODE else format_cpulist(allowed & pools.layout.machine.nodes)

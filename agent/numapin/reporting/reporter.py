@@ -110,6 +110,7 @@ class ObjectReporter:
             on_list=self._listed,
             on_change=self._changed,
             on_delete=self._deleted,
+            only_metadata=not isinstance(subject, SliceSubject),  # a slice's spec says whose it is
         )
         self._outage = client.outage
         self._probes = isinstance(subject, TopologySubject)

@@ -39,27 +39,36 @@ class _Marked(NamedTuple):
 
     phase: str
     hashed: int
-    counts: bool
     is_disputed: bool
 
 
-def fingerprint(pods: Iterable[Pod], informer_mode: str) -> Fingerprint:
-    return _fingerprint(map(_marked, pods), informer_mode)
-
-
 def _marked(pod: Pod) -> _Marked:
-    return _Marked(pod.phase, _hashed(pod.namespace, pod.name), _counts(pod), _is_disputed(pod))
+    return _Marked(pod.phase, _hashed(pod.namespace, pod.name), _is_disputed(pod))
 
 
-def _fingerprint(pods: Iterable[_Marked], informer_mode: str) -> Fingerprint:
+class _Fingerprinter:
     """Covers the pods with exclusive resources, so that other pods cost no write.
 
     While the node has a pod on which the plugin's releases disagree, it covers all pods, which they define alike.
     """
-    listed = [pod for pod in pods if (pod.phase == "Running" if informer_mode == "Shared" else pod.phase != "Pending")]
-    if any(pod.is_disputed for pod in listed):
-        return Fingerprint(_combined(pod.hashed for pod in listed), "all")
-    return Fingerprint(_combined(pod.hashed for pod in listed if pod.counts), "with-exclusive-resources")
+
+    def __init__(self) -> None:
+        self._every = Derived(_marked)
+        self._exclusive = Derived[Pod, _Marked](lambda pod: _marked(pod) if _counts(pod) or _is_disputed(pod) else None)
+
+    def of(self, pods: Mapping[str, Pod], informer_mode: str) -> Fingerprint:
+        def listed(marks: Derived[Pod, _Marked]) -> list[_Marked]:
+            found = marks.of(pods).values()
+            return [
+                pod
+                for pod in found
+                if (pod.phase == "Running" if informer_mode == "Shared" else pod.phase != "Pending")
+            ]
+
+        exclusive = listed(self._exclusive)
+        if any(pod.is_disputed for pod in exclusive):
+            return Fingerprint(_combined(pod.hashed for pod in listed(self._every)), "all")
+        return Fingerprint(_combined(pod.hashed for pod in exclusive), "with-exclusive-resources")
 
 
 def digest(names: Iterable[tuple[str, str]]) -> str:
@@ -103,8 +112,9 @@ class _Renderer:
     def __init__(self, node_name: str) -> None:
         self._node_name = node_name
         self._describe = published.Describer().describe
-        self._marks = Derived(_marked)
-        self._content: object = None
+        self._fingerprint = _Fingerprinter().of
+        self._described: object = None
+        self._zone_facts: object = None
         self._placement: str | None = None
         self._zones: list[Json] = []
         self.covers_all_pods = False
@@ -113,9 +123,11 @@ class _Renderer:
         """Measurements are a reason to write only if they change a zone's free memory. Others go out later."""
         plan, node, zones = snapshot.plan, snapshot.node, _zones(snapshot)
         described = self._describe(node, snapshot.pods or {})
-        if (content := (described, zones, node.inventory)) != self._content:
-            self._content, self._placement = content, published.encode(described, node.measured)
-            self._zones = [_zone(zone, node.inventory) for zone in zones]
+        are_zones_new = (zones, node.inventory) != self._zone_facts
+        if are_zones_new:
+            self._zone_facts, self._zones = (zones, node.inventory), [_zone(zone, node.inventory) for zone in zones]
+        if are_zones_new or described != self._described:
+            self._described, self._placement = described, published.encode(described, node.measured)
         attributes = {
             "topologyManagerPolicy": "single-numa-node" if _should_filter(plan) else "best-effort",
             "topologyManagerScope": "container",
@@ -124,7 +136,7 @@ class _Renderer:
             "numapin.dev/free-cpus": ",".join(str(zone.cpus.available) for zone in zones),
         }
         if snapshot.pods is not None:
-            value, method = _fingerprint(self._marks.of(snapshot.pods).values(), plan.config.fingerprint.informer_mode)
+            value, method = self._fingerprint(snapshot.pods, plan.config.fingerprint.informer_mode)
             self.covers_all_pods = method == "all"
             attributes |= {"nodeTopologyPodsFingerprint": value, "nodeTopologyPodsFingerprintMethod": method}
         if self._placement:

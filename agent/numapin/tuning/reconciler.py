@@ -17,10 +17,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from enum import Enum, auto
 from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple
 
 from numapin.errors import StoreError
 from numapin.manager.ports import Event, EventKind, Snapshot
+from numapin.model.derived import changed_keys
 from numapin.model.workloads import Sandbox
 from numapin.periodic import periodic
 from numapin.placement import NodeState
@@ -297,12 +299,12 @@ def _matters(snapshot: Snapshot, before: Snapshot) -> bool:
         return True
     if not differs_only_in_shared(node, before.node):
         return True
-    return snapshot.pods is not before.pods and any(pods.get(uid) is not earlier.get(uid) for uid in _tuned_uids(node))
+    return bool(changed := changed_keys(earlier, pods)) and not changed.isdisjoint(_tuned_uids(node))
 
 
 def _tuned_uids(node: NodeState) -> Iterator[str]:
     """Of the pods that may have host settings."""
-    return (owner.pod_uid for owner in chain(node.ledger.containers, node.loans.background))
+    return map(attrgetter("pod_uid"), chain(node.ledger.containers, node.loans.background))
 
 
 def _tuned_pods(snapshot: Snapshot) -> dict[str, object]:

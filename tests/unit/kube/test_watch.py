@@ -25,7 +25,7 @@ class ScriptedClient:
     def stream(self, path, unread, **query):
         return self._next("list")
 
-    def watch(self, path, seconds, on_open, unread, **query):
+    def watch(self, path, seconds, on_open, unread, only_metadata, **query):
         on_open()
         return self._next(f"watch from {query['resourceVersion']}")
 
