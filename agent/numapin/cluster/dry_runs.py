@@ -89,7 +89,6 @@ class ExpectedNode:
     __slots__ = (
         "__weakref__",
         "_answers",
-        "config_id",
         "free_counts",
         "headroom",
         "keeps_cpus",
@@ -105,7 +104,6 @@ class ExpectedNode:
         self.others = others
         """What it may be instead, depending on the devices that the kubelet picks for those pods."""
         self.keeps_cpus = bool(state.inventory.free and state.inventory.crowding(plan, state.ledger.exclusive))
-        self.config_id = id(plan.config)
         self.free_counts = sum(
             {1 << (node.cpus & free).bit_count() for node in plan.machine.cpu_nodes for free in kinds}
         )

@@ -6,10 +6,9 @@ lists it, and so it never counts twice. Nothing is stored: after a restart the A
 
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import filterfalse
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 from weakref import WeakValueDictionary
 
 from numapin.cluster.budgets import Budget
@@ -93,6 +92,7 @@ class ClusterView:
         self._nodes: dict[str, _NodeEntry] = {}
         self._expected: dict[str, ExpectedNode] = {}
         """The result of each node's last replay, while its pods and claims have not changed."""
+        self._config_ids: dict[str, int] = {}
         self._reports: dict[str, bool] = {}
         self._claims: dict[tuple[str, str], ClusterClaim] = {}
         self._claim_users: dict[str, str] = {}
@@ -154,21 +154,29 @@ class ClusterView:
 
     def expected(self, name: str) -> ExpectedNode | None:
         """Returns None for a node that publishes no state, or whose state no ready agent stands behind."""
-        node = self._nodes.get(name)
-        # Where no agent runs in a pod, nothing tells whether one is alive.
-        if node is None or node.published is None or (self._agents and not any(self._agents.get(name, {}).values())):
-            return None
         if name not in self._expected:
-            node.replayed = self._replay(node, node.published)
+            if (published := self._trusted(name)) is None:
+                return None
+            node = self._nodes[name]
+            node.replayed = self._replay(node, published)
             self._expected[name] = node.replayed.expected
         return self._expected[name]
 
-    def all_expected(self, names: Collection[str]) -> dict[str, ExpectedNode]:
-        """Leaves out the nodes that publish no state."""
-        for name in filterfalse(self._expected.__contains__, names):
-            self.expected(name)
-        known = list(filter(self._expected.__contains__, names))
-        return dict(zip(known, map(self._expected.__getitem__, known), strict=True))
+    def all_expected(self, names: Sequence[str]) -> list[ExpectedNode]:
+        """For nodes that have a state."""
+        known = zip(names, map(self._expected.get, names), strict=True)
+        return cast(list[ExpectedNode], [expected or self.expected(name) for name, expected in known])
+
+    def survey(self, names: Sequence[str]) -> tuple[list[NodeState], list[str]]:
+        """Returns a state for each configuration that these nodes have, and the nodes without a state.
+
+        It reads no node's own objects. In a large cluster those are not in the CPU's caches.
+        """
+        known = zip(names, map(self._config_ids.get, names), strict=True)
+        ids = [each or self._config_id(name) for name, each in known]
+        examples = map(self._trusted, dict(zip(ids, names, strict=True)).values())
+        unknown = [] if all(ids) else [name for name, each in zip(names, ids, strict=True) if not each]
+        return [each.state for each in examples if each], unknown
 
     def state(self, name: str, without: Collection[str] = ()) -> NodeState | None:
         """Returns the node with the pods on their way to it, once the pods of these uids are gone."""
@@ -330,6 +338,17 @@ class ClusterView:
     def budget_deleted(self, budget: Budget) -> None:
         self.budgets.pop((budget.namespace, budget.name), None)
 
+    def _trusted(self, name: str) -> PublishedNode | None:
+        """Where no agent runs in a pod, nothing tells whether one is alive."""
+        is_alive = not self._agents or any(self._agents.get(name, {}).values())
+        return self._nodes[name].published if is_alive and name in self._nodes else None
+
+    def _config_id(self, name: str) -> int:
+        """0 for a node without a state."""
+        if (published := self._trusted(name)) is None:
+            return 0
+        return self._config_ids.setdefault(name, id(published.state.plan.config))
+
     def _verdict_without_state(self, pod: ClusterPod, name: str) -> Verdict:
         published = self._nodes[name].published if name in self._nodes else None
         if self.is_away(name):  # a DaemonSet's pod has no other node to go to
@@ -389,6 +408,7 @@ class ClusterView:
     def _changed(self, name: str) -> None:
         node = self._nodes[name]
         self._expected.pop(name, None)
+        self._config_ids.pop(name, None)
         if not node.pods and not node.published:
             del self._nodes[name]
         _tell(self.node_listeners, name)

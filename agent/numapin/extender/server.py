@@ -6,6 +6,7 @@ import json
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from http import HTTPStatus
 from typing import NamedTuple
 
@@ -72,6 +73,7 @@ class BindRequest(NamedTuple):
         }
 
 
+@lru_cache(maxsize=1)  # where every node has passed, prioritize gets the same request as filter
 def read_question(body: bytes) -> Question:
     """Raises InputError."""
     request = _parsed(body)
@@ -128,8 +130,8 @@ def read_bind_request(body: bytes) -> BindRequest:
 
 def priorities(scores: Mapping[str, int]) -> list[Json]:
     """kube-scheduler adds these to its own scores, so only the lead over the lowest matters."""
-    lowest = min(scores.values(), default=0)
-    if lowest == max(scores.values(), default=0):
+    lowest = min(different := set(scores.values()), default=0)
+    if len(different) < 2:
         return []
     return [{"Host": name, "Score": score - lowest} for name, score in scores.items() if score > lowest]
 

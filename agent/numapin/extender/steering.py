@@ -1,13 +1,11 @@
 """The decisions behind filter, prioritize, preempt and bind. There is no HTTP here, and no waiting.
 
 A dry run takes about half a millisecond, and kube-scheduler offers 500 nodes in a large cluster. So above ALWAYS_ASKED
-nodes the most promising are asked first, and new dry runs stop once a good node is known, just as kube-scheduler stops
-once it has found enough nodes. While no node has passed, they go on to the last.
+nodes, that many are looked at in turn and their most promising are asked. This stops once a good node is known, just as
+kube-scheduler stops once it has found enough nodes. While no node has passed, it goes on to the last.
 """
 
-import math
-from bisect import bisect_left
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import compress
 from operator import attrgetter
 from typing import NamedTuple
@@ -57,8 +55,9 @@ class Extender:
         refused = {name: closed[name] for name in names if name in closed} if closed else {}
         answers = _ask_nodes(self.view, pod, [name for name in names if name not in refused] if refused else names)
         verdicts = answers.verdicts
-        refused |= {name: verdict.refusal for name, verdict in verdicts.items() if verdict and verdict.refusal}
-        passed = list(filter((verdicts.keys() - refused.keys()).__contains__, names))
+        judged = compress(verdicts.items(), verdicts.values())
+        refused |= {name: verdict.refusal for name, verdict in judged if verdict and verdict.refusal}
+        passed = list(filter((verdicts.keys() - refused.keys() if refused else verdicts).__contains__, names))
         if len(names) > ALWAYS_ASKED and answers.is_exclusive and passed:
             # Most nodes are left out anyway, and kube-scheduler saves a call where just one passes.
             best = best_nodes(pod, {name: verdicts[name] for name in passed}, answers.drawbacks)
@@ -77,6 +76,9 @@ class Extender:
         verdicts, against, is_exclusive = (
             filtered[1] if filtered and filtered[0] == pod else _ask_nodes(self.view, pod, names)
         )
+        if names and not is_exclusive and not any(verdicts.values()):  # as for most pods on shared CPUs
+            self.bookings.guess(pod, names[:1])
+            return dict.fromkeys(names, BEST)
         passing = {name: verdicts[name] for name in filter(verdicts.__contains__, names)}
         best = best_nodes(pod, passing, against)
         if pod.demand.binds_slowly and is_exclusive and are_alike(pod, best, against):
@@ -110,11 +112,9 @@ class Extender:
 
 def _ask_nodes(view: ClusterView, pod: ClusterPod, names: Sequence[str]) -> _Answers:
     demand = pod.demand
-    nodes = {} if demand.is_too_large else view.all_expected(names)
-    unknown = [name for name in names if name not in nodes] if len(nodes) < len(names) else []
+    one_of_each_config, unknown = ([], list(names)) if demand.is_too_large else view.survey(names)
     verdicts = {name: each if (each := view.verdict(pod, name)).refusal else None for name in unknown}
-    by_config = dict(zip(map(attrgetter("config_id"), nodes.values()), nodes.values(), strict=True))
-    one_of_each_config = [each.state for each in by_config.values()]
+    known = [name for name in names if name not in verdicts] if unknown else names
     is_exclusive = any(map(demand.is_exclusive_on, one_of_each_config))
     answers = _Answers(verdicts, drawbacks(view, pod, names) if is_exclusive else {}, is_exclusive)
     # A node that is left out could be the very one that kube-scheduler would choose.
@@ -123,47 +123,51 @@ def _ask_nodes(view: ClusterView, pod: ClusterPod, names: Sequence[str]) -> _Ans
     else:
         wants_all = any(map(demand.may_be_refused_on, one_of_each_config))
     if wants_all or len(names) <= ALWAYS_ASKED:
-        verdicts |= {name: view.verdict(pod, name) for name in nodes}
+        verdicts |= {name: view.verdict(pod, name) for name in known}
     elif is_exclusive:
-        _ask_the_most_promising(view, pod, nodes, answers)
+        _ask_the_most_promising(view, pod, known, answers)
     else:
-        verdicts |= dict.fromkeys(nodes)
-        short = map(demand.requests.get("cpu", 0).__gt__, map(attrgetter("headroom"), nodes.values()))
-        verdicts |= {name: view.verdict(pod, name) for name in compress(nodes, short)}  # only these can starve it
+        verdicts |= dict.fromkeys(known)
+        short = map(demand.requests.get("cpu", 0).__gt__, map(attrgetter("headroom"), view.all_expected(known)))
+        verdicts |= {name: view.verdict(pod, name) for name in compress(known, short)}  # only these can starve it
     return answers
 
 
-def _ask_the_most_promising(
-    view: ClusterView, pod: ClusterPod, nodes: dict[str, ExpectedNode], answers: _Answers
-) -> None:
+def _ask_the_most_promising(view: ClusterView, pod: ClusterPod, names: Sequence[str], answers: _Answers) -> None:
     demand = pod.demand
     size = max(1, *(each.resources.cpu_request // 1000 for each in demand.pod.containers.values()))
     packs, dry_runs, has_passed, has_clean = demand.preference is NodePreference.NONE, 0, False, False
-    for name in _in_turn(nodes, demand, size, answers.drawbacks):
-        node = nodes[name]
-        verdict = None if demand.claims else node.remembered(demand)
-        if verdict is None:
-            has_little_hope = not node.free_counts >> size or dry_runs >= ALWAYS_ASKED
-            if dry_runs >= ENOUGH_DRY_RUNS and (has_clean or (has_passed and has_little_hope)):
+    for turn in _in_turns(view, names, demand, size, answers.drawbacks):
+        for name, node in turn:
+            verdict = None if demand.claims else node.remembered(demand)
+            if verdict is None:
+                has_little_hope = not node.free_counts >> size or dry_runs >= ALWAYS_ASKED
+                if dry_runs >= ENOUGH_DRY_RUNS and (has_clean or (has_passed and has_little_hope)):
+                    return
+                verdict, dry_runs = view.verdict(pod, name), dry_runs + 1
+            answers.verdicts[name] = verdict
+            has_passed, has_clean = has_passed or not verdict.refusal, has_clean or verdict.is_clean
+            if packs and verdict == _EXACT_FIT:
                 return
-            verdict, dry_runs = view.verdict(pod, name), dry_runs + 1
-        answers.verdicts[name] = verdict
-        has_passed, has_clean = has_passed or not verdict.refusal, has_clean or verdict.is_clean
-        if packs and verdict == _EXACT_FIT:
+        if has_clean:
             return
 
 
-def _in_turn(nodes: dict[str, ExpectedNode], demand: Demand, size: int, against: Mapping[str, Drawbacks]) -> list[str]:
-    """Counts of free CPUs only decide who is asked first."""
-    turns: dict[str, float]
-    if demand.preference is NodePreference.NONE:  # the lowest bit is the tightest NUMA node that fits
-        turns = {name: (fits := each.free_counts >> size) & -fits or math.inf for name, each in nodes.items()}
-    else:  # kube-scheduler's own order takes the zones in turn
-        turns = {name: 0 if each.free_counts >> size else math.inf for name, each in nodes.items()}
-    names = sorted(turns, key=turns.__getitem__)
-    roomy = names[: bisect_left(names, math.inf, key=turns.__getitem__)]
-    if not demand.devices and any(map(attrgetter("keeps_cpus"), nodes.values())):
-        roomy.sort(key=lambda name: nodes[name].keeps_cpus)
-    if against:
-        roomy.sort(key=against.__getitem__)
-    return roomy + names[len(roomy) :]
+def _in_turns(
+    view: ClusterView, names: Sequence[str], demand: Demand, size: int, against: Mapping[str, Drawbacks]
+) -> Iterator[list[tuple[str, ExpectedNode]]]:
+    """Yields those with a NUMA node that fits, from ALWAYS_ASKED nodes at a time, and last all the others."""
+    names, crowded = sorted(names, key=against.__getitem__) if against else names, []
+    packs = demand.preference is NodePreference.NONE  # otherwise kube-scheduler's own order takes the zones in turn
+
+    def promise(offer: tuple[str, ExpectedNode]) -> tuple[Drawbacks, bool, int]:
+        name, node = offer
+        fits = node.free_counts >> size  # the lowest bit is the tightest NUMA node that fits
+        return against.get(name, ()), node.keeps_cpus and not demand.devices, packs * (fits & -fits)
+
+    for start in range(0, len(names), ALWAYS_ASKED):
+        some = names[start : start + ALWAYS_ASKED]
+        offers = list(zip(some, view.all_expected(some), strict=True))
+        crowded += (each for each in offers if not each[1].free_counts >> size)
+        yield sorted((each for each in offers if each[1].free_counts >> size), key=promise)
+    yield crowded

@@ -238,13 +238,19 @@ class TestInALargeCluster:
 
     def test_few_nodes_are_asked_and_the_tightest_is_among_them(self, steering, names, dry_runs):
         steering.add_node("tight", 2, 0, topology=synthetic(2, 1, 3, 2))
-        assert steering.best(pod("db", 1), [*names, "tight"]) == ["tight"]
+        assert steering.best(pod("db", 1), [*names[:50], "tight", *names[50:]]) == ["tight"]
         assert len(dry_runs) == ENOUGH_DRY_RUNS
 
     def test_no_node_is_asked_after_an_exact_fit(self, steering, names, dry_runs):
         steering.add_node("exact", 4, 0)
-        assert steering.best(pod("db", 2), [*names, "exact"]) == ["exact"]
+        assert steering.best(pod("db", 2), [*names[:50], "exact", *names[50:]]) == ["exact"]
         assert len(dry_runs) == 1
+
+    def test_later_nodes_are_looked_at_only_while_none_is_clean(self, steering, names):
+        steering.add_node("roomy", 2, 0)
+        steering.add_node("exact", 4, 0)
+        assert steering.best(pod("db", 2), [*names, "exact"]) == names[:1]
+        assert steering.best(pod("large", 8), [*names, "roomy"]) == ["roomy"]
 
     def test_an_exact_fit_leaves_a_choice_to_a_pod_that_spreads(self, steering, names):
         assert len(steering.best(pod("db", 4, **SOFT_SPREAD), names)) == ENOUGH_DRY_RUNS
@@ -279,7 +285,7 @@ class TestInALargeCluster:
     def test_a_node_that_was_not_asked_does_not_pass(self, steering, names):
         steering.add_node("roomy")
         passed, refused = steering.filter(pod("db", 5, annotations=ONE_NODE), [*names, "roomy"])
-        assert (passed, len(refused)) == (["roomy"], ENOUGH_DRY_RUNS - 1)
+        assert (passed, refused) == (["roomy"], {})
 
     def test_every_node_is_asked_while_none_has_passed(self, steering, names):
         steering.add_node("lenient", 2, 4, preferSharedCPUs=True)
