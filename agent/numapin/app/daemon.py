@@ -62,6 +62,7 @@ from numapin.tuning.settings import HostSettings
 log = logging.getLogger(__name__)
 
 _SWITCH_SECONDS = 0.0001  # by default a watch's thread could keep an NRI reply waiting for 5 ms
+_YOUNG_COLLECTIONS_PER_FULL = 200  # a full one holds up replies for 50 ms beside 2,500 containers, and finds little
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,6 +144,7 @@ class _Daemon:
                 tasks.create_task(runner.run())
             tasks.create_task(self._table.run(manager.snapshot))
             gc.freeze()  # later collections, some during a reply, need not walk the imported modules
+            gc.set_threshold(*gc.get_threshold()[:2], _YOUNG_COLLECTIONS_PER_FULL)
             gc.enable()
 
     async def _manager(self, stored: Stored, configs: ConfigSource, tuning: Tuner) -> ResourceManager:

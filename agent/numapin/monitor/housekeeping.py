@@ -17,7 +17,7 @@ from numapin.topology.reported import Topology
 log = logging.getLogger(__name__)
 
 _START_SECONDS = 1  # the first pass reads all of sysfs, which would slow the start
-_BREATH_SECONDS = 0.01  # for the replies that have waited
+_BREATH_SECONDS = 0.005  # for the replies that have waited
 _TICK_SECONDS = 5
 _PASSES_PER_KUBELET = 5
 _SURVEY_SECONDS = 60
@@ -51,6 +51,8 @@ class Housekeeping:
         if self._passes % _PASSES_PER_KUBELET == 0:
             await asyncio.to_thread(self._configs.read_kubelet)
         self._configs.apply(self._manager)
+        if self._manager.plan is not plan:
+            await asyncio.sleep(_BREATH_SECONDS)
         while self._manager.catch_up():
             await asyncio.sleep(_BREATH_SECONDS)
         if now - self._ticked_at >= _TICK_SECONDS:

@@ -42,7 +42,7 @@ def test_every_container_has_its_new_cpus_at_once_though_few_were_placed_again(c
         change(node.manager)
     assert len(reallocate.call_args.args[1]) == 103
     assert outcome(node, running) == outcome(slow, its_running)
-    assert [node.manager.catch_up() for _ in range(3)] == [True, True, False]
+    assert [node.manager.catch_up() for _ in range(6)] == [*[True] * 5, False]
     assert outcome(node, running) == outcome(slow, its_running)
     for each in running:
         node.manager.sandbox_stopped(each.sandbox.id)
