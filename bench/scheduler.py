@@ -2,25 +2,25 @@
 
 A real API server holds the Nodes and their NodeResourceTopology objects, no two in the same state. The real
 kube-scheduler places the pods. In place of the agents, this program publishes each node again once a pod is bound to
-it, and reading that counts towards the pod's cost. With --earlier, that release places the same pods first, and
-sets the target. Exits with 1 if a target is missed.
+it, and reading that counts towards the pod's cost. With --earlier, that release takes turns at placing the same
+pods, since the machine's speed drifts, and sets the target. Exits with 1 if a target is missed.
 """
 
 import argparse
 import base64
 import json
-import os
-import re
 import shlex
 import sys
 import tempfile
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from itertools import pairwise
 from pathlib import Path
 from random import Random
 
+from bench.agents.processes import cpu_seconds, resident_bytes
 from numapin.cluster.dry_runs import dry_run
 from numapin.cluster.pods import read_cluster_pod
 from numapin.config.file import read_config
@@ -44,6 +44,7 @@ DEFAULTS = read_config({}).to_json()
 SIZES = {1: 22, 2: 26, 3: 3, 4: 21, 6: 10, 8: 11, 12: 4}
 PODS = "/api/v1/namespaces/default/pods"
 SPREAD = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
+ROUNDS = 4
 MOST_SECONDS_TO_READY, MOST_MIB, MOST_MS_PER_POD = 30, 500, 10
 
 
@@ -129,21 +130,14 @@ class Fleet:
         return topology
 
 
-def cpu_seconds(process):
-    user, system = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
-
-
-def peak_mib(process):
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) / 1024
-
-
-def place(fleet, extender, scheduler, title, count):
-    """Milliseconds of the extender's CPU for each pod."""
-    random, client, label = Random(title), fleet.client, f"{scheduler}{list(WORKLOADS).index(title)}"
-    before, binds = cpu_seconds(extender.process), extender.metric("requests_total", verb="bind", result="ok")
-    for number in range(count):
-        made = WORKLOADS[title](f"{label}-{number}", number, random)
+def place(fleet, extender, scheduler, title, numbers):
+    """Milliseconds of the extender's CPU."""
+    random, client, count = Random(f"{title}{numbers}"), fleet.client, len(numbers)
+    workload = f"{scheduler}{list(WORKLOADS).index(title)}"
+    binds = extender.metric("requests_total", verb="bind", result="ok")
+    before, label = cpu_seconds(extender.process.pid), f"{workload}-{numbers.start}"
+    for number in numbers:
+        made = WORKLOADS[title](f"{workload}-{number}", number, random)
         made["metadata"]["labels"] = {"workload": label}
         made["spec"]["schedulerName"] = scheduler
         client.create(PODS, made)
@@ -151,30 +145,41 @@ def place(fleet, extender, scheduler, title, count):
     while (bound := extender.metric("requests_total", verb="bind", result="ok") - binds) < count:
         if time.monotonic() > deadline:
             sys.exit(f"only {bound:.0f} of {count} pods were bound by the extender")
-        time.sleep(3)
+        time.sleep(1)
     for stored in client.list(PODS, labelSelector=f"workload={label}"):
         fleet.start(stored)
-    time.sleep(1)
-    return 1000 * (cpu_seconds(extender.process) - before) / count
+    time.sleep(0.3)
+    return 1000 * (cpu_seconds(extender.process.pid) - before)
 
 
-def measure(control_plane, fleet, name, program, count):
-    """Returns by measure the figure, its unit and its target."""
-    extender = ExtenderProcess(control_plane.kubeconfig, control_plane.directory / f"{name}-extender.log", program)
-    try:
-        began = time.monotonic()
-        extender.start(wait=False)
-        while extender.readiness() != 200:
-            time.sleep(0.2)
-        figures = {"Ready": (time.monotonic() - began, "s", MOST_SECONDS_TO_READY)}
-        figures["  of which its own CPU"] = cpu_seconds(extender.process), "s", MOST_SECONDS_TO_READY
-        control_plane.start_scheduler(name, **extender.scheduler_configuration(name))
+def measure(control_plane, fleet, programs, count):
+    """Returns by release and measure the figure, its unit and its target."""
+    extenders, figures = {}, {}
+    with ExitStack() as stack:
+        for name, program in programs.items():
+            log, began = control_plane.directory / f"{name}-extender.log", time.monotonic()
+            extenders[name] = extender = ExtenderProcess(control_plane.kubeconfig, log, program)
+            stack.callback(extender.kill)
+            extender.start(wait=False)
+            while extender.readiness() != 200:
+                time.sleep(0.2)
+            figures[name] = {
+                "Ready": (time.monotonic() - began, "s", MOST_SECONDS_TO_READY),
+                "  of which its own CPU": (cpu_seconds(extender.process.pid), "s", MOST_SECONDS_TO_READY),
+            }
+        for name, extender in extenders.items():
+            control_plane.start_scheduler(name, **extender.scheduler_configuration(name))
         for title in WORKLOADS:
-            figures[f"CPU for a pod: {title}"] = place(fleet, extender, name, title, count), "ms", MOST_MS_PER_POD
-        control_plane.stop_scheduler(name)
-        return figures | {"Peak memory": (peak_mib(extender.process), "MiB", MOST_MIB)}
-    finally:
-        extender.kill()
+            used, turns = dict.fromkeys(extenders, 0), list(extenders)
+            for start, end in pairwise(count * number // ROUNDS for number in range(ROUNDS + 1)):
+                for name in turns:
+                    used[name] += place(fleet, extenders[name], name, title, range(start, end))
+                turns.reverse()
+            for name, total in used.items():
+                figures[name][f"CPU for a pod: {title}"] = total / count, "ms", MOST_MS_PER_POD
+        for name, extender in extenders.items():
+            figures[name]["Peak memory"] = resident_bytes(extender.process.pid, "VmHWM") / 2**20, "MiB", MOST_MIB
+    return figures
 
 
 def main():
@@ -186,9 +191,11 @@ def main():
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as directory, ControlPlane(Path(directory)) as control_plane:
         fleet = Fleet(control_plane.client, arguments.nodes, arguments.residents)
-        program = shlex.split(arguments.earlier or "")
-        earlier = measure(control_plane, fleet, "earlier", program, arguments.pods) if program else {}
-        present = measure(control_plane, fleet, "present", [sys.executable, "-m", "numapin"], arguments.pods)
+        programs = {"earlier": shlex.split(arguments.earlier)} if arguments.earlier else {}
+        figures = measure(
+            control_plane, fleet, programs | {"present": [sys.executable, "-m", "numapin"]}, arguments.pods
+        )
+    present, earlier = figures["present"], figures.get("earlier")
     met = []
     for title, (figure, unit, most) in present.items():
         if earlier and unit == "ms":

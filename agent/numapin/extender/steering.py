@@ -157,7 +157,8 @@ def _in_turns(
     view: ClusterView, names: Sequence[str], demand: Demand, size: int, against: Mapping[str, Drawbacks]
 ) -> Iterator[list[tuple[str, ExpectedNode]]]:
     """Yields those with a NUMA node that fits, from ALWAYS_ASKED nodes at a time, and last all the others."""
-    names, crowded = sorted(names, key=against.__getitem__) if against else names, []
+    names = sorted(names, key=against.__getitem__) if against else names
+    crowded: list[tuple[str, ExpectedNode]] = []
     packs = demand.preference is NodePreference.NONE  # otherwise kube-scheduler's own order takes the zones in turn
 
     def promise(offer: tuple[str, ExpectedNode]) -> tuple[Drawbacks, bool, int]:
