@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple, cast
 
 from numapin.cluster.claims import ClusterClaim, claim_on
-from numapin.cluster.devices import picks
+from numapin.cluster.devices import Pick, picks
 from numapin.cluster.pods import NUMAPIN, Demand
 from numapin.errors import InputError, Refusal
 from numapin.model.ledger import ClaimGrant
@@ -26,7 +26,6 @@ from numapin.text import printable
 _MOST_ANSWERS = 64  # for one node
 _MOST_STATES = 16  # that are kept of a node whose arrivals may get one device or another
 _WORST_DEVICE_WEIGHT = 10
-_CANDIDATE = "candidate"
 _MISALIGNED = (Why.SEVERAL_NODES, Why.MEMORY_BEYOND, Why.MEMORY_NOT_PINNED)
 
 # kube-scheduler counts the nodes that give the same reason. So these stand in for sentences with a node's own figures.
@@ -83,12 +82,22 @@ class ClaimRefused(Refusal):
     pass
 
 
+class Arrival(NamedTuple):
+    """A pod that is bound, being bound or asked about, and that the node does not count in full yet."""
+
+    uid: str
+    """As the node knows it."""
+    demand: Demand
+    claims: tuple[ClusterClaim, ...]
+
+
 class ExpectedNode:
     """A node once the pods on their way have started, and the answers that it has given. Like nodes share one."""
 
     __slots__ = (
         "__weakref__",
         "_answers",
+        "_last_run",
         "free_counts",
         "headroom",
         "keeps_cpus",
@@ -112,26 +121,37 @@ class ExpectedNode:
         self.selects_pods = bool(plan.config.rules or plan.config.pools)
         """Then labels matter, and any pod may be refused."""
         self._answers: dict[object, Verdict] = {}
+        self._last_run: tuple[Arrival, PodAllocation] | None = None
 
     def remembered(self, demand: Demand) -> Verdict | None:
         """Returns an earlier verdict. Only those for pods without claims are kept."""
         return self._answers.get(demand.key if self.selects_pods else demand.unlabelled_key)
 
-    def verdict(self, demand: Demand, claims: Sequence[ClusterClaim] = ()) -> Verdict:
-        if claims:
-            return self._judge(demand, claims)
+    def verdict(self, arrival: Arrival) -> Verdict:
+        demand = arrival.demand
+        if arrival.claims:
+            return self._judge(arrival)
         if (verdict := self.remembered(demand)) is None:
             if len(self._answers) >= _MOST_ANSWERS:
                 del self._answers[next(iter(self._answers))]
-            verdict = self._judge(demand, ())
+            verdict = self._judge(arrival)
             self._answers[demand.key if self.selects_pods else demand.unlabelled_key] = verdict
         return verdict
 
-    def _judge(self, demand: Demand, claims: Sequence[ClusterClaim]) -> Verdict:
+    def run(self, arrival: Arrival, pick: Pick) -> PodAllocation:
+        """Keeps the last dry run, since the pod that was just asked about is often the next to arrive."""
+        uid, demand, claims = arrival
+        if pick.node is not self.state or pick.devices:
+            return dry_run(pick.node, demand, claims, uid, pick.devices)
+        if self._last_run is None or self._last_run[0] != arrival:
+            self._last_run = arrival, dry_run(pick.node, demand, claims, uid)
+        return self._last_run[1]
+
+    def _judge(self, arrival: Arrival) -> Verdict:
         """The worst that may come of the devices that the kubelet picks."""
-        verdicts, remote, ways = [], 0.0, 0
-        for pick in (pick for state in (self.state, *self.others) for pick in picks(state, demand, _CANDIDATE)):
-            verdict = _judge(pick.node, demand, claims, pick.devices)
+        verdicts, remote, ways, states = [], 0.0, 0, (self.state, *self.others)
+        for pick in (pick for state in states for pick in picks(state, arrival.demand, arrival.uid)):
+            verdict = self._judge_pick(arrival, pick)
             if verdict.refusal:
                 return verdict
             verdicts.append(verdict)
@@ -140,6 +160,17 @@ class ExpectedNode:
             return verdicts[0]
         flaws = max(each.flaws for each in verdicts)._replace(remote=remote / ways)
         return Verdict(None, flaws, max(each.slack for each in verdicts))
+
+    def _judge_pick(self, arrival: Arrival, pick: Pick) -> Verdict:
+        try:
+            placed = self.run(arrival, pick)
+        except ContainerRefused as refusal:
+            if refusal.reason.kind is Why.CLAIMS_FALL_SHORT and any(claim.awaits_devices for claim in arrival.claims):
+                return Verdict(None, PodFlaws(unmet=1))  # the scheduler may pick better devices than the guess
+            return Verdict(f"{NUMAPIN}: container {printable(refusal.container)}: {_summary(refusal.reason)}")
+        except ClaimRefused as refusal:
+            return Verdict(f"{NUMAPIN}: {refusal}")
+        return verdict_on(pick.node, placed)
 
 
 def dry_run(
@@ -174,15 +205,6 @@ def is_remote(node: NodeState, allocation: Allocation) -> bool:
     return bool(nodes_of_own_devices(node, allocation.request) & ~node.plan.machine.nodes_of(allocation.own_cpus))
 
 
-class Arrival(NamedTuple):
-    """A pod that is bound or being bound, and that the node does not count in full yet."""
-
-    uid: str
-    """As the node knows it."""
-    demand: Demand
-    claims: tuple[ClusterClaim, ...]
-
-
 class Replayed(NamedTuple):
     """A published state with some arrivals placed on it."""
 
@@ -205,18 +227,18 @@ def replay(published: PublishedNode, arrivals: Sequence[Arrival], without: Colle
 def with_arrivals(replayed: Replayed, arrivals: Sequence[Arrival]) -> Replayed:
     before = states = [replayed.expected.state, *replayed.expected.others]
     refused = set(replayed.refused)
-    for uid, demand, claims in arrivals:
+    for arrival in arrivals:
         after = []
-        for pick in (pick for state in states for pick in picks(state, demand, uid)):
+        for pick in (pick for state in states for pick in picks(state, arrival.demand, arrival.uid)):
             with suppress(Refusal):
-                after.append(dry_run(pick.node, demand, claims, uid, pick.devices).node)
+                after.append(replayed.expected.run(arrival, pick).node)
         if len(after) > 1:
             after = list(
                 {(each.ledger.exclusive, *sorted(each.inventory.free.items())): each for each in after}.values()
             )
         states = after[:_MOST_STATES] or states
         if not after:
-            refused.add(uid)
+            refused.add(arrival.uid)
     expected = replayed.expected if states is before else ExpectedNode(states[0], states[1:])
     return Replayed(expected, (*replayed.arrivals, *arrivals), frozenset(refused))
 
@@ -227,20 +249,6 @@ def _prepared(node: NodeState, claim: ClusterClaim) -> ClaimGrant:
     except (Refusal, InputError) as error:
         cause = _summary(error.reason) if isinstance(error, Refused) else str(error)
         raise ClaimRefused(f"claim {printable(claim.name)}: {cause}") from None
-
-
-def _judge(
-    node: NodeState, demand: Demand, claims: Sequence[ClusterClaim], devices: Mapping[str, Devices] | None
-) -> Verdict:
-    try:
-        placed = dry_run(node, demand, claims, _CANDIDATE, devices)
-    except ContainerRefused as refusal:
-        if refusal.reason.kind is Why.CLAIMS_FALL_SHORT and any(claim.awaits_devices for claim in claims):
-            return Verdict(None, PodFlaws(unmet=1))  # the devices that the scheduler picks may be better than the guess
-        return Verdict(f"{NUMAPIN}: container {printable(refusal.container)}: {_summary(refusal.reason)}")
-    except ClaimRefused as refusal:
-        return Verdict(f"{NUMAPIN}: {refusal}")
-    return verdict_on(node, placed)
 
 
 def verdict_on(node: NodeState, placed: PodAllocation) -> Verdict:

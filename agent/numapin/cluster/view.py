@@ -190,7 +190,9 @@ class ClusterView:
         expected = None if pod.demand.is_too_large else self._expected_without(name, without)
         if expected is None:
             return self._verdict_without_state(pod, name)
-        return expected.verdict(pod.demand, self._unheld_claims(pod, self._nodes[name].published, without))
+        return expected.verdict(
+            Arrival(pod.uid, pod.demand, self._unheld_claims(pod, self._nodes[name].published, without))
+        )
 
     def refusal(self, pod: ClusterPod, name: str, without: Collection[str] = ()) -> str | None:
         return self.verdict(pod, name, without).refusal

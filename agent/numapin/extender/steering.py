@@ -10,7 +10,7 @@ from itertools import compress
 from operator import attrgetter
 from typing import NamedTuple
 
-from numapin.cluster.dry_runs import ExpectedNode, Slack, Verdict
+from numapin.cluster.dry_runs import ExpectedNode, Verdict
 from numapin.cluster.pods import ClusterPod, Demand, NodePreference
 from numapin.cluster.preemption import Candidate, awaits_room, helpful_candidates
 from numapin.cluster.scoring import ALWAYS_OFFERED, Drawbacks, are_alike, best_nodes, drawbacks
@@ -19,7 +19,6 @@ from numapin.extender.bookings import Bookings
 
 ALWAYS_ASKED = ALWAYS_OFFERED
 ENOUGH_DRY_RUNS = 3
-_EXACT_FIT = Verdict(slack=Slack(0, 0, 0, 0))  # no node can do better
 BEST = 10
 
 
@@ -147,7 +146,7 @@ def _ask_the_most_promising(view: ClusterView, pod: ClusterPod, names: Sequence[
                 verdict, dry_runs = view.verdict(pod, name), dry_runs + 1
             answers.verdicts[name] = verdict
             has_passed, has_clean = has_passed or not verdict.refusal, has_clean or verdict.is_clean
-            if packs and verdict == _EXACT_FIT:
+            if packs and verdict.is_clean and not node.keeps_cpus:  # by their counts, later ones fit no tighter
                 return
         if has_clean:
             return

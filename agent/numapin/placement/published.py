@@ -358,7 +358,7 @@ def decode_measured(loads: Loads, hugepages: Pages) -> Measured:
 
 
 def _digest(uid: str) -> str:
-    return hashlib.blake2b(uid.encode(), digest_size=6).hexdigest()
+    return hashlib.blake2b(uid.encode(errors="replace"), digest_size=6).hexdigest()
 
 
 def _is_granted(node: NodeState, uid: str, pod: Pod | None) -> bool:

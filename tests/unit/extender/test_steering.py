@@ -236,14 +236,15 @@ class TestInALargeCluster:
             node.delete(running)
         return [f"node-{number}" for number in range(ALWAYS_ASKED + 20)]
 
-    def test_few_nodes_are_asked_and_the_tightest_is_among_them(self, steering, names, dry_runs):
+    def test_only_the_tightest_node_is_asked(self, steering, names, dry_runs):
         steering.add_node("tight", 2, 0, topology=synthetic(2, 1, 3, 2))
         assert steering.best(pod("db", 1), [*names[:50], "tight", *names[50:]]) == ["tight"]
-        assert len(dry_runs) == ENOUGH_DRY_RUNS
+        assert len(dry_runs) == 1
 
-    def test_no_node_is_asked_after_an_exact_fit(self, steering, names, dry_runs):
-        steering.add_node("exact", 4, 0)
-        assert steering.best(pod("db", 2), [*names[:50], "exact", *names[50:]]) == ["exact"]
+    def test_a_pods_dry_run_is_not_repeated_when_it_is_booked(self, steering, names, dry_runs):
+        [name] = steering.filter(document := pod("db", 2), names).passed
+        steering.bound(document, name)
+        assert steering.view.state(name).ledger.exclusive.bit_count() == 8
         assert len(dry_runs) == 1
 
     def test_later_nodes_are_looked_at_only_while_none_is_clean(self, steering, names):
