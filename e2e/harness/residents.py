@@ -29,7 +29,7 @@ KINDS = (
     "validatingadmissionpolicies",
     "validatingadmissionpolicybindings",
 )
-RUNTIME_FILES = "find /var/lib/kubelet/plugins* /run/cdi /run/numapin /opt ! -type d || true"
+RUNTIME_FILES = "find /var/lib/kubelet/plugins* /var/lib/numapin /run/cdi /run/numapin /opt ! -type d || true"
 
 
 def move_in(cluster):

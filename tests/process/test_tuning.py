@@ -44,3 +44,19 @@ def test_a_release_after_a_kill_leaves_every_file_as_it_was(root, runtime):
         assert released.exit_code == 0, released.output
     irqbalance.kill()
     assert (files(), irqbalance.next_ban, irqbalance.irqs) == (before, 1 << 15, [])
+
+
+@pytest.mark.parametrize("is_released", [True, False])
+def test_an_agent_that_stops_deletes_its_state_only_after_a_release(root, runtime, is_released):
+    IrqTree(root).add(30, "eth0-rx")
+    state_dir = runtime.paths.state_dir
+    with Agent(root, CONFIG) as agent:
+        runtime.wait_for_plugin()
+        runtime.run("db", GUARANTEED, cpu=2)
+        eventually((state_dir / "late-starts.json").exists)
+        if is_released:
+            assert CliRunner().invoke(numapin, ["release", f"--host-root={root}"]).exit_code == 0
+        assert agent.stop() == 0
+
+    left = {path.name for path in state_dir.rglob("*") if not path.is_dir()}
+    assert left == (set() if is_released else {"ledger.db", "late-starts.json", "control.sock"})

@@ -1,6 +1,7 @@
 """Wires the parts together, and runs them until a signal or a fault.
 
-Stopping changes nothing on the node or in the cluster: containers keep their CPUs, and the reports stay.
+Stopping changes nothing on the node or in the cluster: containers keep their CPUs, and the reports stay. Only a
+released node loses its state files.
 """
 
 import asyncio
@@ -9,7 +10,8 @@ import logging
 import os
 import signal
 import sys
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -24,6 +26,7 @@ from numapin.control.journal import Journal
 from numapin.control.parts import Parts
 from numapin.control.probes import ProbeServer
 from numapin.control.reply_times import ReplyTimes
+from numapin.control.socket_file import SOCKET_NAME
 from numapin.dra.cdi import recover_claims
 from numapin.dra.driver import DraDriver
 from numapin.guard.installing import Installer
@@ -44,6 +47,7 @@ from numapin.monitor.config_source import ConfigSource
 from numapin.monitor.housekeeping import Housekeeping
 from numapin.monitor.monitor import Monitor
 from numapin.monitor.partitions import PartitionChecks
+from numapin.nri.late_starts import FILE_NAME as LATE_STARTS_FILE
 from numapin.nri.late_starts import LateStarts
 from numapin.nri.plugin import NriPlugin
 from numapin.podresources.client import PodResources
@@ -52,6 +56,7 @@ from numapin.problems import ProblemSource
 from numapin.reporting.events import EventSender
 from numapin.reporting.reporter import Reporter
 from numapin.store.lock import locked
+from numapin.store.sqlite import FILE_NAME as STORE_FILE
 from numapin.store.sqlite import SqliteStore, Stored
 from numapin.topology.cpuset import format_cpulist
 from numapin.topology.reported import Topology
@@ -95,8 +100,18 @@ def run(settings: DaemonSettings) -> None:
     paths = settings.paths
     topology = read_topology(paths.sys)
     client = None if settings.standalone else connect(settings.kubeconfig)
-    with locked(paths.state_dir), closing(SqliteStore(paths.state_dir, boot_id(paths))) as store:
-        uvloop.run(_until_signalled(_Daemon(settings, topology, client, store)))
+    with locked(paths.state_dir):
+        with closing(SqliteStore(paths.state_dir, boot_id(paths))) as store:
+            uvloop.run(_until_signalled(daemon := _Daemon(settings, topology, client, store)))
+        if daemon.is_released() and not any(store.load_originals().values()) and not any(recover_claims(paths.cdi_dir)):
+            _delete_state(paths.state_dir)
+
+
+def _delete_state(state_dir: Path) -> None:
+    """An uninstall is to leave no file. The directories stay, since other pods may have mounted them."""
+    for name in (STORE_FILE, LATE_STARTS_FILE, SOCKET_NAME):
+        with suppress(OSError):
+            (state_dir / name).unlink()
 
 
 async def _until_signalled(daemon: _Runner) -> None:
@@ -125,6 +140,7 @@ class _Daemon:
         self._table = TableWriter(settings.paths, refuse=settings.guard_refuses)
         self._host_settings = HostSettings(settings.paths)
         self._publishers = _Publishers()
+        self.is_released: Callable[[], bool] = lambda: False
         self._pod_resources = PodResourcesServer(
             settings.paths.own_pod_resources, settings.paths.kubelet_pod_resources, standalone=client is None
         )
@@ -140,6 +156,7 @@ class _Daemon:
             if configs.watch:
                 tasks.create_task(configs.watch.run())
             manager = await self._manager(stored, configs, tuning)
+            self.is_released = lambda: manager.released
             for runner in self._runners(manager, stored, configs, reporter, tuning):
                 tasks.create_task(runner.run())
             tasks.create_task(self._table.run(manager.snapshot))
