@@ -56,6 +56,11 @@ def pool_name(number):
     return f"{number}-{'team-of-the-department-' * 3}"[:63]
 
 
+def _different_cpus():
+    """Returns about as many as fit into a variable that is read."""
+    return ",".join(map(str, [*range(530), next(_numbers) % 8000]))
+
+
 def _filled(item, count, start="", end=""):
     """Returns a list of `count` items. Blanks after the first make it differ from every other."""
     first, *rest = [item] * count
@@ -148,7 +153,8 @@ def costly_pods() -> dict[str, dict[str, Pod]]:
                 "env": [_filled(f"{next(_numbers) % 10}", 1000, name()) for _ in range(MOST_VARIABLES)]
             }
             for form, name in variables.items()
-        },
+        }
+        | {"different CPUs": lambda: {"env": [f"NUMAPIN_CPUS={_different_cpus()}" for _ in range(MOST_VARIABLES)]}},
     }
 
 

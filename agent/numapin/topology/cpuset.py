@@ -19,7 +19,7 @@ def parse_cpulist(text: str) -> int:
         raise InputError(f"a CPU list may have at most {LONGEST_CPULIST} characters, not {len(text)}")
     listed = text.strip(" \t\r\n\0").removesuffix(",")
     mask = 0
-    for part in listed.split(",") if listed else ():
+    for part in dict.fromkeys(listed.split(",")) if listed else ():
         match = _RANGE.fullmatch(part.strip())
         if not match:
             raise InputError(f'{quoted(text)} is not a list such as "0-3,8": cannot read {quoted(part.strip())}')
