@@ -16,6 +16,23 @@ from tests.support.kubelet import FakeKubelet
 from tests.support.sysfs import write_file
 
 
+def write_ids(paths: HostPaths, topology: Topology) -> None:
+    """numapin reads lists of CPUs, and other plugins read these numbers."""
+    cpus = paths.sys / "devices/system/cpu"
+    groups = {
+        "topology/physical_package_id": topology.packages,
+        "topology/core_id": topology.cores,
+        "cache/index0/id": topology.llc or (),
+    }
+    for name, masks in groups.items():
+        for number, mask in enumerate(masks):
+            for cpu in members(mask):
+                write_file(cpus / f"cpu{cpu}" / name, number)
+    for number, node in topology.numa_nodes.items():
+        for cpu in members(node.cpus):
+            (cpus / f"cpu{cpu}/node{number}").symlink_to(f"../../node/node{number}")
+
+
 def write_kernel_files(paths: HostPaths, topology: Topology, interrupts: int, *, isolation: bool) -> None:
     """Without `isolation` the chart mounts neither /proc/irq nor the workqueues."""
     cpus, online = list(members(topology.online)), format_cpulist(topology.online)

@@ -95,6 +95,7 @@ class Bench:
             root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="np", dir=_IN_MEMORY)))
             paths = HostPaths.under(write_sysfs(root, size.topology))
             boot(root)
+            host.write_ids(paths, size.topology)
             host.write_kernel_files(paths, size.topology, size.interrupts, isolation=size.isolation)
             host.write_kubelet_config(paths, size.topology)
             driver = NriDriver(self.programs, root)
