@@ -61,7 +61,8 @@ def rank(bench: Bench) -> Iterator[Row]:
         Fleet(cluster.client, _NODES, _PODS_PER_NODE)
         (manifest := Path(directory, "pod.yaml")).write_text(json.dumps(pod("new", 4)))
         arguments = ["rank", str(manifest), f"--kubeconfig={cluster.kubeconfig}"]
-        yield _compared(f"`rank`, {_NODES:,} nodes", [PRESENT, *arguments], [bench.earlier, *arguments], 1, 0.5)
+        sides = [PRESENT, *arguments], [bench.earlier, *arguments]
+        yield _compared(f"`rank`, {_NODES:,} nodes", *sides, rounds=bench.samples(3), at_most=0.5)
 
 
 def _compared(what: str, ours: list[str], theirs: list[str], rounds: int, at_most: float) -> Row:

@@ -12,6 +12,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from numapin import __version__
+from numapin.cli.collector import without_collector
 from numapin.errors import InputError, NumapinError
 from numapin.text import printable, quoted, suggestion
 
@@ -58,13 +59,8 @@ def _as_click_expects(args: list[str]) -> list[str]:
 
 @cache
 def _imported(module: str) -> ModuleType:
-    """Imports make many objects and no garbage, so the collector is kept away from them."""
-    gc.disable()
-    try:
+    with without_collector():
         return importlib.import_module(module)
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 class _LazyGroup(click.Group):

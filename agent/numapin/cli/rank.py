@@ -1,6 +1,5 @@
 """`numapin rank`."""
 
-import gc
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import click
 
 from numapin.cli import options
+from numapin.cli.collector import without_collector
 from numapin.cli.output import Part, print_data, progress, show, table, warn
 from numapin.cluster.listing import list_cluster
 from numapin.cluster.nodes import CPU, Misfit
@@ -69,8 +69,7 @@ def command(
         raise click.UsageError("give either a pod's manifest or --usage FILE")
     pod, client = _read_pod(manifest), connect(kubeconfig, context, _TIMEOUT)
     demand = pod.demand
-    gc.disable()  # the listing makes millions of objects, and no garbage
-    click.get_current_context().call_on_close(gc.enable)
+    click.get_current_context().with_resource(without_collector())
     with progress("Listing the cluster") as report:
         found = list_cluster(client, progress=report, with_states=False)
         is_steered = _scheduler_of(pod, client) == extended

@@ -1,6 +1,5 @@
 """`numapin simulate`."""
 
-import gc
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +8,7 @@ import click
 from rich.text import Text
 
 from numapin.cli import options
+from numapin.cli.collector import without_collector
 from numapin.cli.config_input import read_config_file
 from numapin.cli.node_report import CpuMap, Mark, cpulist, describe_change, marks_of, pool_name, with_unmet
 from numapin.cli.output import Part, print_data, progress, show, table, warn
@@ -81,7 +81,7 @@ def command(
         raise InputError("choose one of --example-machine, --host-root and --from")
     if not manifest_files and not snapshot_file:
         raise InputError('name a manifest ("-" reads standard input), or a snapshot with --from')
-    with progress("Simulating"), _without_collector():
+    with progress("Simulating"), without_collector():
         manifests = _read_manifests(manifest_files, namespace)
         node, saved_labels = _replay(snapshot_file) if snapshot_file else (_empty_node(example_machine, host_root), {})
         changes = None
@@ -130,17 +130,6 @@ def _reconfigure(node: SimulatedNode, file: Path, labels: Mapping[str, str]) -> 
     config = read_config_file(file).for_node(labels)
     with _blaming(file):
         return node.enforce(config)
-
-
-@contextmanager
-def _without_collector() -> Iterator[None]:
-    """Nearly all that a simulation makes lives until its end, so looking for garbage would only take time."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 @contextmanager

@@ -26,9 +26,11 @@ def sections(parent: Json, key: str) -> list[Json]:
 
 def text(parent: Json, key: str, default: str = "") -> str:
     value = parent.get(key)
+    if isinstance(value, str):
+        return value or default
     if isinstance(value, dict | list):
         raise InputError(f"{key}: text belongs here, not {quoted(value)}")
-    return default if value in (None, "") else str(value)
+    return default if value is None else str(value)
 
 
 def timestamp(seconds: float) -> str:
