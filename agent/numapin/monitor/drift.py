@@ -13,7 +13,6 @@ A container that was found right gets only a glance at its effective cpuset, and
 On a crowded node the shared ones take turns. Whatever resets cpusets tends to reset many, so a finding has all read.
 """
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -102,9 +101,7 @@ class DriftWatch:
         were_right = [each for each in expected if each.glances]
         for expectation in expected:
             expectation.read_in = self._checks
-        readings = await asyncio.to_thread(lambda: [each.read(sample.cgroups) for each in expected]) if expected else []
-        has_changed = any(each.effective.cpus not in (0, each.wanted.cpus) for each in were_right)
-        for expectation, levels in zip(expected, readings, strict=True):
+        async for expectation, levels in sample.read_each(_Expectation.read, expected):
             if not levels:
                 continue
             actual = next((level for level in levels if not expectation.is_met_by(level)), None)
@@ -119,7 +116,7 @@ class DriftWatch:
             elif expectation.is_current:
                 del self._expected[expectation.entry]
                 self._manager.drift_seen(expectation.entry.container.id, actual)
-        return has_changed
+        return any(each.effective.cpus not in (0, each.wanted.cpus) for each in were_right)
 
     def _check_effective(self, expectation: _Expectation, effective: Pinning) -> None:
         entry, listed, node = expectation.entry, expectation.sent, self._manager.node

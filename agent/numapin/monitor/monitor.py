@@ -139,6 +139,7 @@ class Monitor:
                 if self._errors.get(name) != repr(error):
                     log.exception("the monitor failed; trying again", extra={"part": name})
                 self._errors[name] = repr(error)
+            await asyncio.sleep(0)  # on a large node each check takes milliseconds, which a reply need not wait for
 
     async def _end_vanished_pods(self, sample: Sample) -> None:
         """A runtime that restarts can lose the event that a sandbox has stopped, and its CPUs would stay granted."""

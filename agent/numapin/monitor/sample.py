@@ -1,12 +1,20 @@
 """What one tick of the monitor sees. Each file is read at most once, and only if a check asks for it."""
 
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
 from functools import cached_property
 from time import monotonic
+from typing import TypeVar
 
 from numapin.host.cgroups import Cgroups
 from numapin.host.paths import HostPaths
 from numapin.manager.cache import ContainerEntry
 from numapin.manager.manager import ResourceManager
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+
+_READ_AT_ONCE = 250  # replies wait while a check goes through the readings
 
 
 class Sample:
@@ -33,3 +41,10 @@ class Sample:
     @cached_property
     def cgroups(self) -> Cgroups:
         return Cgroups(self.paths.cgroups, read_once=True)
+
+    async def read_each(self, read: Callable[[_T, Cgroups], _R], items: Sequence[_T]) -> AsyncIterator[tuple[_T, _R]]:
+        """Yields each item with its reading, which is taken on a thread."""
+        for start in range(0, len(items), _READ_AT_ONCE):
+            readings = ((each, read(each, self.cgroups)) for each in items[start : start + _READ_AT_ONCE])
+            for pair in await asyncio.to_thread(list, readings):
+                yield pair

@@ -1,6 +1,5 @@
 """Samples how much CPU time each container uses, and how long it waits for more. It only reads, in any mode."""
 
-import asyncio
 from collections.abc import Collection, Iterable
 from time import monotonic
 from typing import NamedTuple
@@ -68,7 +67,7 @@ class WaitWatch:
 
     def now(self, cgroups: Cgroups, entry: ContainerEntry) -> Recent | None:
         """Returns a container's minute up to this moment, for a command. It changes nothing, so any thread may ask."""
-        if not (reading := _reading(cgroups, entry)):
+        if not (reading := _reading(entry, cgroups)):
             return None
         history = self._histories.get(entry.container.id) or History(reading, self._created.get(entry))
         time = history.recent(reading)
@@ -77,8 +76,7 @@ class WaitWatch:
     async def _read(self, sample: Sample, entries: Iterable[ContainerEntry]) -> None:
         known = ((entry, self._histories.get(entry.container.id)) for entry in entries)
         due = [entry for entry, history in known if not history or history.latest.time < sample.time]
-        readings = await asyncio.to_thread(lambda: [_reading(sample.cgroups, each) for each in due]) if due else []
-        for entry, reading in zip(due, readings, strict=True):
+        async for entry, reading in sample.read_each(_reading, due):
             name, history = entry.container.id, self._histories.get(entry.container.id)
             if reading is None:
                 self._histories.pop(name, None)
@@ -97,6 +95,6 @@ def _may_rest(history: History | None, sample: Sample, period: float) -> bool:
     return history.step.used < _IDLE_CORES * history.step.seconds and not history.step.cause
 
 
-def _reading(cgroups: Cgroups, entry: ContainerEntry) -> Reading | None:
+def _reading(entry: ContainerEntry, cgroups: Cgroups) -> Reading | None:
     counters = cgroups.cpu_counters(entry.container.cgroups_path, entry.sandbox.cgroup_parent)
     return counters and Reading(monotonic(), counters)
