@@ -103,7 +103,7 @@ class Episode:
         self.history = []
         self.promises = Promises(self.world)
 
-    @patch.object(carrying, "_NEVER_CARRIED", 1)  # as on a node with hundreds of containers
+    @patch.multiple(carrying, _FEWEST_SHARING=2, _WITNESSES=1)  # as on a node with hundreds of containers
     def run(self, steps):
         for method in self.random.choices(list(STEPS), list(STEPS.values()), k=steps):
             self.history.append(method.__name__)

@@ -66,8 +66,8 @@ class _Rows(NamedTuple):
         is_reconfigured = was.pools.layout is not node.pools.layout and was.plan.config is not node.plan.config
         for owner in sorted(self._outdated(node, partitions) | touched):
             old, running = entries.get(owner), node.allocation_of(owner)
-            is_granted = owner in node.ledger.containers
-            new = _next_entry(node, owner, None if is_reconfigured else old, partitions) if is_granted else None
+            is_granted, known = owner in node.ledger.containers, old if running or not is_reconfigured else None
+            new = _next_entry(node, owner, known, partitions) if is_granted else None
             waiting.discard(owner)
             dependent.discard(owner)
             if old:

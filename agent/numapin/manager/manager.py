@@ -33,11 +33,11 @@ from numapin.manager.updates import Batch, Pushing, Updates, UpdatesView
 from numapin.model.layered import LayeredMap
 from numapin.model.ledger import ClaimGrant, ContainerGrant, Decision, Ledger, Owner
 from numapin.model.workloads import Claim, Container, Pinning, Pod, Resources, Role, Sandbox
-from numapin.placement import Allocation, NodeState, Refused, Trigger, Why, allocate, allocate_claim
+from numapin.placement import NodeState, Refused, Trigger, Why, allocate, allocate_claim
 from numapin.placement.affinity import Advice, PodRules
 from numapin.placement.allocate import is_outdated
 from numapin.placement.capacity import EXTENDED_RESOURCES
-from numapin.placement.carrying import to_carry, with_carried
+from numapin.placement.carrying import Carried, to_carry
 from numapin.placement.hints import EVERY_NODE
 from numapin.placement.host_settings import ProcessSettings, process_settings
 from numapin.placement.inventory import Inventory
@@ -705,11 +705,11 @@ class ResourceManager:
         spec = pod_object.containers.get(grant.owner.container)
         return pod_object.finished or (spec is not None and spec.finished)
 
-    def _follow_plan(self, carried: Mapping[str, Allocation]) -> None:
+    def _follow_plan(self, carried: Carried | None) -> None:
         if carried:  # the pods' rules and options mean what they did
-            self._state.apply(Reallocation(with_carried(self.node, carried), (), ()))
-            self._reconciler.reconcile(later=carried)
-            self._state.repin_all()
+            self._state.apply(Reallocation(carried.onto(self.node), (), ()))
+            self._reconciler.reconcile(later=carried.container_ids)
+            self._state.repin_machine_pool()
         else:
             self._reconciler.read_pods()
             if self.synchronized:

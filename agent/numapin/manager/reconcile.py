@@ -39,7 +39,7 @@ Resident = Callable[[Container], Mapping[int, int]]
 REPLACEMENT_SECONDS = 30
 """For so long after a pod ends, its CPUs are kept from waiting pods of lower priority, as a replacement may come."""
 _MOST_CONTENDERS = 8
-_PLACED_AT_ONCE = 40
+_PLACED_AT_ONCE = 16
 
 
 class Reconciler:

@@ -5,15 +5,16 @@ and only then makes it the present one. So a change that fails has changed nothi
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from numapin.config.keys import Config
 from numapin.errors import StoreError
 from numapin.manager.ports import GuardTable, Store
 from numapin.manager.updates import Updates
+from numapin.model.ledger import Owner
 from numapin.placement.model import Allocation
 from numapin.placement.node import Change, NodeState, OtherPool, Reallocation, Unassign, WiderMemory
-from numapin.placement.pools import SharedPools
+from numapin.placement.pools import SharedPool, SharedPools
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +75,11 @@ class State:
             for allocation in of_pod.values():
                 self._updates.desire([allocation.request.container.id], self._node.pinning_of(allocation))
 
+    def repin_machine_pool(self) -> None:
+        """For its members that were carried over to a new plan."""
+        self._repin_pool(self._node.pools.layout.machine)
+        self._repin_owners(self._node.loans.borrowers)
+
     def store_all(self) -> None:
         try:
             self._store.save_config(_config_to_store(self._node))
@@ -122,8 +128,7 @@ class State:
         is_resized = node.ledger.exclusive != before.ledger.exclusive or pools.overflows != before.pools.overflows
         if is_resized and pools.layout is before.pools.layout:
             for pool in pools.resized_since(before.pools):
-                for container_ids, pinning in pools.pinnings_in(pool):
-                    self._updates.desire(container_ids, pinning)
+                self._repin_pool(pool)
             for member in pools.moved_since(before.pools):
                 self._updates.desire([member.id], pools.pinning_of(member))
             self._on_resize(before.pools)
@@ -132,8 +137,15 @@ class State:
             for instance in node.ledger.instances_changed_since(before.ledger):
                 owners += (member.owner for member in node.ledger.members_of(instance.id))
         owners += node.borrowers_changed_since(before)
-        for allocation in filter(None, map(node.allocation_of, owners)):
-            self._updates.desire([allocation.request.container.id], node.pinning_of(allocation))
+        self._repin_owners(owners)
+
+    def _repin_pool(self, pool: SharedPool) -> None:
+        for container_ids, pinning in self._node.pools.pinnings_in(pool):
+            self._updates.desire(container_ids, pinning)
+
+    def _repin_owners(self, owners: Iterable[Owner]) -> None:
+        for allocation in filter(None, map(self._node.allocation_of, owners)):
+            self._updates.desire([allocation.request.container.id], self._node.pinning_of(allocation))
 
     def _note_failure(self, error: StoreError) -> None:
         if not self._store_lags:

@@ -243,7 +243,7 @@ class Updates:
         to_defer, to_fence = list[Delivery](), list[Delivery]()
         for delivery in self._urgent.values():
             # The containers of a pool come in a run with the same two pinnings, which is judged once.
-            if delivery.desired is not desired or delivery.last_sent is not sent:
+            if delivery.desired != desired or delivery.last_sent != sent:
                 desired, sent = delivery.desired, delivery.last_sent
                 leaves, gains = sent.cpus & ~desired.cpus, desired.cpus & ~sent.cpus
                 can_wait = delivery.differs_only_in_cpus and not (leaves & open_cpus or gains & exclusive)

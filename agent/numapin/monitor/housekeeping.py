@@ -76,6 +76,6 @@ class Housekeeping:
             return
         self._error = None
         if topology != self.topology:
-            self.topology, machine = topology, topology.layout()
+            self.topology, machine = topology, await asyncio.to_thread(topology.layout)
             log.warning("the machine has changed", extra={"online": format_cpulist(machine.online)})
             self._manager.machine_changed(machine)

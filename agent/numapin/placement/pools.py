@@ -7,7 +7,8 @@ Two more pools stand beside these: the reserved CPUs, and the system pool, which
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
@@ -26,9 +27,9 @@ class SharedPool:
     nodes: int
     node_ids: tuple[int, ...]
     span: int
-    """All CPUs of its part of the machine."""
+    """All CPUs of its part of the machine. The machine's own pool spans those that are yet to come online too."""
     usable: int
-    """The CPUs that it has while none is granted."""
+    """The CPUs that it has while none is granted. The machine's pool can outlast its plan, so ask the layout."""
     memory: int
     outer: tuple["SharedPool", ...]
     """The pools that contain it, narrowest first."""
@@ -81,7 +82,8 @@ class PoolMember(NamedTuple):
 
 
 class PoolLayout:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, everywhere: SharedPool | None = None) -> None:
+        """`everywhere` is the machine's pool under an earlier plan with the same NUMA nodes."""
         self.plan, machine = plan, plan.machine
 
         def pool(name: str, span: int, outer: SharedPool | None = None, among: int = plan.ordinary) -> SharedPool:
@@ -91,7 +93,7 @@ class PoolLayout:
                 name, nodes, tuple(members(nodes)), span, span & among, memory, (outer, *outer.outer) if outer else ()
             )
 
-        self.machine = pool("the machine", machine.online)
+        self.machine = everywhere or replace(pool("the machine", machine.online), span=-1)
         self.reserved = pool("the reserved CPUs", plan.reserved, among=plan.usable_reserved)
         self.system = pool("the machine and the system", machine.online, among=plan.ordinary | plan.usable_reserved)
         self.sockets: list[SharedPool] = []
@@ -108,14 +110,17 @@ class PoolLayout:
         self.narrowest_first = (*self.of_node.values(), *self.sockets, self.machine)
         self.every = (*self.narrowest_first, self.reserved, self.system)
 
+    def usable(self, pool: SharedPool) -> int:
+        return self.plan.ordinary if pool is self.machine else pool.usable
+
 
 class SharedPools:
     """Immutable to its users. A change is made on a copy, which shares the pools that it leaves alone."""
 
     __slots__ = ("_displaced", "_granted", "_loads", "_members", "layout", "unplaced")
 
-    def __init__(self, plan: Plan, granted: int) -> None:
-        self.layout = PoolLayout(plan)
+    def __init__(self, plan: Plan, granted: int, everywhere: SharedPool | None = None) -> None:
+        self.layout = PoolLayout(plan, everywhere)
         self._granted = granted
         self.unplaced = Unplaced()
         self._loads = dict.fromkeys(self.layout.every, PoolLoad())
@@ -150,11 +155,11 @@ class SharedPools:
 
     def size(self, pool: SharedPool) -> int:
         """In millicores."""
-        return (pool.usable & ~self._granted).bit_count() * 1000
+        return (self.layout.usable(pool) & ~self._granted).bit_count() * 1000
 
     def cpus(self, pool: SharedPool) -> int:
         """The reserved CPUs stand in when it has none left."""
-        layout, cpus = self.layout, pool.usable & ~self._granted
+        layout, cpus = self.layout, self.layout.usable(pool) & ~self._granted
         if not cpus or (pool is layout.machine and self.overflows):
             return cpus | layout.reserved.usable or layout.plan.reserved
         return cpus
@@ -199,7 +204,7 @@ class SharedPools:
 
     def resized_since(self, earlier: "SharedPools") -> list[SharedPool]:
         changed = self._granted ^ earlier._granted
-        resized = [pool for pool in self.layout.every if pool.usable & changed] if changed else []
+        resized = [pool for pool in self.layout.every if self.layout.usable(pool) & changed] if changed else []
         return resized or ([self.layout.machine] if self.overflows != earlier.overflows else [])
 
     def moved_since(self, earlier: "SharedPools") -> Iterator[PoolMember]:
@@ -216,7 +221,7 @@ class SharedPools:
         return pools
 
     def without(self, member: PoolMember | None) -> "SharedPools":
-        if member is None or member.preferred_pool not in self._members:  # its pool went with an earlier plan
+        if member is None or member.id not in self._members.get(self.pool_of(member), ()):  # a new plan put it out
             return self
         pools = self._copy()
         pools._leave(member)
@@ -242,6 +247,13 @@ class SharedPools:
         for member, pool in placed:
             pools._join(member, pool)
         pools._displaced = LayeredMap(dict(sorted(pools._displaced.items(), key=lambda each: turns[each[0]])))
+        return pools
+
+    def carried_to(self, plan: Plan, leaving: Iterable[PoolMember]) -> "SharedPools":
+        """The pools of a plan with the same NUMA nodes. All members that are not `leaving` must prefer the machine."""
+        old, machine = reduce(SharedPools.without, leaving, self), self.layout.machine
+        pools = SharedPools(plan, self._granted, machine)
+        pools._members[machine], pools._loads[machine] = old._members[machine], old._loads[machine]
         return pools
 
     def with_unplaced(self, unplaced: Unplaced) -> "SharedPools":

@@ -20,7 +20,7 @@ from numapin.placement import repair
 from numapin.placement.adoption import adopt
 from numapin.placement.allocate import allocate, eligible, refuse
 from numapin.placement.capacity import headroom
-from numapin.placement.carrying import to_carry, with_carried
+from numapin.placement.carrying import to_carry
 from numapin.placement.claims import claims_of
 from numapin.placement.eligibility import Pool
 from numapin.placement.grants import on_grant
@@ -198,8 +198,8 @@ def replan(
     if after >= before and not keeping:
         return plan, ledger
     # The new plan may also send other containers to the shared CPUs, which only a dry run shows.
-    carried = to_carry(node, plan)
-    then = reallocate(with_carried(node.after(plan).after(ledger), carried), running(carried)).node
+    carried, then = to_carry(node, plan), node.after(plan).after(ledger)
+    then = reallocate(carried.onto(then) if carried else then, running(carried.container_ids if carried else ())).node
     if after < before and headroom(plan, then.ledger.exclusive, requests := then.pools.requests) < 0:
         raise InputError(
             f"reservedCPUs and availableCPUs would leave {after} shared CPUs, "

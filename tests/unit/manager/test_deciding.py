@@ -96,11 +96,11 @@ def test_new_rules_reach_the_containers_a_few_at_a_time():
     node = Node()
     running = [node.burstable(0.01) for _ in range(150)]
     node.reconfigure(rules=[{"name": "all", "type": "zones", "zones": "1", "selector": {}}])
-    assert sum(each.cpus == "4-7,12-15" for each in running) == 40
+    assert sum(each.cpus == "4-7,12-15" for each in running) == 16
     assert node.manager.node.pools.requests == 1500
 
     node.stop(running.pop())
-    assert [node.manager.catch_up() for _ in range(4)] == [True, True, True, False]
+    assert [node.manager.catch_up() for _ in range(10)] == [*[True] * 9, False]
     node.deliver()
     assert {each.cpus for each in running} == {"4-7,12-15"}
 
