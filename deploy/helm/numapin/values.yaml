@@ -40,7 +40,7 @@ scheduler:
   resources:
     requests:
       cpu: 100m
-      memory: 150Mi
+      memory: 200Mi
   kubeScheduler:
     repository: registry.k8s.io/kube-scheduler
     # Empty means the cluster's version, as of the last `helm upgrade`. `helm template` needs this or --kube-version.
