@@ -12,6 +12,8 @@ from numapin.topology.cpuset import members
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _NOT_INTERRUPTS = (b"ERR", b"MIS", b"Err", b"MCP")  # totals for the machine, and polls that the timer makes
+# A thread that reads between short spells of work takes the GIL straight back each time, and so keeps replies waiting.
+_BYTES_AT_ONCE = 64 * 1024
 
 
 def read_lines(file: Path) -> Iterator[bytes]:
@@ -21,7 +23,8 @@ def read_lines(file: Path) -> Iterator[bytes]:
             if not (first := lines.readline()).strip():
                 raise NumapinError(f"{file} is empty, as a container's own copy is; mount the host's there")
             yield first
-            yield from lines
+            while batch := lines.readlines(_BYTES_AT_ONCE):
+                yield from batch
     except OSError as error:
         raise NumapinError(f"cannot read {file}: {error.strerror}") from None
 
@@ -29,7 +32,7 @@ def read_lines(file: Path) -> Iterator[bytes]:
 def read_interrupts(file: Path, groups: Sequence[int]) -> tuple[list[Counter[str]], dict[str, str]]:
     """Returns the counts on each set of CPUs and their descriptions, both by a row's label, such as "24" or "LOC".
 
-    /proc/interrupts has a column for each online CPU, and so megabytes on a large node. It is read a row at a time.
+    /proc/interrupts has a column for each online CPU, and so megabytes on a large node. It is never held whole.
     """
     rows = read_lines(file)
     column_of = {name: column for column, name in enumerate(next(rows).split())}
